@@ -1,0 +1,174 @@
+"""Networks, endpoints and namespaces, as methods that leave no handle open."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Literal, TypeVar
+from uuid import UUID
+
+from hns.errors import ERROR_INVALID_DATA, HnsError, NotFoundError, check
+from hns.native import DllLoader, Native, load_system_dll
+from hns.schema import Endpoint, EndpointSummary, Namespace, Network, Policy
+from hns.version import Version
+
+RequestType = Literal["Add", "Remove", "Update", "Refresh"]
+_Object = TypeVar("_Object", Network, Endpoint, Namespace)
+_Shape = TypeVar("_Shape", list[Any], dict[str, Any])
+
+_SCHEMA = {"SchemaVersion": {"Major": 2, "Minor": 0}}
+_QUERY = json.dumps(_SCHEMA)
+_HNS_PICKS_THE_ID = UUID(int=0)
+# hcsshim sends these even when empty, and its requests are the ones known to work on Windows.
+_BLANK_ENDPOINT: dict[str, Any] = {"Dns": {}, "Health": {"Extra": {}}}
+_BLANK_NETWORK: dict[str, Any] = {**_BLANK_ENDPOINT, "MacPool": {}}
+
+
+class OpenNamespace:
+    """A namespace that is known to exist, for the length of a `with` block."""
+
+    def __init__(self, native: Native, handle: int) -> None:
+        self._native = native
+        self._handle = handle
+
+    def add_endpoint(self, endpoint_id: UUID) -> None:
+        self._modify("Add", endpoint_id)
+
+    def remove_endpoint(self, endpoint_id: UUID) -> None:
+        self._modify("Remove", endpoint_id)
+
+    def _modify(self, action: RequestType, endpoint_id: UUID) -> None:
+        request = _modify_request("Endpoint", action, {"EndpointId": str(endpoint_id)})
+        self._native.call("HcnModifyNamespace", self._handle, request)
+
+
+class Client:
+    """The host's HNS. `load_dll` maps a DLL's name to an object that has its exports."""
+
+    def __init__(self, load_dll: DllLoader = load_system_dll) -> None:
+        self._native = Native(load_dll)
+
+    def version(self) -> Version:
+        output = self._v1_get("/globals/version") or {}
+        return Version(output.get("Major", 0), output.get("Minor", 0))
+
+    def networks(self, name: str | None = None) -> list[Network]:
+        return self._list(Network, name)
+
+    def network(self, network_id: UUID) -> Network:
+        return self._get(Network, network_id)
+
+    def create_network(self, network: Network) -> Network:
+        return self._create(Network, _BLANK_NETWORK | network.to_json())
+
+    def modify_network(
+        self, network_id: UUID, action: RequestType, policies: Iterable[Policy]
+    ) -> None:
+        """Add or remove policies. A removal repeats the policy's settings in full."""
+        self._modify_policies("Network", network_id, action, policies)
+
+    def delete_network(self, network_id: UUID) -> None:
+        self._native.call("HcnDeleteNetwork", network_id)
+
+    def endpoints(self, name: str | None = None) -> list[Endpoint]:
+        return self._list(Endpoint, name)
+
+    def endpoint_summaries(self) -> list[EndpointSummary]:
+        """Every endpoint in one call, where `endpoints` makes three for each."""
+        return [EndpointSummary.from_json(item) for item in self._v1_get("/endpoints/") or []]
+
+    def endpoint(self, endpoint_id: UUID) -> Endpoint:
+        return self._get(Endpoint, endpoint_id)
+
+    def create_endpoint(self, endpoint: Endpoint) -> Endpoint:
+        if endpoint.network_id is None:
+            raise ValueError("an endpoint needs a network_id")
+        with self._open("Network", endpoint.network_id) as network:
+            return self._create(Endpoint, _BLANK_ENDPOINT | endpoint.to_json(), network)
+
+    def modify_endpoint(
+        self, endpoint_id: UUID, action: RequestType, policies: Iterable[Policy]
+    ) -> None:
+        self._modify_policies("Endpoint", endpoint_id, action, policies)
+
+    def delete_endpoint(self, endpoint_id: UUID) -> None:
+        self._native.call("HcnDeleteEndpoint", endpoint_id)
+
+    def namespaces(self) -> list[Namespace]:
+        return self._list(Namespace, None)
+
+    def namespace(self, namespace_id: UUID) -> Namespace:
+        return self._get(Namespace, namespace_id)
+
+    def create_namespace(self, namespace: Namespace) -> Namespace:
+        return self._create(Namespace, namespace.to_json())
+
+    @contextmanager
+    def open_namespace(self, namespace_id: UUID) -> Iterator[OpenNamespace]:
+        with self._open("Namespace", namespace_id) as handle:
+            yield OpenNamespace(self._native, handle)
+
+    def delete_namespace(self, namespace_id: UUID) -> None:
+        self._native.call("HcnDeleteNamespace", namespace_id)
+
+    @contextmanager
+    def _open(self, kind: str, object_id: UUID) -> Iterator[int]:
+        handle = self._native.call(f"HcnOpen{kind}", object_id)
+        try:
+            yield handle
+        finally:
+            self._native.close(kind, handle)
+
+    def _list(self, cls: type[_Object], name: str | None) -> list[_Object]:
+        query = _SCHEMA if name is None else {**_SCHEMA, "Filter": _compact({"Name": name})}
+        function = f"HcnEnumerate{cls.__name__}s"
+        listing = self._native.call(function, json.dumps(query))
+        found = []
+        for object_id in _decode(function, "[]" if listing in ("", "null") else listing, list):
+            with suppress(NotFoundError):  # Deleted since it was listed.
+                found.append(self._get(cls, UUID(object_id)))
+        return found
+
+    def _get(self, cls: type[_Object], object_id: UUID) -> _Object:
+        with self._open(cls.__name__, object_id) as handle:
+            return self._query(cls, handle)
+
+    def _query(self, cls: type[_Object], handle: int) -> _Object:
+        function = f"HcnQuery{cls.__name__}Properties"
+        return cls.from_json(_decode(function, self._native.call(function, handle, _QUERY), dict))
+
+    def _create(self, cls: type[_Object], document: dict[str, Any], *parent: int) -> _Object:
+        settings = json.dumps(document | _SCHEMA)
+        handle = self._native.call(f"HcnCreate{cls.__name__}", *parent, _HNS_PICKS_THE_ID, settings)
+        try:
+            return self._query(cls, handle)
+        finally:
+            self._native.close(cls.__name__, handle)
+
+    def _modify_policies(
+        self, kind: str, object_id: UUID, action: RequestType, policies: Iterable[Policy]
+    ) -> None:
+        request = _modify_request("Policy", action, {"Policies": [p.to_json() for p in policies]})
+        with self._open(kind, object_id) as handle:
+            self._native.call(f"HcnModify{kind}", handle, request)
+
+    def _v1_get(self, path: str) -> Any:
+        reply = self._native.call("HNSCall", "GET", path, "")
+        envelope = _decode("HNSCall", reply, dict)
+        if not envelope.get("Success"):
+            check("HNSCall", 0, reply)
+        return envelope.get("Output")
+
+
+def _compact(document: dict[str, Any]) -> str:
+    return json.dumps(document, separators=(",", ":"))
+
+
+def _modify_request(resource: str, action: RequestType, settings: dict[str, Any]) -> str:
+    return json.dumps({"ResourceType": resource, "RequestType": action, "Settings": settings})
+
+
+def _decode(function: str, reply: str, shape: type[_Shape]) -> _Shape:
+    with suppress(ValueError):
+        if isinstance(document := json.loads(reply), shape):
+            return document
+    raise HnsError(function, ERROR_INVALID_DATA, f"unreadable reply {reply[:200]!r}")

@@ -1,0 +1,51 @@
+"""Dataclasses that travel as HNS's JSON and keep the fields they do not know."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+
+def wire(key: str, parse: Callable[[Any], Any], default: Any = None) -> Any:
+    """Declare a field by its JSON key and the function that reads its value."""
+    return field(default=default, metadata={"key": key, "parse": parse})
+
+
+def wire_list(key: str, parse: Callable[[Any], Any]) -> Any:
+    metadata = {"key": key, "parse": lambda items: [parse(item) for item in items]}
+    return field(default_factory=list, metadata=metadata)
+
+
+@dataclass(kw_only=True)
+class Document:
+    """`extra` holds unknown keys and unreadable values; `to_json` sends them back unchanged."""
+
+    extra: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def from_json(cls, document: Mapping[str, Any]) -> Self:
+        known = {f.metadata["key"].lower(): f for f in fields(cls) if f.metadata}
+        values, extra = {}, dict(document)
+        for key, value in document.items():
+            if (declared := known.get(key.lower())) and value is not None:
+                # Other programs' objects show up in listings; an odd one must not fail them all.
+                with suppress(ValueError, TypeError, AttributeError):
+                    values[declared.name] = declared.metadata["parse"](value)
+                    del extra[key]
+        return cls(**values, extra=extra)
+
+    def to_json(self) -> dict[str, Any]:
+        """The document for HNS, without zero values, as HNS itself writes them."""
+        document = dict(self.extra)
+        for declared in fields(self):
+            if declared.metadata and (value := getattr(self, declared.name)):
+                document[declared.metadata["key"]] = _encode(value)
+        return document
+
+
+def _encode(value: Any) -> Any:
+    if isinstance(value, Document):
+        return value.to_json()
+    if isinstance(value, list):
+        return [_encode(item) for item in value]
+    return value if isinstance(value, int | dict) else str(value)

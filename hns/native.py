@@ -1,0 +1,121 @@
+"""Every native HNS signature, and the one routine that calls them."""
+
+import ctypes
+import sys
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import Any
+from uuid import UUID
+
+from hns.errors import E_NOTIMPL, HnsError, check
+
+DllLoader = Callable[[str], Any]
+
+_LOAD_LIBRARY_SEARCH_SYSTEM32 = 0x800
+_COM_DLL = "api-ms-win-core-com-l1-1-0.dll"
+
+
+class _Arg(Enum):
+    TEXT = auto()  # PCWSTR
+    GUID = auto()  # const GUID *
+    HANDLE = auto()
+    OUT_HANDLE = auto()
+    OUT_TEXT = auto()  # PWSTR *, which the caller frees
+    OUT_ERROR = auto()  # the same, holding an error record
+
+
+_CREATE = (_Arg.GUID, _Arg.TEXT, _Arg.OUT_HANDLE, _Arg.OUT_ERROR)
+_PER_KIND = {
+    "HcnEnumerate{}s": (_Arg.TEXT, _Arg.OUT_TEXT, _Arg.OUT_ERROR),
+    "HcnCreate{}": _CREATE,
+    "HcnOpen{}": (_Arg.GUID, _Arg.OUT_HANDLE, _Arg.OUT_ERROR),
+    "HcnModify{}": (_Arg.HANDLE, _Arg.TEXT, _Arg.OUT_ERROR),
+    "HcnQuery{}Properties": (_Arg.HANDLE, _Arg.TEXT, _Arg.OUT_TEXT, _Arg.OUT_ERROR),
+    "HcnDelete{}": (_Arg.GUID, _Arg.OUT_ERROR),
+    "HcnClose{}": (_Arg.HANDLE,),
+}
+_SIGNATURES: dict[str, tuple[_Arg, ...]] = {
+    **{
+        name.format(kind): signature
+        for kind in ("Network", "Endpoint", "Namespace")
+        for name, signature in _PER_KIND.items()
+    },
+    "HcnCreateEndpoint": (_Arg.HANDLE, *_CREATE),
+    "HNSCall": (_Arg.TEXT, _Arg.TEXT, _Arg.TEXT, _Arg.OUT_TEXT),
+}
+
+
+def load_system_dll(name: str) -> Any:
+    """Load from System32 alone, so that no file beside a plugin can stand in for Windows."""
+    if sys.platform == "win32":
+        return ctypes.WinDLL(name, winmode=_LOAD_LIBRARY_SEARCH_SYSTEM32)
+    else:  # noqa: RET505  # mypy follows a platform check only through if and else.
+        raise OSError(f"{name} is part of Windows, and this is {sys.platform}")
+
+
+class Native:
+    """Calls exports by name. Each is bound on first use, since Windows builds differ."""
+
+    def __init__(self, load_dll: DllLoader) -> None:
+        self._load_dll = load_dll
+        self._exports: dict[str, Any] = {}
+
+    def call(self, function: str, *inputs: str | UUID | int) -> Any:
+        """Return the call's output: text, a handle for the caller to close, or None."""
+        dll = "vmcompute.dll" if function == "HNSCall" else "computenetwork.dll"
+        signature = _SIGNATURES[function]
+        export = self._bind(dll, function, len(signature), ctypes.c_int32)
+        free = self._bind(_COM_DLL, "CoTaskMemFree", 1, None)
+        outputs = {kind: ctypes.c_void_p() for kind in signature[len(inputs) :]}
+        text, record = outputs.get(_Arg.OUT_TEXT), outputs.get(_Arg.OUT_ERROR)
+        handle = outputs.get(_Arg.OUT_HANDLE)
+        try:
+            hresult = export(*map(_marshal, inputs), *map(ctypes.byref, outputs.values()))
+            check(function, hresult, _read_utf16(record))
+            if handle is not None:
+                return handle.value
+            return None if text is None else _read_utf16(text)
+        except HnsError:
+            if handle:
+                self.close(function.removeprefix("HcnOpen").removeprefix("HcnCreate"), handle.value)
+            raise
+        finally:
+            for pointer in (text, record):
+                if pointer:
+                    free(pointer)
+
+    def close(self, kind: str, handle: int | None) -> None:
+        # The HRESULT is dropped: a failed close must not hide the outcome of the work before it.
+        self._bind("computenetwork.dll", f"HcnClose{kind}", 1, ctypes.c_int32)(handle)
+
+    def _bind(self, dll: str, function: str, arity: int, restype: Any) -> Any:
+        if function not in self._exports:
+            try:
+                export = getattr(self._load_dll(dll), function)
+            except (OSError, AttributeError) as error:
+                reason = f"{dll} does not offer it; is the Containers feature installed? ({error})"
+                raise HnsError(function, E_NOTIMPL, reason) from error
+            export.argtypes = [ctypes.c_void_p] * arity
+            export.restype = restype
+            self._exports[function] = export
+        return self._exports[function]
+
+
+def _marshal(value: str | UUID | int) -> bytes | int:
+    # UTF-16 is spelled out because c_wchar is four bytes wide off Windows.
+    if isinstance(value, str):
+        return (value + "\0").encode("utf-16-le")
+    return value.bytes_le if isinstance(value, UUID) else value
+
+
+def _read_utf16(pointer: ctypes.c_void_p | None) -> str:
+    if not pointer or not pointer.value:
+        return ""
+    if sys.platform == "win32":
+        return ctypes.wstring_at(pointer.value)
+    else:  # noqa: RET505
+        units = ctypes.cast(pointer, ctypes.POINTER(ctypes.c_uint16))
+        length = 0
+        while units[length]:
+            length += 1
+        return ctypes.string_at(pointer, 2 * length).decode("utf-16-le", "surrogatepass")

@@ -1,0 +1,97 @@
+"""Endpoint policies in either spelling: v1 is flat, v2 nests renamed fields under Settings."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from hns.schema import Policy
+
+PROTOCOLS = {"icmpv4": 1, "igmp": 2, "tcp": 6, "udp": 17, "icmpv6": 58, "sctp": 132}
+
+_EXTERNAL_PORT_RESERVED = 4
+_ANY_PROTOCOL = "256"
+
+# For each v2 type: its v1 name, its v2 settings, and the v1 fields that v2 renames.
+_SPELLINGS: dict[str, tuple[str, tuple[str, ...], dict[str, str]]] = {
+    "OutBoundNAT": (
+        "OutBoundNAT",
+        ("Exceptions", "VirtualIP", "Destinations", "MaxPortPoolUsage", "Flags"),
+        {"ExceptionList": "Exceptions", "VIP": "VirtualIP"},
+    ),
+    "SDNRoute": ("ROUTE", ("DestinationPrefix", "NextHop", "NeedEncap"), {}),
+    "ProviderAddress": ("PA", ("ProviderAddress",), {"PA": "ProviderAddress"}),
+    "PortMapping": (
+        "NAT",
+        ("Protocol", "InternalPort", "ExternalPort", "VIP", "Flags", "ExternalPortReserved"),
+        {},
+    ),
+    "ACL": (
+        "ACL",
+        ("Protocols", "LocalPorts", "RemotePorts", "InternalPort", "ServiceName"),
+        {"Protocol": "Protocols", "LocalPort": "LocalPorts", "RemotePort": "RemotePorts"},
+    ),
+    "L4Proxy": ("PROXY", (), {"ExceptionList": "Exceptions", "OutboundNat": "OutboundNAT"}),
+}
+_TYPES = {name.lower(): v2 for v2, (v1, _, _) in _SPELLINGS.items() for name in (v1, v2)}
+
+
+def protocol_number(protocol: str | int) -> int:
+    text = str(protocol).lower()
+    if text in PROTOCOLS:
+        return PROTOCOLS[text]
+    if text.isdecimal() and 0 < int(text) < 256:
+        return int(text)
+    raise ValueError(f"{protocol!r} is not a protocol number or one of {', '.join(PROTOCOLS)}")
+
+
+def to_v2(body: Mapping[str, Any]) -> Policy:
+    """Read a policy in either spelling and any case. Unknown types and fields are kept."""
+    by_name = {key.lower(): value for key, value in body.items()}
+    written_type, nested = by_name.get("type"), by_name.get("settings") or {}
+    if not written_type or not isinstance(written_type, str):
+        raise ValueError('a policy needs a "Type", such as "OutBoundNAT"')
+    if not isinstance(nested, dict):
+        raise ValueError('"Settings" must be an object')
+    flat = {key: value for key, value in body.items() if key.lower() not in ("type", "settings")}
+    policy_type = _TYPES.get(written_type.lower())
+    if policy_type is None:
+        return Policy(written_type, flat | nested)
+    settings = _renamed(policy_type, flat | nested)
+    if policy_type == "PortMapping":
+        _convert_port_mapping(settings)
+    elif policy_type == "ACL":
+        _convert_acl(settings)
+    return Policy(policy_type, settings)
+
+
+def _renamed(policy_type: str, written: Mapping[str, Any]) -> dict[str, Any]:
+    _, v2_keys, renames = _SPELLINGS[policy_type]
+    names = {key.lower(): key for key in v2_keys} | {v1.lower(): v2 for v1, v2 in renames.items()}
+    settings: dict[str, Any] = {}
+    for key, value in written.items():
+        name = names.get(key.lower(), key)
+        if value and settings.get(name) and settings[name] != value:
+            raise ValueError(f"{name} is given twice, once as {key}; keep one")
+        settings[name] = settings.get(name) or value
+    return settings
+
+
+def _convert_port_mapping(settings: dict[str, Any]) -> None:
+    if settings.get("Protocol"):
+        settings["Protocol"] = protocol_number(settings["Protocol"])
+    if settings.pop("ExternalPortReserved", False):
+        flags = settings.get("Flags") or 0
+        if not isinstance(flags, int):
+            raise ValueError(f"Flags must be a number, not {flags!r}")
+        settings["Flags"] = flags | _EXTERNAL_PORT_RESERVED
+
+
+def _convert_acl(settings: dict[str, Any]) -> None:
+    for key in ("InternalPort", "ServiceName"):
+        if settings.pop(key, None):
+            raise ValueError(f"an ACL's {key} exists only in HNS's v1 API")
+    for key in ("Protocols", "LocalPorts", "RemotePorts"):
+        # v1 has numbers, where zero means any; v2 has text, where absence does.
+        if isinstance(settings.get(key), int):
+            number = str(settings.pop(key))
+            if number != "0" and (key, number) != ("Protocols", _ANY_PROTOCOL):
+                settings[key] = number

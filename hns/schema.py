@@ -1,0 +1,159 @@
+"""The objects of the HCN (v2) API."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
+from typing import Any
+from uuid import UUID
+
+from hns.document import Document, wire, wire_list
+
+Address = IPv4Address | IPv6Address
+Prefix = IPv4Network | IPv6Network
+
+
+def _guid(text: str) -> UUID | None:
+    guid = UUID(text)
+    return guid if guid.int else None
+
+
+@dataclass
+class Policy(Document):
+    """A network, subnet or endpoint policy. `settings` uses HNS's own key names."""
+
+    type: str = wire("Type", str, "")
+    settings: dict[str, Any] = field(
+        default_factory=dict, metadata={"key": "Settings", "parse": dict}
+    )
+
+    def to_json(self) -> dict[str, Any]:
+        # HostRoute has no settings, and is sent with empty ones.
+        return {**super().to_json(), "Settings": self.settings}
+
+
+def _of_type(policies: Iterable[Policy], policy_type: str) -> list[Policy]:
+    return [policy for policy in policies if policy.type.lower() == policy_type.lower()]
+
+
+def _setting(policies: Iterable[Policy], policy_type: str, key: str) -> Any:
+    return next((policy.settings.get(key) for policy in _of_type(policies, policy_type)), None)
+
+
+@dataclass(kw_only=True)
+class Route(Document):
+    next_hop: Address | None = wire("NextHop", ip_address)
+    destination: Prefix | None = wire("DestinationPrefix", ip_network)
+    metric: int = wire("Metric", int, 0)
+
+
+def _gateway(routes: Iterable[Route]) -> Address | None:
+    defaults = (r for r in routes if r.destination and r.destination.prefixlen == 0)
+    return next((route.next_hop for route in defaults if route.next_hop), None)
+
+
+@dataclass(kw_only=True)
+class Dns(Document):
+    domain: str = wire("Domain", str, "")
+    search: list[str] = wire_list("Search", str)
+    servers: list[str] = wire_list("ServerList", str)
+    options: list[str] = wire_list("Options", str)
+
+
+@dataclass(kw_only=True)
+class Subnet(Document):
+    prefix: Prefix | None = wire("IpAddressPrefix", ip_network)
+    routes: list[Route] = wire_list("Routes", Route.from_json)
+    policies: list[Policy] = wire_list("Policies", Policy.from_json)
+
+    @property
+    def gateway(self) -> Address | None:
+        return _gateway(self.routes)
+
+    @property
+    def vni(self) -> int | None:
+        isolation_id = _setting(self.policies, "VSID", "IsolationId")
+        return None if isolation_id is None else int(isolation_id)
+
+
+@dataclass(kw_only=True)
+class Ipam(Document):
+    type: str = wire("Type", str, "Static")
+    subnets: list[Subnet] = wire_list("Subnets", Subnet.from_json)
+
+
+@dataclass(kw_only=True)
+class Network(Document):
+    id: UUID | None = wire("ID", _guid)
+    name: str = wire("Name", str, "")
+    type: str = wire("Type", str, "NAT")  # HNS omits zero values, and NAT is type zero.
+    ipams: list[Ipam] = wire_list("Ipams", Ipam.from_json)
+    policies: list[Policy] = wire_list("Policies", Policy.from_json)
+    dns: Dns | None = wire("Dns", Dns.from_json)
+    flags: int = wire("Flags", int, 0)
+
+    @property
+    def subnets(self) -> list[Subnet]:
+        return [subnet for ipam in self.ipams for subnet in ipam.subnets]
+
+    @property
+    def provider_address(self) -> Address | None:
+        """The host's address on this network. HNS fills it in some time after creation."""
+        address = _setting(self.policies, "ProviderAddress", "ProviderAddress")
+        return ip_address(address) if address else None
+
+    @property
+    def router_mac(self) -> str | None:
+        """An overlay's distributed router, which is the VTEP that other nodes send to."""
+        return _setting(self.policies, "DrMacAddress", "Address") or None
+
+    def policies_of(self, policy_type: str) -> list[Policy]:
+        return _of_type(self.policies, policy_type)
+
+
+@dataclass(kw_only=True)
+class IpConfig(Document):
+    address: Address | None = wire("IpAddress", ip_address)
+    prefix_length: int = wire("PrefixLength", int, 0)
+
+
+@dataclass(kw_only=True)
+class Endpoint(Document):
+    id: UUID | None = wire("ID", _guid)
+    name: str = wire("Name", str, "")
+    network_id: UUID | None = wire("HostComputeNetwork", _guid)
+    namespace_id: UUID | None = wire("HostComputeNamespace", _guid)
+    ip_configs: list[IpConfig] = wire_list("IpConfigurations", IpConfig.from_json)
+    mac: str = wire("MacAddress", str, "")
+    routes: list[Route] = wire_list("Routes", Route.from_json)
+    policies: list[Policy] = wire_list("Policies", Policy.from_json)
+    dns: Dns | None = wire("Dns", Dns.from_json)
+    flags: int = wire("Flags", int, 0)
+
+    @property
+    def gateway(self) -> Address | None:
+        return _gateway(self.routes)
+
+
+@dataclass(kw_only=True)
+class EndpointSummary(Document):
+    """An endpoint as the v1 API lists it."""
+
+    id: UUID | None = wire("ID", _guid)
+    name: str = wire("Name", str, "")
+    network_id: UUID | None = wire("VirtualNetwork", _guid)
+    ipv4: IPv4Address | None = wire("IPAddress", IPv4Address)
+    ipv6: IPv6Address | None = wire("IPv6Address", IPv6Address)
+    is_remote: bool = wire("IsRemoteEndpoint", bool, False)
+
+
+@dataclass(kw_only=True)
+class Namespace(Document):
+    id: UUID | None = wire("ID", _guid)
+    type: str = wire("Type", str, "Host")
+    resources: list[dict[str, Any]] = wire_list("Resources", dict)
+
+    @property
+    def endpoint_ids(self) -> list[UUID]:
+        endpoints = (r.get("Data", {}) for r in self.resources if r.get("Type") == "Endpoint")
+        # Microsoft's reference spells the key "Id", and hcsshim "ID".
+        return [UUID(data.get("Id") or data["ID"]) for data in endpoints]
