@@ -1,0 +1,177 @@
+"""Netlink messages for links and their addresses."""
+
+import errno
+import struct
+from ipaddress import IPv4Interface, IPv6Interface, ip_interface
+from typing import NamedTuple
+
+from vxlan.netlink import (
+    CREATE,
+    EXCLUSIVE,
+    NESTED,
+    Message,
+    Socket,
+    as_text,
+    as_u32,
+    attribute,
+    attributes,
+    text_attribute,
+    u32_attribute,
+)
+
+InterfaceAddress = IPv4Interface | IPv6Interface
+
+FAMILIES = {4: 2, 6: 10}  # AF_INET and AF_INET6, by IP version
+
+_NEWLINK, _DELLINK, _GETLINK, _SETLINK, _NEWADDR, _DELADDR, _GETADDR = range(16, 23)
+_IFINFO = struct.Struct("=BxHiII")
+_IFADDR = struct.Struct("=BBBBI")
+_AF_BRIDGE = 7
+_IFF_UP = 1
+_IFLA_ADDRESS, _IFLA_IFNAME, _IFLA_MTU, _IFLA_LINK, _IFLA_MASTER = 1, 3, 4, 5, 10
+_IFLA_PROTINFO, _IFLA_LINKINFO, _IFLA_IFALIAS, _IFLA_NET_NS_FD = 12, 18, 20, 28
+_IFLA_INFO_KIND, _IFLA_INFO_DATA = 1, 2
+_VETH_INFO_PEER = 1
+_IFLA_BRPORT_MODE = 4
+_IFA_ADDRESS, _IFA_LOCAL, _IFA_BROADCAST = 1, 2, 4
+_IFA_F_NODAD = 2
+_SCOPE_GLOBAL = 0
+
+
+class Link(NamedTuple):
+    ifindex: int
+    name: str
+    kind: str
+    mac: str
+    mtu: int
+    is_up: bool
+    master: int
+    peer: int  # The other end of a veth pair, by its index in its own namespace.
+    alias: str
+
+
+def find(socket: Socket, name_or_index: str | int) -> Link | None:
+    if isinstance(name_or_index, str):
+        body = _header() + text_attribute(_IFLA_IFNAME, name_or_index)
+    else:
+        body = _header(name_or_index)
+    reply = socket.get(Message(_GETLINK, 0, body, f"read link {name_or_index}", (errno.ENODEV,)))
+    return None if reply is None else _parse_link(reply)
+
+
+def get(socket: Socket, name: str) -> Link:
+    if link := find(socket, name):
+        return link
+    raise OSError(errno.ENODEV, f"link {name} has vanished")
+
+
+def veths(socket: Socket) -> list[Link]:
+    rows = socket.dump(Message(_GETLINK, 0, _header(), "list links"))
+    return [link for link in map(_parse_link, rows) if link.kind == "veth"]
+
+
+def addresses(socket: Socket, link: Link) -> list[InterfaceAddress]:
+    """The link's addresses of global scope."""
+    found = []
+    for row in socket.dump(Message(_GETADDR, 0, bytes(_IFADDR.size), "list addresses")):
+        _, prefix_length, _, scope, ifindex = _IFADDR.unpack_from(row)
+        if ifindex == link.ifindex and scope == _SCOPE_GLOBAL:
+            fields = attributes(row, _IFADDR.size)
+            packed = fields.get(_IFA_LOCAL) or fields[_IFA_ADDRESS]
+            found.append(ip_interface((packed, prefix_length)))
+    return found
+
+
+def add_bridge(name: str, mac: bytes, mtu: int) -> Message:
+    body = _header(up=True) + _identity(name, mac, mtu) + _link_info("bridge")
+    return Message(_NEWLINK, CREATE | EXCLUSIVE, body, f"create bridge {name}", (errno.EEXIST,))
+
+
+def add_veth(
+    name: str, bridge: Link, mtu: int, *, peer_name: str, peer_mac: bytes, peer_namespace: int
+) -> Message:
+    peer = _header() + _identity(peer_name, peer_mac, mtu)
+    peer += u32_attribute(_IFLA_NET_NS_FD, peer_namespace)
+    body = _header(up=True) + _identity(name, b"", mtu)
+    body += u32_attribute(_IFLA_MASTER, bridge.ifindex)
+    body += _link_info("veth", attribute(_VETH_INFO_PEER, peer))
+    return Message(_NEWLINK, CREATE | EXCLUSIVE, body, f"create veth pair {name}, {peer_name}")
+
+
+def delete(name: str) -> Message:
+    body = _header() + text_attribute(_IFLA_IFNAME, name)
+    return Message(_DELLINK, 0, body, f"delete link {name}", (errno.ENODEV,))
+
+
+def set_up(link: Link) -> Message:
+    return Message(_SETLINK, 0, _header(link.ifindex, up=True), f"bring {link.name} up")
+
+
+def join(link: Link, bridge: Link, alias: str) -> Message:
+    body = _header(link.ifindex, up=True) + u32_attribute(_IFLA_MASTER, bridge.ifindex)
+    body += attribute(_IFLA_IFALIAS, alias.encode())
+    return Message(_SETLINK, 0, body, f"join {link.name} to {bridge.name}")
+
+
+def set_hairpin(link: Link) -> Message:
+    body = _IFINFO.pack(_AF_BRIDGE, 0, link.ifindex, 0, 0)
+    body += attribute(_IFLA_PROTINFO | NESTED, attribute(_IFLA_BRPORT_MODE, b"\1"))
+    return Message(_SETLINK, 0, body, f"set hairpin mode on {link.name}")
+
+
+def add_address(link: Link, address: InterfaceAddress) -> Message:
+    body = _address(link, address)
+    if address.version == 4 and address.network.prefixlen < 31:
+        body += attribute(_IFA_BROADCAST, address.network.broadcast_address.packed)
+    purpose = f"add {address} to {link.name}"
+    return Message(_NEWADDR, CREATE | EXCLUSIVE, body, purpose, (errno.EEXIST,))
+
+
+def delete_address(link: Link, address: InterfaceAddress) -> Message:
+    purpose = f"remove {address} from {link.name}"
+    return Message(_DELADDR, 0, _address(link, address), purpose, (errno.EADDRNOTAVAIL,))
+
+
+def _header(ifindex: int = 0, *, up: bool = False) -> bytes:
+    flags = _IFF_UP if up else 0
+    return _IFINFO.pack(0, 0, ifindex, flags, flags)
+
+
+def _identity(name: str, mac: bytes, mtu: int) -> bytes:
+    fields = text_attribute(_IFLA_IFNAME, name)
+    if mac:
+        fields += attribute(_IFLA_ADDRESS, mac)
+    if mtu:
+        fields += u32_attribute(_IFLA_MTU, mtu)
+    return fields
+
+
+def _link_info(kind: str, data: bytes = b"") -> bytes:
+    info = text_attribute(_IFLA_INFO_KIND, kind)
+    if data:
+        info += attribute(_IFLA_INFO_DATA, data)
+    return attribute(_IFLA_LINKINFO, info)
+
+
+def _address(link: Link, address: InterfaceAddress) -> bytes:
+    # IPAM has made the address unique; duplicate detection would only hold it back for a second.
+    flags = _IFA_F_NODAD if address.version == 6 else 0
+    family = FAMILIES[address.version]
+    header = _IFADDR.pack(family, address.network.prefixlen, flags, _SCOPE_GLOBAL, link.ifindex)
+    return header + attribute(_IFA_LOCAL, address.packed) + attribute(_IFA_ADDRESS, address.packed)
+
+
+def _parse_link(row: bytes) -> Link:
+    _, _, ifindex, flags, _ = _IFINFO.unpack_from(row)
+    fields = attributes(row, _IFINFO.size)
+    return Link(
+        ifindex=ifindex,
+        name=as_text(fields.get(_IFLA_IFNAME)),
+        kind=as_text(attributes(fields.get(_IFLA_LINKINFO, b"")).get(_IFLA_INFO_KIND)),
+        mac=fields.get(_IFLA_ADDRESS, b"").hex(":"),
+        mtu=as_u32(fields.get(_IFLA_MTU)),
+        is_up=bool(flags & _IFF_UP),
+        master=as_u32(fields.get(_IFLA_MASTER)),
+        peer=as_u32(fields.get(_IFLA_LINK)),
+        alias=as_text(fields.get(_IFLA_IFALIAS)),
+    )

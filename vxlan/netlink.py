@@ -1,0 +1,159 @@
+"""A netlink socket that sends in batches.
+
+pyroute2 does the general work, but it takes longer to import than a pod takes to attach, and it
+writes one message at a time. The two hot paths use this instead; docs/architecture.md has figures.
+"""
+
+import errno
+import os
+import socket
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple, Self
+
+ROUTE = 0
+NETFILTER = 12
+
+REPLACE = 0x100
+EXCLUSIVE = 0x200
+CREATE = 0x400
+NESTED = 0x8000
+
+_AF_NETLINK = 16
+_SOL_NETLINK, _CAP_ACK, _EXT_ACK = 270, 10, 11
+_REQUEST, _ACK, _DUMP_INTERRUPTED, _DUMP, _ACK_TLVS = 0x1, 0x4, 0x10, 0x300, 0x200
+_ERROR, _DONE = 2, 3
+_NLMSGERR_ATTR_MSG = 1
+_HEADER = struct.Struct("=IHHII")
+_ATTRIBUTE = struct.Struct("=HH")
+_ERROR_CODE = struct.Struct("=i")
+_BATCH = 128  # Even if every message fails, the replies fit the default receive buffer.
+_DUMP_ATTEMPTS = 20
+
+
+class Message(NamedTuple):
+    kind: int
+    flags: int
+    body: bytes
+    purpose: str  # Completes "cannot ...".
+    harmless: tuple[int, ...] = ()  # Errors which mean that the work is already done.
+
+
+def attribute(kind: int, payload: bytes) -> bytes:
+    return _ATTRIBUTE.pack(4 + len(payload), kind) + payload + bytes(-len(payload) % 4)
+
+
+def u32_attribute(kind: int, value: int) -> bytes:
+    return attribute(kind, struct.pack("=I", value))
+
+
+def text_attribute(kind: int, value: str) -> bytes:
+    return attribute(kind, os.fsencode(value) + b"\0")
+
+
+def attributes(data: bytes, offset: int = 0) -> dict[int, bytes]:
+    found = {}
+    while offset + 4 <= len(data):
+        length, kind = _ATTRIBUTE.unpack_from(data, offset)
+        if length < 4:
+            break
+        found[kind & 0x3FFF] = data[offset + 4 : offset + length]
+        offset += (length + 3) & ~3
+    return found
+
+
+def as_u32(payload: bytes | None) -> int:
+    return int(struct.unpack("=I", payload)[0]) if payload else 0
+
+
+def as_text(payload: bytes | None) -> str:
+    return os.fsdecode((payload or b"").rstrip(b"\0"))
+
+
+class Socket:
+    """Talks to the network namespace that the thread was in when the socket was opened."""
+
+    def __init__(self, protocol: int = ROUTE) -> None:
+        self._socket = socket.socket(_AF_NETLINK, socket.SOCK_RAW, protocol)
+        self._sequence = 0
+        for option in (_CAP_ACK, _EXT_ACK):
+            with suppress(OSError):  # Old kernels give no reasons.
+                self._socket.setsockopt(_SOL_NETLINK, option, 1)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._socket.close()
+
+    def write(self, *messages: Message) -> None:
+        """Send every message, then raise the first failure, if any."""
+        if failures := self.write_all(messages):
+            raise failures[0]
+
+    def write_all(self, messages: Sequence[Message]) -> list[OSError]:
+        """Send every message in order, and return the failures. One does not stop the rest."""
+        failures = []
+        for start in range(0, len(messages), _BATCH):
+            batch = messages[start : start + _BATCH]
+            # The kernel always reports a failure, so only the last message asks for a receipt.
+            for position, _, flags, body in self._exchange(batch, _ACK):
+                if failure := _failure(batch[position], flags, body):
+                    failures.append(failure)
+                if position == len(batch) - 1:
+                    break
+        return failures
+
+    def get(self, message: Message) -> bytes | None:
+        """The one object asked for, or None after a harmless error."""
+        _, kind, flags, body = next(self._exchange([message], 0))
+        if kind != _ERROR:
+            return body
+        if failure := _failure(message, flags, body):
+            raise failure
+        return None
+
+    def dump(self, message: Message) -> list[bytes]:
+        """A consistent listing: one that a change interrupted is read again."""
+        for _ in range(_DUMP_ATTEMPTS):
+            rows, interrupted = [], 0
+            for _, kind, flags, body in self._exchange([message], _DUMP):
+                interrupted |= flags & _DUMP_INTERRUPTED
+                if kind in (_ERROR, _DONE):
+                    if failure := _failure(message, flags, body):
+                        raise failure
+                    break
+                rows.append(body)
+            if not interrupted:
+                return rows
+        raise OSError(errno.EAGAIN, f"cannot {message.purpose}: the list keeps changing")
+
+    def _exchange(
+        self, batch: Sequence[Message], last_flags: int
+    ) -> Iterator[tuple[int, int, int, bytes]]:
+        """Send, then yield each reply with the position of the message that it answers."""
+        first = self._sequence % 0x7FFFFFFF + 1
+        self._sequence = last = first + len(batch) - 1
+        packed = []
+        for sequence, message in enumerate(batch, first):
+            flags = _REQUEST | message.flags | (last_flags if sequence == last else 0)
+            packed.append(_HEADER.pack(16 + len(message.body), message.kind, flags, sequence, 0))
+            packed.append(message.body)
+        self._socket.send(b"".join(packed))
+        while True:
+            data, offset = self._socket.recv(65536), 0
+            while offset < len(data):
+                length, kind, flags, sequence, _ = _HEADER.unpack_from(data, offset)
+                if first <= sequence <= last:
+                    yield sequence - first, kind, flags, data[offset + 16 : offset + length]
+                offset += (length + 3) & ~3
+
+
+def _failure(message: Message, flags: int, body: bytes) -> OSError | None:
+    code = -_ERROR_CODE.unpack_from(body)[0]
+    if code == 0 or code in message.harmless:
+        return None
+    details = attributes(body, 4 + _HEADER.size) if flags & _ACK_TLVS else {}
+    reason = as_text(details.get(_NLMSGERR_ATTR_MSG)) or os.strerror(code)
+    return OSError(code, f"cannot {message.purpose}: {reason}")

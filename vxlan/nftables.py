@@ -1,0 +1,82 @@
+"""nftables: written through `nft` in one transaction, and read by netlink, which is far cheaper."""
+
+import errno
+import os
+import struct
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from vxlan.netlink import NETFILTER, Message, Socket, as_text, attributes, text_attribute
+
+_GETCHAIN, _GETRULE = 0x0A04, 0x0A07
+_NFGENMSG_INET = struct.pack("=BBH", 1, 0, 0)
+_TABLE, _RULE_CHAIN, _CHAIN_NAME = 1, 2, 3
+_NO_NFTABLES = (errno.EPROTONOSUPPORT, errno.EINVAL, errno.EOPNOTSUPP)
+
+
+class Chain(NamedTuple):
+    """A NAT base chain."""
+
+    hook: str
+    priority: int
+    rules: Sequence[str]
+
+
+def find_nft() -> str:
+    import shutil  # Slow to import, and most pods need no rules.
+
+    # Runtimes often start plugins with a PATH that lacks the sbin directories.
+    search_path = os.pathsep.join([os.environ.get("PATH") or os.defpath, "/usr/sbin", "/sbin"])
+    if nft := shutil.which("nft", path=search_path):
+        return nft
+    raise OSError(errno.ENOENT, "NAT needs the nft program: install the nftables package")
+
+
+class Table(NamedTuple):
+    """One table of the inet family. Names and rules must be the program's own text."""
+
+    name: str
+
+    def chain_names(self) -> set[str]:
+        return set(self._listed(_GETCHAIN, _CHAIN_NAME))
+
+    def holds(self, chains: Mapping[str, Chain]) -> bool:
+        """Whether each chain is there, with as many rules as it should have."""
+        counts = Counter(self._listed(_GETRULE, _RULE_CHAIN))
+        return all(counts[name] == len(chain.rules) for name, chain in chains.items())
+
+    def write(self, chains: Mapping[str, Chain]) -> None:
+        commands = [f"add table inet {self.name}"]
+        for name, chain in chains.items():
+            target = f"inet {self.name} {name}"
+            hook = f"type nat hook {chain.hook} priority {chain.priority};"
+            commands += [f"add chain {target} {{ {hook} }}", f"flush chain {target}"]
+            commands += [f"add rule {target} {rule}" for rule in chain.rules]
+        _run(commands)
+
+    def delete(self, chain_names: Iterable[str]) -> None:
+        targets = [f"inet {self.name} {name}" for name in chain_names]
+        if targets:
+            _run(f"{verb} chain {target}" for target in targets for verb in ("flush", "delete"))
+
+    def _listed(self, kind: int, name_attribute: int) -> list[str]:
+        request = _NFGENMSG_INET + text_attribute(_TABLE, self.name)
+        try:
+            with Socket(NETFILTER) as socket:
+                rows = socket.dump(Message(kind, 0, request, f"list nftables table {self.name}"))
+        except OSError as error:
+            if error.errno in _NO_NFTABLES:
+                return []
+            raise
+        listed = (attributes(row, len(_NFGENMSG_INET)) for row in rows)
+        return [as_text(f[name_attribute]) for f in listed if as_text(f[_TABLE]) == self.name]
+
+
+def _run(commands: Iterable[str]) -> None:
+    import subprocess
+
+    script = "\n".join(commands) + "\n"
+    done = subprocess.run([find_nft(), "-f", "-"], input=script, capture_output=True, text=True)
+    if done.returncode:
+        raise OSError(errno.EIO, f"nft refused the rules: {done.stderr.strip()}")

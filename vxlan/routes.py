@@ -1,0 +1,156 @@
+"""Netlink messages for routes, neighbours and FDB entries. Addresses are packed, for speed."""
+
+import errno
+import struct
+from socket import AF_INET, AF_INET6, inet_ntop
+from typing import NamedTuple
+
+from vxlan.links import FAMILIES
+from vxlan.netlink import (
+    CREATE,
+    EXCLUSIVE,
+    REPLACE,
+    Message,
+    Socket,
+    as_u32,
+    attribute,
+    attributes,
+    u32_attribute,
+)
+
+MAIN_TABLE = 254
+SCOPE_LINK = 253
+
+_NEWROUTE, _DELROUTE, _GETROUTE = 24, 25, 26
+_NEWNEIGH, _DELNEIGH, _GETNEIGH = 28, 29, 30
+_RTMSG = struct.Struct("=BBBBBBBBI")
+_NDMSG = struct.Struct("=BxxxiHBB")
+_AF_BRIDGE = 7
+_RTA_DST, _RTA_OIF, _RTA_GATEWAY, _RTA_PRIORITY, _RTA_METRICS, _RTA_TABLE = 1, 4, 5, 6, 8, 15
+_RTAX_MTU, _RTAX_ADVMSS = 2, 8
+_RTPROT_KERNEL, _RTPROT_BOOT = 2, 3
+_RTN_UNICAST = 1
+_RTNH_F_ONLINK = 4
+_NDA_DST, _NDA_LLADDR = 1, 2
+_NUD_PERMANENT = 0x80
+_NTF_SELF = 2
+
+
+class Route(NamedTuple):
+    destination: bytes
+    prefix_length: int
+    gateway: bytes  # Empty for a route straight onto the link.
+    onlink: bool = False
+    priority: int = 0
+    table: int = MAIN_TABLE
+    scope: int = 0
+
+    def __str__(self) -> str:
+        via = f" via {_show(self.gateway)}" if self.gateway else ""
+        return f"{_show(self.destination)}/{self.prefix_length}{via}"
+
+
+class Neighbour(NamedTuple):
+    """An address and a MAC: the next hop's in a neighbour entry, the remote host's in the FDB."""
+
+    address: bytes
+    mac: bytes
+
+    def __str__(self) -> str:
+        return f"{self.mac.hex(':')} at {_show(self.address)}"
+
+
+def routes(socket: Socket, version: int, ifindex: int | None = None) -> set[Route]:
+    """The unicast routes that programs have added, through one link or through any."""
+    request = _RTMSG.pack(FAMILIES[version], 0, 0, 0, 0, 0, 0, 0, 0)
+    found = set()
+    for row in socket.dump(Message(_GETROUTE, 0, request, "list routes")):
+        _, length, _, _, table, protocol, scope, kind, flags = _RTMSG.unpack_from(row)
+        if kind != _RTN_UNICAST or protocol == _RTPROT_KERNEL:
+            continue
+        fields = attributes(row, _RTMSG.size)
+        if ifindex is None or as_u32(fields.get(_RTA_OIF)) == ifindex:
+            route = Route(
+                destination=fields.get(_RTA_DST) or bytes(4 if version == 4 else 16),
+                prefix_length=length,
+                gateway=fields.get(_RTA_GATEWAY, b""),
+                onlink=bool(flags & _RTNH_F_ONLINK),
+                priority=as_u32(fields.get(_RTA_PRIORITY)),
+                table=as_u32(fields.get(_RTA_TABLE)) or table,
+                scope=scope,
+            )
+            found.add(route)
+    return found
+
+
+def add_route(ifindex: int, route: Route, *, mtu: int = 0, advmss: int = 0) -> Message:
+    """Add the route unless the destination has one, as when another interface holds the default."""
+    body = _route(ifindex, route, _RTPROT_BOOT)
+    metrics = {_RTAX_MTU: mtu, _RTAX_ADVMSS: advmss}
+    if packed := b"".join(u32_attribute(kind, value) for kind, value in metrics.items() if value):
+        body += attribute(_RTA_METRICS, packed)
+    return Message(_NEWROUTE, CREATE | EXCLUSIVE, body, f"add route {route}", (errno.EEXIST,))
+
+
+def replace_route(ifindex: int, route: Route) -> Message:
+    body = _route(ifindex, route, _RTPROT_BOOT)
+    return Message(_NEWROUTE, CREATE | REPLACE, body, f"set route {route}")
+
+
+def delete_route(ifindex: int, route: Route) -> Message:
+    body = _route(ifindex, route, protocol=0)  # Zero matches whoever added it.
+    return Message(_DELROUTE, 0, body, f"delete route {route}", (errno.ESRCH,))
+
+
+class NeighbourTable(NamedTuple):
+    """The permanent entries of the ARP table or of the FDB, which take the same messages."""
+
+    name: str
+    family: int
+    flags: int
+
+    def entries(self, socket: Socket, ifindex: int) -> set[Neighbour]:
+        request = _NDMSG.pack(self.family, 0, 0, 0, 0)
+        found = set()
+        for row in socket.dump(Message(_GETNEIGH, 0, request, f"list {self.name} entries")):
+            _, link, state, _, _ = _NDMSG.unpack_from(row)
+            if link == ifindex and state & _NUD_PERMANENT:
+                fields = attributes(row, _NDMSG.size)
+                if _NDA_DST in fields and _NDA_LLADDR in fields:
+                    found.add(Neighbour(fields[_NDA_DST], fields[_NDA_LLADDR]))
+        return found
+
+    def replace(self, ifindex: int, entry: Neighbour) -> Message:
+        purpose = f"set {self.name} entry {entry}"
+        return Message(_NEWNEIGH, CREATE | REPLACE, self._body(ifindex, entry), purpose)
+
+    def delete(self, ifindex: int, entry: Neighbour) -> Message:
+        purpose = f"delete {self.name} entry {entry}"
+        return Message(_DELNEIGH, 0, self._body(ifindex, entry), purpose, (errno.ENOENT,))
+
+    def _body(self, ifindex: int, entry: Neighbour) -> bytes:
+        header = _NDMSG.pack(self.family, ifindex, _NUD_PERMANENT, self.flags, 0)
+        return header + attribute(_NDA_DST, entry.address) + attribute(_NDA_LLADDR, entry.mac)
+
+
+ARP = NeighbourTable("neighbour", FAMILIES[4], 0)
+FDB = NeighbourTable("FDB", _AF_BRIDGE, _NTF_SELF)
+
+
+def _route(ifindex: int, route: Route, protocol: int) -> bytes:
+    family = FAMILIES[4 if len(route.destination) == 4 else 6]
+    flags = _RTNH_F_ONLINK if route.onlink else 0
+    body = _RTMSG.pack(
+        family, route.prefix_length, 0, 0, 0, protocol, route.scope, _RTN_UNICAST, flags
+    )
+    body += attribute(_RTA_DST, route.destination) + u32_attribute(_RTA_OIF, ifindex)
+    body += u32_attribute(_RTA_TABLE, route.table)
+    if route.gateway:
+        body += attribute(_RTA_GATEWAY, route.gateway)
+    if route.priority:
+        body += u32_attribute(_RTA_PRIORITY, route.priority)
+    return body
+
+
+def _show(packed: bytes) -> str:
+    return inet_ntop(AF_INET if len(packed) == 4 else AF_INET6, packed)
