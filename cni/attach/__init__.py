@@ -1,0 +1,86 @@
+"""The life of an attachment, the same for every interface plugin on both systems."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from cni import ipam
+from cni.cleanup import Step, undo_on_failure
+from cni.config import Address
+from cni.endpoint import Endpoint
+from cni.request import Owner, Request
+from cni.result import Result
+
+
+class Site(Protocol):
+    """The pod's namespace and the node's network, opened and found fit for the endpoint."""
+
+    is_attached: bool
+    addresses_in_use: set[Address]
+
+    def adopt(self) -> Result | None:
+        """An earlier ADD's result, if it can be had without asking IPAM again."""
+
+    def attach(self, addresses: Result, undo: list[Step]) -> Result: ...
+
+    def check(self, addresses: Result) -> None: ...
+
+
+class Attacher(Protocol):
+    def site(self, endpoint: Endpoint) -> AbstractContextManager[Site]: ...
+    def status(self, endpoint: Endpoint) -> None: ...
+    def detach(self) -> None: ...
+    def sweep(self, keep: set[Owner]) -> None: ...
+
+
+class InterfacePlugin:
+    """Plugins differ only in how they read their config."""
+
+    def __init__(self, read_config: Callable[[Request], Endpoint]) -> None:
+        self._read_config = read_config
+
+    def add(self, request: Request) -> Result:
+        endpoint, allocator = self._read_config(request), ipam.for_request(request)
+        with _attacher(request).site(endpoint) as site, undo_on_failure(request) as undo:
+            if adopted := site.adopt():
+                return adopted
+            addresses = Result()
+            if allocator:
+                # A live pod keeps its addresses whatever becomes of a repeated ADD.
+                ipam_undo = [] if site.is_attached else undo
+                addresses = allocator.allocate(request, site.addresses_in_use, ipam_undo)
+            return site.attach(addresses, undo)
+
+    def delete(self, request: Request) -> None:
+        # DEL follows a failed ADD too, so it reads no more of the config than it must.
+        _attacher(request).detach()
+        if allocator := ipam.for_request(request):
+            allocator.delete(request)
+
+    def check(self, request: Request) -> None:
+        with _attacher(request).site(self._read_config(request)) as site:
+            site.check(request.previous_result())
+        if allocator := ipam.for_request(request):
+            allocator.check(request)
+
+    def gc(self, request: Request, keep: set[Owner]) -> None:
+        # If an endpoint cannot be removed, no address is released: it might be that one's.
+        _attacher(request).sweep(keep)
+        if allocator := ipam.for_request(request):
+            allocator.gc(request, keep)
+
+    def status(self, request: Request) -> None:
+        _attacher(request).status(self._read_config(request))
+        if allocator := ipam.for_request(request):
+            allocator.status(request)
+
+
+def _attacher(request: Request) -> Attacher:
+    # Each call is a new process, so it imports only its own system's code.
+    if request.on_windows:
+        from cni.attach.windows import WindowsAttacher
+
+        return WindowsAttacher(request)
+    from cni.attach.linux import LinuxAttacher
+
+    return LinuxAttacher(request)

@@ -1,0 +1,217 @@
+"""Attachments on Linux: a veth pair on a bridge, with policies as routes and nftables rules."""
+
+import errno
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+
+from cni.attach import linux_plan
+from cni.cleanup import Step
+from cni.config import Address
+from cni.endpoint import Endpoint, LinuxLink
+from cni.errors import CniError, Code
+from cni.request import Owner, Request
+from cni.result import Interface, Result, Route
+from vxlan import bridge, links, netns, nftables, routes
+from vxlan.links import Link
+from vxlan.nat import POD_TABLE
+from vxlan.netlink import Message, Socket
+
+
+class LinuxAttacher:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+
+    @contextmanager
+    def site(self, endpoint: Endpoint) -> Iterator["_Site"]:
+        self.status(endpoint)
+        with Socket() as host, _pod_namespace(self._request.netns) as (namespace, pod):
+            yield _Site(self._request, endpoint, host, pod, namespace)
+
+    def status(self, endpoint: Endpoint) -> None:
+        linux_plan.refuse_what_linux_cannot_do(self._request, endpoint)
+        if endpoint.nat or endpoint.port_mappings:
+            nftables.find_nft()
+
+    def detach(self) -> None:
+        names = _Names(self._request.network, self._request.owner)
+        _delete_chains(names)
+        with Socket() as host:
+            if link := links.find(host, names.veth) or self._upstream_veth(host):
+                host.write(links.delete(link.name))
+
+    def sweep(self, keep: set[Owner]) -> None:
+        network = self._request.network
+        kept = [_Names(network, owner) for owner in keep]
+        kept_keys, kept_veths = {names.key for names in kept}, {names.veth for names in kept}
+        mark = _network_mark(network)
+        POD_TABLE.delete(
+            name
+            for name in POD_TABLE.chain_names()
+            if name.startswith(mark) and name.rpartition("-")[0] not in kept_keys
+        )
+        with Socket() as host:
+            ours = {link.name for link in links.veths(host) if link.alias == mark}
+            host.write(*map(links.delete, ours - kept_veths))
+
+    def _upstream_veth(self, host: Socket) -> Link | None:
+        """The pair that Go's bridge plugin made for this pod, under a random name."""
+        with suppress(CniError), _pod_namespace(self._request.netns) as (_, pod):
+            outer = _other_end(host, links.find(pod, self._request.owner.ifname))
+            switch = links.find(host, self._request.config["bridge"].text(LinuxLink().bridge))
+            # An alias marks a pair as ours, and so as another attachment's.
+            if outer and switch and outer.master == switch.ifindex and not outer.alias:
+                return outer
+        return None
+
+
+class _Names:
+    """Derived from the attachment's identity, so that DEL needs no record and no namespace."""
+
+    def __init__(self, network: str, owner: Owner) -> None:
+        digest = _digest(network, *owner)
+        self.mark = _network_mark(network)
+        self.key = f"{self.mark}-{digest}"
+        self.veth = f"veth{digest}"
+
+
+class _Site:
+    def __init__(
+        self, request: Request, endpoint: Endpoint, host: Socket, pod: Socket, namespace: int
+    ) -> None:
+        self._request, self._endpoint = request, endpoint
+        self._host, self._pod, self._namespace = host, pod, namespace
+        self._names = _Names(request.network, request.owner)
+        self._inner = links.find(pod, request.owner.ifname)
+        self.is_attached = links.find(host, self._names.veth) is not None
+        self.addresses_in_use: set[Address] = set()
+
+    def adopt(self) -> None:
+        """Nothing: `attach` is repeatable, and finishes what an interrupted ADD began."""
+        outer = _other_end(self._host, self._inner)
+        if (self._inner or self.is_attached) and not (outer and outer.name == self._names.veth):
+            ifname, netns_path = self._request.owner.ifname, self._request.netns
+            problem = f"CNI_IFNAME {ifname} already exists in {netns_path}"
+            if not self._inner:
+                problem = f"CNI_NETNS {netns_path}: this container's {ifname} is in another one"
+            raise CniError(Code.INVALID_ENVIRONMENT, problem)
+
+    def attach(self, addresses: Result, undo: list[Step]) -> Result:
+        wanted, ifname = self._endpoint.link, self._request.owner.ifname
+        plan = linux_plan.make(self._names.key, self._endpoint, addresses)
+        switch = bridge.ensure(self._host, wanted.bridge, wanted.mtu)
+        if not self.is_attached:
+            pair = links.add_veth(
+                self._names.veth,
+                switch,
+                wanted.mtu,
+                peer_name=ifname,
+                peer_mac=plan.mac,
+                peer_namespace=self._namespace,
+            )
+            self._host.write(pair)
+            undo.append(partial(self._host.write, links.delete(self._names.veth)))
+        outer, inner = links.get(self._host, self._names.veth), links.get(self._pod, ifname)
+        hairpin = [links.set_hairpin(outer)] if wanted.hairpin else []
+        self._host.write(links.join(outer, switch, self._names.mark), *hairpin)
+        self._pod.write(
+            links.set_up(inner),
+            *(links.add_address(inner, ip.address) for ip in plan.ips),
+            *(_add_route(inner, plan.with_gateway(route)) for route in plan.routes),
+        )
+        if plan.chains:
+            POD_TABLE.write(plan.chains)
+            if not self.is_attached:
+                undo.append(partial(_delete_chains, self._names))
+        bridge.serve_as_gateway(self._host, switch, plan.gateways, exclusive=wanted.force_address)
+        interfaces = [
+            Interface(switch.name, switch.mac),
+            Interface(outer.name, outer.mac),
+            Interface(inner.name, inner.mac, self._request.netns),
+        ]
+        ips = [ip._replace(interface=len(interfaces) - 1) for ip in plan.ips]
+        return Result(interfaces, ips, plan.routes, self._endpoint.dns.over(addresses.dns))
+
+    def check(self, addresses: Result) -> None:
+        if problem := next(self._problems(addresses), None):
+            raise CniError(Code.CHECK_FAILED, problem)
+
+    def _problems(self, previous: Result) -> Iterator[str]:
+        ifname, inner = self._request.owner.ifname, self._inner
+        outer = _other_end(self._host, inner)
+        if not inner or not outer:
+            yield f"{self._request.netns} has no veth named {ifname}"
+            return
+        switch = links.find(self._host, self._endpoint.link.bridge)
+        if not switch or outer.master != switch.ifindex:
+            yield f"{outer.name} is not on the bridge {self._endpoint.link.bridge}"
+            return
+        yield from (f"{link.name} is down" for link in (inner, outer, switch) if not link.is_up)
+        held = set(links.addresses(self._pod, inner))
+        expected = previous.addresses_of(ifname)
+        yield from (f"{ifname} has lost its address {address}" for address in expected - held)
+        present = {
+            (route.destination, route.prefix_length)
+            for version in (4, 6)
+            for route in routes.routes(self._pod, version)
+        }
+        for destination in {r.destination for r in previous.routes} - {a.network for a in held}:
+            if (destination.network_address.packed, destination.prefixlen) not in present:
+                yield f"the pod has lost its route to {destination}"
+        if ips := [ip for ip in previous.ips if ip.address in expected]:
+            plan = linux_plan.make(self._names.key, self._endpoint, Result(ips=ips))
+            for gateway in set(plan.gateways) - set(links.addresses(self._host, switch)):
+                yield f"{switch.name} has lost the gateway address {gateway}"
+            # A pair that Go's plugin made has its rules in iptables.
+            if plan.chains and self.is_attached and not POD_TABLE.holds(plan.chains):
+                yield f"the pod's rules are gone from the nftables table {POD_TABLE.name}"
+
+
+def _other_end(host: Socket, inner: Link | None) -> Link | None:
+    if inner is None or inner.kind != "veth":
+        return None
+    outer = links.find(host, inner.peer)
+    return outer if outer and outer.peer == inner.ifindex else None
+
+
+@contextmanager
+def _pod_namespace(path: str) -> Iterator[tuple[int, Socket]]:
+    with ExitStack() as stack:
+        try:
+            namespace = stack.enter_context(netns.opened(path))
+            if netns.is_current(namespace):
+                raise CniError(Code.INVALID_ENVIRONMENT, f"CNI_NETNS {path} is the node's own")
+            with netns.entered(namespace):
+                socket = stack.enter_context(Socket())
+        except OSError as error:
+            reason = "not a network namespace" if error.errno == errno.EINVAL else error.strerror
+            raise CniError(Code.INVALID_ENVIRONMENT, f"CNI_NETNS {path}: {reason}") from error
+        yield namespace, socket
+
+
+def _add_route(link: Link, route: Route) -> Message:
+    options = route.options
+    entry = routes.Route(
+        route.destination.network_address.packed,
+        route.destination.prefixlen,
+        route.gateway.packed if route.gateway else b"",
+        priority=options.get("priority", 0),
+        table=options.get("table") or routes.MAIN_TABLE,
+        scope=options.get("scope", 0 if route.gateway else routes.SCOPE_LINK),
+    )
+    mtu, advmss = options.get("mtu", 0), options.get("advmss", 0)
+    return routes.add_route(link.ifindex, entry, mtu=mtu, advmss=advmss)
+
+
+def _delete_chains(names: _Names) -> None:
+    POD_TABLE.delete(name for name in POD_TABLE.chain_names() if name.startswith(names.key))
+
+
+def _network_mark(network: str) -> str:
+    return f"net{_digest(network)}"
+
+
+def _digest(*parts: str) -> str:
+    return hashlib.sha256(os.fsencode("/".join(parts))).hexdigest()[:11]

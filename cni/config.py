@@ -1,0 +1,118 @@
+"""Typed access to a parsed document. Keys match in any case, and errors name the field."""
+
+from collections.abc import Callable, Mapping
+from ipaddress import (
+    IPv4Address,
+    IPv4Interface,
+    IPv4Network,
+    IPv6Address,
+    IPv6Interface,
+    IPv6Network,
+    ip_address,
+    ip_interface,
+)
+from typing import Any, TypeVar
+
+from cni.errors import ConfigError
+
+Address = IPv4Address | IPv6Address
+Prefix = IPv4Network | IPv6Network
+InterfaceAddress = IPv4Interface | IPv6Interface
+
+_T = TypeVar("_T")
+
+
+class Field:
+    """A value and where it stands. Absent, null and empty all count as unset, as they do in Go."""
+
+    def __init__(self, value: Any, path: str = "") -> None:
+        self.value: Any = None if value == "" else value
+        self.path = path
+        self._by_name: dict[str, Any] | None = None
+
+    def __bool__(self) -> bool:
+        return self.value is not None
+
+    def __getitem__(self, key: str) -> "Field":
+        if self._by_name is None:
+            self._by_name = {str(name).lower(): value for name, value in self.mapping().items()}
+        return Field(self._by_name.get(key.lower()), f"{self.path}.{key}" if self.path else key)
+
+    def error(self, problem: str) -> ConfigError:
+        return ConfigError(f"{self.path}: {problem}" if self.path else problem)
+
+    def required(self) -> "Field":
+        if not self:
+            raise ConfigError(f"{self.path} is missing")
+        return self
+
+    def mapping(self) -> dict[str, Any]:
+        return self._of_type(dict, "an object", {})
+
+    def replaced(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """A copy of the object with these keys set, in whatever case it had them. None removes."""
+        changed = {key.lower() for key in changes}
+        kept = {key: value for key, value in self.mapping().items() if key.lower() not in changed}
+        return kept | {key: value for key, value in changes.items() if value is not None}
+
+    def items(self) -> list["Field"]:
+        values: list[Any] = self._of_type(list, "a list", [])
+        return [Field(value, f"{self.path}[{index}]") for index, value in enumerate(values)]
+
+    def text(self, default: str = "") -> str:
+        return self._of_type(str, "text", default)
+
+    def texts(self) -> list[str]:
+        return [item.text() for item in self.items()]
+
+    def flag(self, default: bool = False) -> bool:
+        if isinstance(self.value, str) and self.value.strip().lower() in ("true", "false"):
+            return self.value.strip().lower() == "true"
+        return self._of_type(bool, "true or false", default)
+
+    def number(self, low: int, high: int, default: int = 0) -> int:
+        if not self:
+            return default
+        digits = str(self.value).strip().removesuffix(".0")
+        if not (digits.isdecimal() and len(digits) < 20 and low <= int(digits) <= high):
+            raise self._not(f"a whole number from {low} to {high}")
+        return int(digits)
+
+    def address(self) -> Address:
+        return self._parsed(ip_address, "an IP address")
+
+    def optional_address(self) -> Address | None:
+        return self.address() if self else None
+
+    def interface(self) -> InterfaceAddress:
+        return self._parsed(ip_interface, "an address or a prefix such as 10.96.0.0/12")
+
+    def prefix(self) -> Prefix:
+        """A bare address means just itself, and host bits are cleared."""
+        return self.interface().network
+
+    def subnet(self) -> Prefix:
+        """A prefix to allocate from, where host bits would be a mistake."""
+        written = self.interface()
+        if written.ip != written.network.network_address:
+            raise self.error(f"{written} has host bits set; the network is {written.network}")
+        return written.network
+
+    def _parsed(self, parse: Callable[[str], _T], expected: str) -> _T:
+        # An IPv6 zone is free text, which would end up in file names and firewall rules.
+        if isinstance(self.required().value, str) and "%" not in self.value:
+            try:
+                return parse(self.value.strip())
+            except ValueError:
+                pass
+        raise self._not(expected)
+
+    def _of_type(self, kind: type[_T], expected: str, default: _T) -> _T:
+        if not self:
+            return default
+        if not isinstance(self.value, kind):
+            raise self._not(expected)
+        return self.value
+
+    def _not(self, expected: str) -> ConfigError:
+        return self.error(f"{self.value!r:.100} is not {expected}")

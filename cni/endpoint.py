@@ -1,0 +1,71 @@
+"""What a config asks for, in terms that belong to neither system."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from cni.config import Address, InterfaceAddress, Prefix
+from cni.result import Dns
+
+if TYPE_CHECKING:
+    import hns
+
+
+class Nat(NamedTuple):
+    """Masquerade everything but the exceptions."""
+
+    exceptions: Sequence[Prefix] = ()
+    spare_own_subnet: bool = False
+    hns_settings: Mapping[str, Any] = {}
+
+    def exceptions_for(self, addresses: Sequence[InterfaceAddress]) -> list[Prefix]:
+        own = [address.network for address in addresses] if self.spare_own_subnet else []
+        return sparing(self.exceptions, own)
+
+
+class RoutePolicy(NamedTuple):
+    destination: Prefix
+    next_hop: Address | None
+    need_encap: bool
+
+
+class PortMapping(NamedTuple):
+    protocol: int
+    host_port: int
+    pod_port: int
+    host_ip: Address | None
+
+
+class LinuxLink(NamedTuple):
+    bridge: str = "cni0"
+    mtu: int = 0
+    is_gateway: bool = True
+    default_route: bool = True
+    hairpin: bool = True
+    force_address: bool = False
+    mac: bytes = b""
+
+
+class Endpoint(NamedTuple):
+    kind: Literal["bridge", "overlay"]
+    link: LinuxLink
+    dns: Dns
+    mac_prefix: bytes
+    nat: Nat | None = None
+    route_policies: Sequence[RoutePolicy] = ()
+    port_mappings: Sequence[PortMapping] = ()
+    provider_addresses: Sequence[Address] = ()
+    loopback_dsr: bool = False
+    hns_policies: Sequence["hns.Policy"] = ()  # Those that only HNS understands.
+
+    def mac_for(self, address: Address) -> bytes:
+        """An address keeps its MAC from pod to pod, so no ARP cache can go stale."""
+        return self.mac_prefix + address.packed[-4:]
+
+
+def sparing(exceptions: Sequence[Prefix], more: Sequence[Prefix]) -> list[Prefix]:
+    """The exceptions as written, and then those of `more` that they do not cover."""
+    return [*exceptions, *(p for p in more if not any(covers(e, p) for e in exceptions))]
+
+
+def covers(outer: Prefix, inner: Prefix) -> bool:
+    return inner.prefixlen >= outer.prefixlen and inner.network_address in outer

@@ -1,0 +1,36 @@
+"""An attachment's addresses, from the built-in host-local or from any other IPAM plugin."""
+
+from collections.abc import Collection
+from functools import partial
+from typing import Protocol
+
+from cni.cleanup import Step
+from cni.config import Address
+from cni.external import ExternalPlugin
+from cni.ipam.host_local import HostLocal
+from cni.request import Plugin, Request
+from cni.result import Result
+
+# As IPAM plugins these would start themselves again without end.
+_NOT_IPAM = ("bridge", "flannel", "win-bridge", "win-l2bridge", "win-overlay")
+
+
+class Ipam(Plugin, Protocol):
+    def allocate(self, request: Request, avoid: Collection[Address], undo: list[Step]) -> Result:
+        """As `add`, passing over `avoid` if it can, and registering its undo."""
+
+
+class _ExternalIpam(ExternalPlugin):
+    def allocate(self, request: Request, avoid: Collection[Address], undo: list[Step]) -> Result:
+        if self.find(request):  # The spec wants a DEL even after a failed ADD.
+            undo.append(partial(self.delete, request))
+        return self.add(request)
+
+
+def for_request(request: Request) -> Ipam | None:
+    ipam_type = request.config["ipam"]["type"]
+    if ipam_type.text() in _NOT_IPAM:
+        raise ipam_type.error(f"{ipam_type.value} is not an IPAM plugin; try host-local")
+    if not ipam_type:
+        return None
+    return HostLocal() if ipam_type.text() == "host-local" else _ExternalIpam(ipam_type)

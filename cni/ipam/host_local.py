@@ -1,0 +1,166 @@
+"""The host-local plugin: addresses from ranges, reserved in files on this node."""
+
+import os
+from collections.abc import Collection, Container, Mapping
+from functools import partial
+
+from cni import text
+from cni.cleanup import Step, attempt_all, undo_on_failure
+from cni.config import Address, Field
+from cni.errors import CniError, Code, ConfigError
+from cni.ipam import ranges, store
+from cni.ipam.ranges import RangeSet
+from cni.request import Owner, Request
+from cni.result import Dns, Result, at_least, parse_routes
+
+# Made-up owners under which RKE2, k3s and sig-windows-tools reserve kube-proxy's source VIP.
+_SOURCE_VIP_OWNERS = {Owner("kube-proxy", "source-vip"), Owner("dummy", "dummy")}
+_KNOWN_ARGS = {"IP", "MAC", "IgnoreUnknown"}
+
+
+class HostLocal:
+    def add(self, request: Request) -> Result:
+        with undo_on_failure(request) as undo:
+            return self.allocate(request, (), undo)
+
+    def allocate(self, request: Request, avoid: Collection[Address], undo: list[Step]) -> Result:
+        sets = _range_sets(request)
+        requested = _requested(request, sets)
+        routes = parse_routes(request.config["ipam"]["routes"])
+        dns = _resolv_conf(request.config["ipam"]["resolvConf"])
+        with store.locked(_directory(request)) as files:
+            owners = files.owners()
+            held = [address for address, owner in owners.items() if owner == request.owner]
+            taken = {*owners, *avoid}
+            chosen = [
+                _choose(each, requested.get(index), held, taken, files.last_reserved(index))
+                for index, each in enumerate(sets)
+            ]
+            for index, address in enumerate(chosen):
+                if address not in held:
+                    files.reserve(address, request.owner, index)
+                    undo.append(partial(_release, request, address))
+        ips = [each.ip_config(address) for each, address in zip(sets, chosen, strict=True)]
+        return Result(ips=ips, routes=routes, dns=dns)
+
+    def delete(self, request: Request) -> None:
+        if os.path.isdir(_directory(request)):
+            with store.locked(_directory(request)) as files:
+                held = _held_by(request.owner, files.owners())
+                attempt_all(partial(files.release, address) for address in held)
+
+    def check(self, request: Request) -> None:
+        sets = _range_sets(request)
+        with store.locked(_directory(request)) as files:
+            held = _held_by(request.owner, files.owners())
+        for each in sets:
+            if not any(address in each for address in held):
+                message = f"container {request.owner.container_id} holds no address in {each}"
+                raise CniError(Code.CHECK_FAILED, message)
+
+    def gc(self, request: Request, keep: set[Owner]) -> None:
+        # A file with no owner stays: only an endpoint could say whether its address is in use.
+        old_style = {Owner(owner.container_id, "") for owner in keep}
+        spared = keep | old_style | _SOURCE_VIP_OWNERS | {Owner("", "")}
+        with store.locked(_directory(request)) as files:
+            stale = [address for address, owner in files.owners().items() if owner not in spared]
+            attempt_all(partial(files.release, address) for address in stale)
+
+    def status(self, request: Request) -> None:
+        if request.config["capabilities"]["ipRanges"].flag():
+            return  # The ranges come with each ADD.
+        sets = _range_sets(request)
+        with store.locked(_directory(request)) as files:
+            taken = files.owners()
+        for each in sets:
+            _next_free(each, taken, None)
+
+
+def _directory(request: Request) -> str:
+    data_directory = request.config["ipam"]["dataDir"].text(store.DEFAULT_DIRECTORY)
+    return os.path.join(data_directory, request.network)
+
+
+def _range_sets(request: Request) -> list[RangeSet]:
+    sets = ranges.parse(request.config)
+    if len({each.version for each in sets}) < len(sets) and not at_least(request.version, "0.3.0"):
+        raise ConfigError("ipam: two range sets of one family need cniVersion 0.3.0 or later")
+    return sets
+
+
+def _requested(request: Request, sets: list[RangeSet]) -> dict[int, Address]:
+    """The addresses that the runtime asks for, by the index of their range set."""
+    args = request.args()
+    unknown = sorted(args.mapping().keys() - _KNOWN_ARGS)
+    if unknown and args["IgnoreUnknown"].text().lower() not in ("1", "true"):
+        message = f"CNI_ARGS: unknown keys {', '.join(unknown)}; add IgnoreUnknown=1 to allow them"
+        raise CniError(Code.INVALID_ENVIRONMENT, message)
+    fields = [
+        *filter(None, [args["IP"]]),
+        *request.config["args"]["cni"]["ips"].items(),
+        *request.config["runtimeConfig"]["ips"].items(),
+    ]
+    requested: dict[int, Address] = {}
+    for field in fields:
+        address = field.interface().ip
+        index = next((index for index, each in enumerate(sets) if address in each), None)
+        if index is None:
+            raise field.error(f"{address} is in none of the ranges {', '.join(map(str, sets))}")
+        if address == sets[index].ip_config(address).gateway:
+            raise field.error(f"{address} is the gateway")
+        if requested.setdefault(index, address) != address:
+            raise field.error(f"{address} and {requested[index]} are from the same range set")
+    return requested
+
+
+def _choose(
+    range_set: RangeSet,
+    requested: Address | None,
+    held: list[Address],
+    taken: Container[Address],
+    last_reserved: Address | None,
+) -> Address:
+    current = next((address for address in held if address in range_set), None)
+    if current and requested not in (None, current):
+        raise ConfigError(f"{requested} was requested, but this interface already has {current}")
+    if requested and not current and requested in taken:
+        raise CniError(Code.TRY_AGAIN_LATER, f"the requested address {requested} is in use")
+    return current or requested or _next_free(range_set, taken, last_reserved)
+
+
+def _next_free(range_set: RangeSet, taken: Container[Address], after: Address | None) -> Address:
+    for address in range_set.candidates(after):
+        if address not in taken:
+            return address
+    raise CniError(Code.TRY_AGAIN_LATER, f"no IP addresses available in range set {range_set}")
+
+
+def _held_by(wanted: Owner, owners: Mapping[Address, Owner]) -> list[Address]:
+    exact = [address for address, owner in owners.items() if owner == wanted]
+    old_style = Owner(wanted.container_id, "")
+    return exact or [address for address, owner in owners.items() if owner == old_style]
+
+
+def _release(request: Request, address: Address) -> None:
+    with store.locked(_directory(request)) as files:
+        if files.owners().get(address) == request.owner:
+            files.release(address)
+
+
+def _resolv_conf(path: Field) -> Dns:
+    if not path:
+        return Dns()
+    try:
+        lines = [line.split() for line in text.read(path.text()).splitlines()]
+    except OSError as error:
+        raise path.error(f"cannot read {path.value}: {error.strerror}") from error
+
+    def values(keyword: str) -> list[list[str]]:
+        return [words[1:] for words in lines if len(words) > 1 and words[0] == keyword]
+
+    return Dns(
+        nameservers=[words[0] for words in values("nameserver")],
+        domain=next((words[0] for words in reversed(values("domain"))), ""),
+        search=[word for words in values("search") for word in words],
+        options=[word for words in values("options") for word in words],
+    )

@@ -1,0 +1,26 @@
+"""The plugins that run in this process."""
+
+from cni.request import Plugin
+
+WINDOWS_TYPES = ("win-bridge", "win-l2bridge", "win-overlay")
+
+
+def built_in(name: str) -> Plugin | None:
+    # Each call is a new process, so it imports only the plugins that it runs.
+    if name == "flannel":
+        from cni.plugins.flannel import Flannel
+
+        return Flannel()
+    if name == "host-local":
+        from cni.ipam.host_local import HostLocal
+
+        return HostLocal()
+    if name == "bridge":
+        from cni.plugins.bridge import BRIDGE
+
+        return BRIDGE
+    if name in WINDOWS_TYPES:
+        from cni.plugins.win import WIN_BRIDGE, WIN_OVERLAY
+
+        return WIN_OVERLAY if name == "win-overlay" else WIN_BRIDGE
+    return None

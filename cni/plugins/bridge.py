@@ -1,0 +1,44 @@
+"""The `bridge` delegate, with the keys that flannel and k3s use."""
+
+from cni.attach import InterfacePlugin
+from cni.config import Field
+from cni.endpoint import Endpoint, Nat
+from cni.plugins.link import read_link, read_mac
+from cni.request import Request
+from cni.result import parse_dns
+
+_MAC_PREFIX = bytes.fromhex("0a58")
+# Upstream's other keys, with the values at which they ask for nothing.
+_LEFT_TO_UPSTREAM = {
+    "args": {},
+    "disableContainerInterface": False,
+    "enabledad": False,
+    "ipMasqBackend": "nftables",
+    "macspoofchk": False,
+    "portIsolation": False,
+    "promiscMode": False,
+    "vlan": 0,
+    "vlanTrunk": [],
+}
+
+
+def can_serve(config: Field) -> bool:
+    return all(config[key].value in (None, idle) for key, idle in _LEFT_TO_UPSTREAM.items())
+
+
+def _read_config(request: Request) -> Endpoint:
+    config = request.config
+    default_route = config["isDefaultGateway"].flag()
+    link = read_link(config)._replace(
+        is_gateway=default_route or config["isGateway"].flag(),
+        default_route=default_route,
+        hairpin=config["hairpinMode"].flag(),
+        # Unlike upstream, always: a node that has moved must not keep its old subnet.
+        force_address=True,
+        mac=read_mac(config["runtimeConfig"]["mac"] or request.args()["MAC"], "02:00:00:00:00:01"),
+    )
+    nat = Nat(spare_own_subnet=True) if config["ipMasq"].flag() else None
+    return Endpoint("bridge", link, parse_dns(config["dns"]), _MAC_PREFIX, nat)
+
+
+BRIDGE = InterfacePlugin(_read_config)

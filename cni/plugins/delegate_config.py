@@ -1,0 +1,72 @@
+"""The config that the flannel plugin hands to its delegate, in the form that upstream saves."""
+
+from typing import Any
+
+from cni.config import Field
+from cni.errors import CniError, Code
+from cni.plugins import WINDOWS_TYPES
+from cni.request import Request
+from cni.subnet_env import SubnetEnv
+
+
+def without_lease(request: Request) -> dict[str, Any]:
+    """The part that comes from the conflist alone."""
+    config = request.config
+    default_type = "win-bridge" if request.on_windows else "bridge"
+    changes = {
+        "name": request.network,
+        "type": config["delegate"]["type"].text(default_type),
+        "cniVersion": config["cniVersion"].value or ("0.2.0" if request.on_windows else None),
+        "ipam": config["ipam"].replaced({"type": config["ipam"]["type"].text("host-local")}),
+    }
+    if config["runtimeConfig"]:
+        changes["runtimeConfig"] = config["runtimeConfig"].value
+    return config["delegate"].replaced(changes)
+
+
+def complete(request: Request, lease: SubnetEnv) -> dict[str, Any]:
+    for key in ("name", "ipam"):
+        if field := request.config["delegate"][key]:
+            raise field.error(f'flannel fills this in; set "{key}" at the top level instead')
+    delegate = Field(without_lease(request), "delegate")
+    if request.on_windows or delegate["type"].text() in WINDOWS_TYPES:
+        changes = _for_windows_plugin(delegate, lease)
+        if not request.on_windows:
+            changes |= {"mtu": delegate["mtu"].value or lease.mtu, "forceAddress": True}
+    else:
+        changes = _for_linux_plugin(delegate, lease)
+    return delegate.replaced(changes)
+
+
+def _for_linux_plugin(delegate: Field, lease: SubnetEnv) -> dict[str, Any]:
+    ipam = delegate["ipam"]
+    routes = [item.value for item in ipam["routes"].items()]
+    routes += [{"dst": str(network)} for network in lease.networks]
+    ranges = [[{"subnet": str(subnet)}] for subnet in lease.subnets]
+    changes = {
+        # When flanneld masquerades, the delegate need not.
+        "ipMasq": delegate["ipMasq"].flag(default=not lease.ip_masq),
+        "mtu": delegate["mtu"].number(0, 65535, default=lease.mtu),
+        "ipam": ipam.replaced({"ranges": ranges, "routes": routes}),
+    }
+    if delegate["type"].text() == "bridge":
+        changes["isGateway"] = delegate["isGateway"].flag(default=True)
+    return changes
+
+
+def _for_windows_plugin(delegate: Field, lease: SubnetEnv) -> dict[str, Any]:
+    subnet = lease.subnets[0]
+    if subnet.version != 4:
+        message = f"{delegate['type'].value} needs an IPv4 subnet, and subnet.env has only {subnet}"
+        raise CniError(Code.UNSUPPORTED_FIELD, message)
+    network, *others = (str(network) for network in lease.networks if network.version == 4)
+    changes: dict[str, Any] = {
+        "ipMasq": lease.ip_masq,
+        "ipMasqNetwork": network,
+        "ipam": delegate["ipam"].replaced({"subnet": str(subnet), "ranges": None}),
+    }
+    if others and lease.ip_masq:
+        spare = {"Type": "OutBoundNAT", "Settings": {"Exceptions": others}}
+        policies = [item.value for item in delegate["policies"].items()]
+        changes["policies"] = [*policies, {"name": "EndpointPolicy", "value": spare}]
+    return changes

@@ -1,0 +1,131 @@
+"""The flannel plugin: it completes a delegate's config from subnet.env, saves it, and delegates."""
+
+import json
+import os
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from cni import files, plugins, subnet_env, text
+from cni.cleanup import attempt_all, undo_on_failure
+from cni.config import Field
+from cni.errors import CniError, Code
+from cni.external import ExternalPlugin
+from cni.plugins import bridge, delegate_config
+from cni.request import Owner, Plugin, Request
+from cni.result import Result
+from cni.subnet_env import SubnetEnv
+
+_DEFAULT_DIRECTORY = "/var/lib/cni/flannel"
+
+
+class Flannel:
+    def add(self, request: Request) -> Result:
+        config = delegate_config.complete(request, _lease(request))
+        plugin, call = _delegate(request, config)
+        path = _record_path(request, request.owner.container_id)
+        earlier = files.read(path)
+        os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+        with undo_on_failure(request) as undo:
+            record = json.dumps(config, sort_keys=True, separators=(",", ":")).encode()
+            files.replace(path, record, 0o600)
+            if earlier is not None:
+                undo.append(partial(files.replace, path, earlier, 0o600))
+            else:
+                undo.append(partial(files.remove, path))
+                # Ours undo their own work; the spec asks this for the others.
+                if isinstance(plugin, ExternalPlugin) and plugin.find(call):
+                    undo.append(partial(plugin.delete, call))
+            return plugin.add(call)
+
+    def delete(self, request: Request) -> None:
+        path = _record_path(request, request.owner.container_id)
+        record = _load_record(path)
+        if record and record["name"].value == request.network:
+            plugin, call = _delegate(request, record.mapping())
+            plugin.delete(call)
+        else:
+            _delete_without_record(request, was_added=os.path.exists(path))
+        # Records go by container alone, so this one may be another network's.
+        if not record or record["name"].value == request.network:
+            files.remove(path)
+
+    def check(self, request: Request) -> None:
+        record = _load_record(_record_path(request, request.owner.container_id))
+        if record["name"].value != request.network:
+            record = Field(delegate_config.complete(request, _lease(request)))
+        passed_on = {
+            "cniVersion": request.version,
+            "prevResult": request.config["prevResult"].value,
+        }
+        plugin, call = _delegate(request, record.replaced(passed_on))
+        plugin.check(call)
+
+    def gc(self, request: Request, keep: set[Owner]) -> None:
+        config = delegate_config.complete(request, _lease(request))
+        valid = [{"containerID": owner.container_id, "ifname": owner.ifname} for owner in keep]
+        plugin, call = _delegate(request, config | {"cni.dev/valid-attachments": valid})
+        plugin.gc(call, keep)
+        attempt_all(partial(files.remove, path) for path in _stale_records(request, keep))
+
+    def status(self, request: Request) -> None:
+        plugin, call = _delegate(request, delegate_config.complete(request, _lease(request)))
+        plugin.status(call)
+
+
+def _lease(request: Request) -> SubnetEnv:
+    path = request.config["subnetFile"].text(subnet_env.DEFAULT_PATH)
+    try:
+        return subnet_env.load(path)
+    except (OSError, CniError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        hint = "flanneld writes it once this node has a lease; see its log"
+        raise CniError(Code.TRY_AGAIN_LATER, f"cannot use {path}: {reason}", hint) from error
+
+
+def _delegate(request: Request, config: dict[str, Any]) -> tuple[Plugin, Request]:
+    field = Field(config)
+    name = field["type"].text()
+    plugin = None
+    if name in plugins.WINDOWS_TYPES or (
+        name == "bridge" and not request.on_windows and bridge.can_serve(field)
+    ):
+        plugin = plugins.built_in(name)
+    return plugin or ExternalPlugin(field["type"]), request._replace(config=field)
+
+
+def _delete_without_record(request: Request, *, was_added: bool) -> None:
+    """The built-in delegates need only names, so a lost or torn record leaks nothing."""
+    plugin, call = _delegate(request, delegate_config.without_lease(request))
+    is_built_in = not isinstance(plugin, ExternalPlugin)
+    if is_built_in and call.config["ipam"]["type"].text() == "host-local":
+        plugin.delete(call)
+    elif was_added:
+        plugin, call = _delegate(request, delegate_config.complete(request, _lease(request)))
+        plugin.delete(call)
+    elif is_built_in:
+        plugin.delete(call._replace(config=Field(call.config.replaced({"ipam": None}))))
+
+
+def _record_path(request: Request, container_id: str) -> str:
+    return os.path.join(request.config["dataDir"].text(_DEFAULT_DIRECTORY), container_id)
+
+
+def _load_record(path: str) -> Field:
+    """An unset field if the record is missing or torn."""
+    try:
+        record = Field(text.parse_json(files.read(path) or b"", path))
+        record["name"].required()
+        record["type"].required()
+    except CniError:
+        return Field(None)
+    return record
+
+
+def _stale_records(request: Request, keep: set[Owner]) -> Iterator[str]:
+    directory = _record_path(request, "")
+    names = os.listdir(directory) if os.path.isdir(directory) else []
+    for name in set(names) - {owner.container_id for owner in keep}:
+        path = os.path.join(directory, name)
+        if os.path.isfile(path) and _load_record(path)["name"].value == request.network:
+            yield path

@@ -1,0 +1,129 @@
+"""One call from a runtime, checked against the protocol before any plugin sees it."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from cni import result
+from cni.config import Field
+from cni.errors import CniError, Code
+from cni.result import VERSIONS, Result, at_least
+
+if TYPE_CHECKING:
+    import hns
+
+# For each command: the version that brought it, and the variables that it needs.
+_COMMANDS = {
+    "ADD": ("0.1.0", ("CNI_CONTAINERID", "CNI_NETNS", "CNI_IFNAME")),
+    "DEL": ("0.1.0", ("CNI_CONTAINERID", "CNI_IFNAME")),
+    "CHECK": ("0.4.0", ("CNI_CONTAINERID", "CNI_NETNS", "CNI_IFNAME")),
+    "GC": ("1.1.0", ()),
+    "STATUS": ("1.1.0", ()),
+}
+_NAME = r"[a-zA-Z0-9][a-zA-Z0-9_.-]*"
+_NAME_RULE = "must start with a letter or digit and hold only those and _ . -"
+_IFNAME_RULE = "must be 1 to 15 bytes, not . or .., without / : % or white space"
+
+
+class Owner(NamedTuple):
+    """An attachment's key within its network."""
+
+    container_id: str
+    ifname: str
+
+
+class Request(NamedTuple):
+    command: str
+    version: str
+    network: str
+    owner: Owner
+    netns: str
+    config: Field
+    env: Mapping[str, str]
+    log: list[str]  # Lines for standard error.
+    hns_client: "hns.Client | None"
+
+    @property
+    def on_windows(self) -> bool:
+        return self.hns_client is not None or sys.platform == "win32"
+
+    def warn(self, message: str) -> None:
+        self.log.append(f"warning: {message}")
+
+    def args(self) -> Field:
+        pairs = [pair.partition("=") for pair in self.env.get("CNI_ARGS", "").split(";") if pair]
+        for key, equals, _ in pairs:
+            if not equals:
+                raise CniError(Code.INVALID_ENVIRONMENT, f"CNI_ARGS: {key!r} is not KEY=value")
+        return Field({key: value for key, _, value in pairs}, "CNI_ARGS")
+
+    def previous_result(self) -> Result:
+        return result.parse(self.config["prevResult"])
+
+    def valid_attachments(self) -> set[Owner] | None:
+        """What GC must keep, or None if the runtime did not say. A null list is an empty one."""
+        keys = {key.lower() for key in self.config.mapping()}
+        for key in ("cni.dev/valid-attachments", "cni.dev/attachments"):
+            if key in keys:
+                return {
+                    Owner(item["containerID"].required().text(), item["ifname"].required().text())
+                    for item in self.config[key].items()
+                }
+        return None
+
+
+class Plugin(Protocol):
+    def add(self, request: Request) -> Result: ...
+    def delete(self, request: Request) -> None: ...
+    def check(self, request: Request) -> None: ...
+    def gc(self, request: Request, keep: set[Owner]) -> None: ...
+    def status(self, request: Request) -> None: ...
+
+
+def is_interface_name(name: str) -> bool:
+    # The kernel reads % as a pattern, and would choose a name of its own.
+    plain = name.isprintable() and re.fullmatch(r"[^/:%\s]+", name) and name not in (".", "..")
+    return bool(plain) and len(os.fsencode(name)) <= 15
+
+
+def check_environment(env: Mapping[str, str]) -> None:
+    command = env.get("CNI_COMMAND", "")
+    if command not in _COMMANDS:
+        raise _invalid("CNI_COMMAND", command, f"must be one of {', '.join(_COMMANDS)}, VERSION")
+    _, needed = _COMMANDS[command]
+    if missing := [name for name in needed if not env.get(name)]:
+        raise CniError(Code.INVALID_ENVIRONMENT, f"{command} needs {' and '.join(missing)}")
+    if needed and not re.fullmatch(_NAME, env["CNI_CONTAINERID"]):
+        raise _invalid("CNI_CONTAINERID", env["CNI_CONTAINERID"], _NAME_RULE)
+    if needed and not is_interface_name(env["CNI_IFNAME"]):
+        raise _invalid("CNI_IFNAME", env["CNI_IFNAME"], _IFNAME_RULE)
+
+
+def version_of(config: Field) -> str:
+    version = config["cniVersion"].text("0.1.0")
+    if version not in VERSIONS:
+        message = f"cniVersion {version!r} is not supported"
+        raise CniError(Code.INCOMPATIBLE_VERSION, message, f"supported: {', '.join(VERSIONS)}")
+    return version
+
+
+def parse(
+    env: Mapping[str, str], config: Field, log: list[str], hns_client: "hns.Client | None"
+) -> Request:
+    command, version = env["CNI_COMMAND"], version_of(config)
+    since, _ = _COMMANDS[command]
+    if not at_least(version, since):
+        message = f"{command} needs cniVersion {since} or later, and the config has {version}"
+        raise CniError(Code.INCOMPATIBLE_VERSION, message)
+    network = config["name"].required().text()
+    if not re.fullmatch(_NAME, network):
+        raise config["name"].error(f"{network!r} {_NAME_RULE}")
+    owner = Owner(env.get("CNI_CONTAINERID", ""), env.get("CNI_IFNAME", ""))
+    netns = env.get("CNI_NETNS", "")
+    return Request(command, version, network, owner, netns, config, env, log, hns_client)
+
+
+def _invalid(variable: str, value: str, rule: str) -> CniError:
+    return CniError(Code.INVALID_ENVIRONMENT, f"{variable} {value!r} {rule}")

@@ -1,0 +1,57 @@
+"""subnet.env, through which flanneld tells the flannel plugin about the node's lease."""
+
+import re
+from typing import NamedTuple
+
+from cni import text
+from cni.config import Field, Prefix
+from cni.errors import ConfigError
+
+DEFAULT_PATH = "/run/flannel/subnet.env"
+
+_PREFIXES = {4: "FLANNEL_", 6: "FLANNEL_IPV6_"}
+_ASSIGNMENT = r"""(?:export\s+)?(\w+)\s*=\s*(["']?)(.*?)\2\s*(?:#.*)?"""
+
+
+class SubnetEnv(NamedTuple):
+    networks: list[Prefix]
+    subnets: list[Prefix]  # At most one of each family, IPv4 first.
+    mtu: int
+    ip_masq: bool
+
+    def render(self) -> bytes:
+        lines = []
+        for subnet in self.subnets:
+            name = _PREFIXES[subnet.version]
+            networks = ",".join(str(n) for n in self.networks if n.version == subnet.version)
+            lines += [f"{name}NETWORK={networks}", f"{name}SUBNET={subnet[1]}/{subnet.prefixlen}"]
+        lines += [f"FLANNEL_MTU={self.mtu}", f"FLANNEL_IPMASQ={str(self.ip_masq).lower()}", ""]
+        return "\n".join(lines).encode()
+
+
+def parse(content: str) -> SubnetEnv:
+    values = Field(_assignments(content))
+    networks, subnets = [], []
+    for name in _PREFIXES.values():
+        if values[f"{name}NETWORK"] or values[f"{name}SUBNET"]:
+            listed = values[f"{name}NETWORK"].required()
+            networks += [Field(part, listed.path).prefix() for part in listed.text().split(",")]
+            subnets.append(values[f"{name}SUBNET"].prefix())
+    if not subnets:
+        raise ConfigError("FLANNEL_NETWORK and FLANNEL_SUBNET are missing")
+    mtu = values["FLANNEL_MTU"].required().number(68, 65535)
+    return SubnetEnv(networks, subnets, mtu, values["FLANNEL_IPMASQ"].required().flag())
+
+
+def load(path: str) -> SubnetEnv:
+    return parse(text.read(path))
+
+
+def _assignments(content: str) -> dict[str, str]:
+    found = {}
+    for number, line in enumerate(map(str.strip, content.splitlines()), 1):
+        if match := re.fullmatch(_ASSIGNMENT, line):
+            found[match[1]] = match[3]
+        elif line and not line.startswith("#"):
+            raise ConfigError(f"line {number} is not NAME=value")
+    return found
