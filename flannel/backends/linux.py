@@ -1,0 +1,44 @@
+"""VXLAN in the Linux kernel, and the node's masquerade."""
+
+from ipaddress import IPv4Network
+
+from flannel.errors import FlannelError
+from flannel.netconf import NetConf
+from flannel.underlay import VXLAN_OVERHEAD, Underlay
+from vxlan import nat, peers, vtep
+from vxlan.nftables import Chain
+
+
+class LinuxBackend:
+    def __init__(self, config: NetConf, underlay: Underlay, *, ip_masq: bool) -> None:
+        self._config, self._underlay, self._ip_masq = config, underlay, ip_masq
+        self.mtu = (config.mtu or underlay.mtu) - VXLAN_OVERHEAD
+        self._ifindex = 0
+        self._chains: dict[str, Chain] | None = None
+
+    def prepare(self, subnet: IPv4Network, mac: bytes | None, *, force_mac: bool) -> bytes:
+        wanted = vtep.Vtep(
+            name=self._config.name,
+            vni=self._config.vni,
+            port=self._config.port,
+            parent=self._underlay.ifindex,
+            local=self._underlay.address,
+            mtu=self.mtu,
+            address=subnet.network_address,
+        )
+        self._ifindex, mac = vtep.ensure(wanted, mac, force_mac=force_mac)
+        self._masquerade(nat.node_chains(self._config.network, subnet) if self._ip_masq else {})
+        return mac
+
+    def sync(self, wanted: list[peers.Peer]) -> int:
+        writes, failures = peers.sync(self._ifindex, wanted)
+        if failures:
+            raise FlannelError(f"{len(failures)} of {writes} writes failed, first: {failures[0]}")
+        return writes
+
+    def _masquerade(self, chains: dict[str, Chain]) -> None:
+        if not chains:
+            nat.NODE_TABLE.delete(nat.NODE_TABLE.chain_names())
+        elif chains != self._chains or not nat.NODE_TABLE.holds(chains):
+            nat.NODE_TABLE.write(chains)
+        self._chains = chains

@@ -1,0 +1,1 @@
+"""The flanneld and pyflannel commands."""

@@ -1,0 +1,1 @@
+"""`pyflannel demo`: a three-node cluster in throwaway namespaces."""

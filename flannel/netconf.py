@@ -1,0 +1,52 @@
+"""net-conf.json: the cluster network and the backend's settings."""
+
+from ipaddress import IPv4Network
+from typing import NamedTuple
+
+from cni import text
+from cni.config import Field
+from flannel.reading import ipv4_subnet, reading
+
+MAX_VNI = 2**24 - 1
+_WINDOWS_VNIS = range(4096, 65536)
+_WINDOWS_PORT = 4789
+_SET_IT_EVERYWHERE = 'give every node, Linux too, "VNI": 4096 and "Port": 4789'
+
+
+class NetConf(NamedTuple):
+    network: IPv4Network
+    vni: int
+    port: int  # Zero leaves it to the Linux kernel, whose default is 8472.
+    mtu: int  # The underlay's; zero takes the interface's.
+    name: str  # Of the Linux device or the HNS network.
+
+
+def load(path: str, *, windows: bool) -> NetConf:
+    with reading(path), open(path, "rb") as file:
+        return parse(Field(text.parse_json(file.read(), path)), windows=windows)
+
+
+def parse(config: Field, *, windows: bool) -> NetConf:
+    backend = config["Backend"]
+    if backend["Type"].text() != "vxlan":
+        written = repr(backend["Type"].value) if backend["Type"] else "unset, which means udp,"
+        raise backend["Type"].error(f'{written} is not supported; use "vxlan"')
+    if not config["EnableIPv4"].flag(default=True):
+        raise config["EnableIPv4"].error("false is not supported")
+    options = (backend["DirectRouting"], backend["GBP"], backend["Learning"])
+    for option in (config["EnableIPv6"], *options):
+        if option.flag():
+            raise option.error("true is not supported")
+    network = ipv4_subnet(config["Network"])
+    if not windows:
+        vni = backend["VNI"].number(0, MAX_VNI, default=1)
+        if vni > 9_999_999:
+            raise backend["VNI"].error(f"flannel.{vni} is too long for an interface's name")
+        mtu = backend["MTU"].number(0, 65535)
+        return NetConf(network, vni, backend["Port"].number(0, 65535), mtu, f"flannel.{vni}")
+    vni = backend["VNI"].number(0, MAX_VNI, default=_WINDOWS_VNIS[0])
+    if vni not in _WINDOWS_VNIS:
+        raise backend["VNI"].error(f"Windows needs 4096 to 65535, not {vni}; {_SET_IT_EVERYWHERE}")
+    if (port := backend["Port"].number(0, 65535, default=_WINDOWS_PORT)) != _WINDOWS_PORT:
+        raise backend["Port"].error(f"Windows can use only 4789, not {port}; {_SET_IT_EVERYWHERE}")
+    return NetConf(network, vni, port, 0, backend["Name"].text(f"flannel.{vni}"))

@@ -1,0 +1,56 @@
+"""Reading the daemon's files, with errors that name the file."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ipaddress import IPv4Address, IPv4Network
+from typing import Any
+
+import yaml
+
+from cni import text
+from cni.config import Field
+from cni.errors import CniError, ConfigError
+from flannel.errors import SetupError
+
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_TEXT_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+
+
+@contextmanager
+def reading(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from error
+    except ConfigError as error:
+        raise SetupError(f"{path}: {error}") from error
+    except CniError as error:
+        raise SetupError(str(error)) from error
+
+
+def load_yaml(path: str, *, as_text: bool = False) -> Any:
+    """With `as_text` scalars stay text: YAML would read the MAC 12:34:56:00:00:01 as a number."""
+    content = text.read(path).replace("\u00a0", " ")
+    try:
+        return yaml.load(content, _TEXT_LOADER if as_text else _LOADER)
+    except yaml.YAMLError as error:
+        # Not the error's own text, which can quote the line, and with it a credential.
+        mark = getattr(error, "problem_mark", None)
+        where = f" at line {mark.line + 1}" if mark else ""
+        problem = getattr(error, "problem", None) or "a character that YAML does not allow"
+        raise ConfigError(f"not valid YAML{where}: {problem}") from None
+
+
+def ipv4_address(field: Field) -> IPv4Address:
+    address = field.address()
+    if not isinstance(address, IPv4Address):
+        raise field.error(f"{address} is not an IPv4 address")
+    return address
+
+
+def ipv4_subnet(field: Field) -> IPv4Network:
+    """A network with room for a gateway and a pod."""
+    subnet = field.subnet()
+    if not isinstance(subnet, IPv4Network) or not 0 < subnet.prefixlen <= 30:
+        raise field.error(f"{subnet} is not an IPv4 network of /30 or larger, like 10.244.0.0/16")
+    return subnet

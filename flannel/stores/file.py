@@ -1,0 +1,85 @@
+"""Leases from a YAML list of nodes, for sites with no server."""
+
+import os
+import time
+from collections.abc import Iterator
+from ipaddress import IPv4Network
+
+from cni.config import Field
+from flannel.errors import FlannelError, SetupError
+from flannel.lease import BACKEND_TYPE, Lease, Update, VtepData, parse_mac, published_mac
+from flannel.reading import ipv4_address, ipv4_subnet, load_yaml, reading
+
+_POLL_SECONDS = 0.2
+_KEYS = ("name", "podCIDR", "publicIP", "vtepMAC")
+_MAC_PREFIX = bytes.fromhex("0a76")
+
+
+def load(path: str, vni: int) -> dict[str, Lease]:
+    with reading(path):
+        nodes = Field(load_yaml(path, as_text=True))["nodes"].required()
+        leases: dict[str, Lease] = {}
+        for entry in nodes.items():
+            name = entry["name"].required().text().strip()
+            if name in leases:
+                raise entry["name"].error(f"{name!r} is listed twice")
+            leases[name] = _lease(entry, vni)
+        return leases
+
+
+def _lease(entry: Field, vni: int) -> Lease:
+    for key in entry.mapping():
+        if key.lower() not in map(str.lower, _KEYS):
+            raise entry.error(f"{key!r} is not one of {', '.join(_KEYS)}")
+    subnet = ipv4_subnet(entry["podCIDR"])
+    mac = parse_mac(entry["vtepMAC"]) if entry["vtepMAC"] else _default_mac(subnet)
+    return Lease(subnet, ipv4_address(entry["publicIP"]), BACKEND_TYPE, VtepData(vni, mac).render())
+
+
+def _default_mac(subnet: IPv4Network) -> bytes:
+    """With no server to publish to, every node works it out for itself."""
+    return _MAC_PREFIX + subnet.network_address.packed
+
+
+class FileStore:
+    is_read_only = True
+
+    def __init__(self, path: str, node: str, vni: int) -> None:
+        self._path, self._node, self._vni = path, node, vni
+
+    def listing(self) -> dict[str, Lease]:
+        leases = load(self._path, self._vni)
+        if self._node not in leases:
+            # Also what a file cut short by a save in progress can look like, so nothing is pruned.
+            raise SetupError(f"{self._path} does not list this node, {self._node!r}")
+        return leases
+
+    def watch(self) -> Iterator[Update]:
+        loaded, seen = None, self._stamp()
+        while True:
+            # Only a file that has kept still for a whole poll, since editors write in steps.
+            time.sleep(_POLL_SECONDS)
+            previous, seen = seen, self._stamp()
+            if seen == previous and seen != loaded:
+                leases = self.listing()
+                if self._stamp() == seen:
+                    loaded = seen
+                    yield Update(leases, is_complete=True)
+            else:
+                yield Update({})
+
+    def publish(self, lease: Lease) -> None:
+        """Called only when the node differs from its entry, which only a person can change."""
+        mac = (published_mac(lease) or b"").hex(":")
+        raise FlannelError(
+            f"peers cannot reach this node until its entry in every copy of {self._path} has "
+            f"publicIP: {lease.public_ip} and vtepMAC: {mac}"
+        )
+
+    def announce_ready(self) -> None:
+        """There is nobody to tell."""
+
+    def _stamp(self) -> tuple[int, int, int]:
+        with reading(self._path):
+            status = os.stat(self._path)
+        return status.st_ino, status.st_mtime_ns, status.st_size
