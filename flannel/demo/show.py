@@ -85,7 +85,8 @@ def _show_wire(client: Pod, server: Pod) -> bool:
     seen = probes.capture(server.node.host, client.host, server.host)
     title = f"On the wire, {client.host.name} to {server.host.name}"
     headers = ["outer source", "outer destination", "UDP port", "VNI"]
-    _table(title, headers, [seen] if seen else [["FAILED"] * len(headers)])
+    row: Sequence[object] = seen or ("FAILED",) * len(headers)
+    _table(title, headers, [row])
     return seen == (client.node.host.address, server.node.host.address, cluster.PORT, cluster.VNI)
 
 
