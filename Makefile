@@ -1,0 +1,40 @@
+VENV := .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test unit bench lint clean
+
+demo: $(VENV)/.run
+	@scripts/apt-install nftables iproute2 util-linux
+	@$(BIN)/pyflannel demo $(ARGS)
+
+test: $(VENV)/.dev
+	@scripts/install-test-tools
+	$(BIN)/pytest $(ARGS)
+
+unit: $(VENV)/.dev
+	$(BIN)/pytest tests/unit $(ARGS)
+
+bench: $(VENV)/.dev
+	@scripts/apt-install iproute2 nftables iputils-ping containernetworking-plugins
+	$(BIN)/pytest bench --benchmark-columns=median,min,max,rounds $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict --platform linux
+	$(BIN)/mypy --strict --platform win32
+	$(BIN)/lint-imports --no-cache
+
+clean:
+	rm -rf $(VENV) .tools dist
+
+$(BIN)/pip:
+	@scripts/make-venv $(VENV)
+
+$(VENV)/.run: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@ $(VENV)/.run

@@ -1,0 +1,69 @@
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+import hns  # noqa: E402
+from tests.simulator.in_process import InProcessDll  # noqa: E402
+from tests.simulator.model import Hns  # noqa: E402
+from tests.support import hosts, kubernetes, tools  # noqa: E402
+
+
+@pytest.fixture
+def sim():
+    """The HNS simulator. Any bad request, open handle or unfreed string fails the test."""
+    model = Hns()
+    yield model
+    assert model.leaks() == []
+
+
+@pytest.fixture
+def client(sim):
+    dll = InProcessDll(sim)
+    return hns.Client(lambda name: dll)
+
+
+@pytest.fixture(scope="session")
+def lan():
+    hosts.enter_private_lan()
+
+
+@pytest.fixture
+def make_host(lan, tmp_path):
+    with ExitStack() as cleanup:
+
+        def make(name, last_byte):
+            host = hosts.Host(name, f"192.0.2.{last_byte}", tmp_path / name)
+            cleanup.enter_context(host.cleanup)
+            return host
+
+        yield make
+
+
+@pytest.fixture
+def node(make_host):
+    return make_host("n1", 11)
+
+
+@pytest.fixture(scope="session")
+def running_cluster(lan, tmp_path_factory):
+    with ExitStack() as cleanup:
+        yield kubernetes.Cluster(tmp_path_factory.mktemp("cluster"), cleanup)
+
+
+@pytest.fixture
+def cluster(running_cluster):
+    yield running_cluster
+    running_cluster.request("DELETE", "/api/v1/nodes")
+
+
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("dist")
+    offline = ["--no-index", "--find-links", tools.installed("wheels")]
+    build = ["wheel", "--no-deps", "--wheel-dir", directory, *offline, tools.ROOT]
+    hosts.run([sys.executable, "-m", "pip", *build])
+    (built,) = directory.glob("*.whl")
+    return built

@@ -1,0 +1,83 @@
+"""flanneld on a list of nodes."""
+
+import pytest
+
+from tests.support.hosts import MIXED_NET_CONF, entries
+
+
+def peer(number):
+    return f"10.244.{number}.0/24", f"192.0.2.{10 + number}", f"0a:76:0a:f4:{number:02x}:00"
+
+
+def listing(*numbers):
+    lines = (f"- {{name: n{n}, podCIDR: {peer(n)[0]}, publicIP: {peer(n)[1]}}}" for n in numbers)
+    return "\n".join(["nodes:", *lines])
+
+
+@pytest.fixture
+def nodes(tmp_path):
+    path = tmp_path / "nodes.yaml"
+    path.write_text(listing(1, 2))
+    return path
+
+
+@pytest.fixture
+def daemon(node, nodes):
+    return node.flanneld(f"--nodes-file={nodes}", "--ip-masq").ready()
+
+
+def test_the_file_is_reread_when_it_changes(daemon, node, nodes):
+    assert node.peers() == entries(peer(2))
+    nodes.write_text(listing(1, 3))
+    daemon.until(lambda: node.peers() == entries(peer(3)))
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (None, "No such file"),
+        ("", "nodes is missing"),
+        (listing(1) + "\n- {name", "not valid YAML"),
+        (listing(3), "does not list this node"),
+    ],
+)
+def test_a_broken_file_is_reported_and_prunes_nothing(daemon, node, nodes, content, reason):
+    nodes.unlink() if content is None else nodes.write_text(content)
+    daemon.says(reason)
+    assert node.peers() == entries(peer(2))
+    assert node.flanneld(f"--nodes-file={nodes}").says(reason).exit_code() == 1
+    nodes.write_text(listing(1, 2, 3))
+    daemon.until(lambda: node.peers() == entries(peer(2), peer(3)))
+
+
+def test_drift_is_repaired_by_the_timer(daemon, node):
+    rules = node.rules()
+    node.run("ip link del flannel.4096")
+    node.run("nft flush ruleset")
+    node.subnet_file.unlink()
+    daemon.until(node.subnet_file.exists)
+    assert (node.peers(), node.rules()) == (entries(peer(2)), rules)
+    assert node.links()["flannel.4096"]["address"] == peer(1)[2]
+
+
+def test_a_device_with_other_settings_is_brought_into_line(daemon, node, nodes):
+    daemon.stop()
+    node.run("ip link set flannel.4096 address 02:00:00:00:00:09 mtu 1000 down")
+    node.run("ip addr add 10.244.9.0/32 dev flannel.4096")
+    for port in (4789, 4790):
+        net_conf = MIXED_NET_CONF | {"Backend": {"Type": "vxlan", "VNI": 4096, "Port": port}}
+        node.flanneld(f"--nodes-file={nodes}", net_conf=net_conf).ready().stop()
+        link = node.links()["flannel.4096"]
+        held = link["address"], link["mtu"], link["linkinfo"]["info_data"]["port"]
+        assert held == (peer(1)[2], 1450, port)
+        assert (node.addresses("flannel.4096"), node.peers()) == (
+            {"10.244.1.0/32"},
+            entries(peer(2)),
+        )
+
+
+def test_another_programs_link_of_that_name_is_left_alone(node, nodes):
+    node.run("ip link add flannel.4096 type bridge")
+    node.flanneld(f"--nodes-file={nodes}").says("flannel.4096 exists and is not a VXLAN device")
+    assert node.links()["flannel.4096"]["linkinfo"]["info_kind"] == "bridge"
+    assert not node.subnet_file.exists()

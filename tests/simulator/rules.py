@@ -1,0 +1,158 @@
+"""The shapes that the simulator accepts. Anything else is the caller's bug."""
+
+import re
+from ipaddress import ip_address, ip_network
+from uuid import UUID
+
+
+class Violation(Exception):
+    pass
+
+
+def require(condition, problem):
+    if not condition:
+        raise Violation(problem)
+
+
+def validate(value, shape, where):
+    """A shape is a dict of optional keys, a list of one shape, a type or a predicate."""
+    if isinstance(shape, dict):
+        require(isinstance(value, dict), f"{where} is not an object")
+        for key, item in value.items():
+            require(key in shape, f"{where} has the unknown key {key}")
+            validate(item, shape[key], f"{where}.{key}")
+    elif isinstance(shape, list):
+        require(isinstance(value, list), f"{where} is not a list")
+        for item in value:
+            validate(item, shape[0], f"{where}[]")
+    elif isinstance(shape, type):
+        require(type(value) is shape, f"{where} is not of type {shape.__name__}: {value!r}")
+    else:
+        try:
+            accepted = shape(value)
+        except (ValueError, TypeError, AttributeError):
+            accepted = False
+        require(accepted, f"{where} has the bad value {value!r}")
+
+
+def address(text):
+    return isinstance(text, str) and ip_address(text)
+
+
+def prefix(text):
+    return "/" in text and ip_network(text)
+
+
+def mac(text):
+    return re.fullmatch(r"(?i)[0-9a-f]{2}([:-][0-9a-f]{2}){5}", text)
+
+
+def guid(text):
+    return str(UUID(text)) == text.lower()
+
+
+def u16(number):
+    return type(number) is int and 0 <= number <= 65535
+
+
+def one_of(*choices):
+    return lambda value: value in choices
+
+
+def policy(types):
+    def check(body):
+        require(set(body) == {"Type", "Settings"}, f"{body} is not in the v2 spelling")
+        require(body["Type"] in types, f"{body['Type']} is not a policy type here")
+        validate(body["Settings"], types[body["Type"]], body["Type"])
+        return True
+
+    return check
+
+
+ENDPOINT_POLICY = policy(
+    {
+        "OutBoundNAT": {
+            "Exceptions": [prefix],
+            "Destinations": [address],
+            "VirtualIP": address,
+            "MaxPortPoolUsage": u16,
+            "Flags": int,
+        },
+        "SDNRoute": {"DestinationPrefix": prefix, "NextHop": address, "NeedEncap": bool},
+        "ProviderAddress": {"ProviderAddress": address},
+        "PortMapping": {
+            "Protocol": u16,
+            "InternalPort": u16,
+            "ExternalPort": u16,
+            "VIP": lambda text: text == "" or address(text),
+            "Flags": int,
+        },
+        "ACL": {
+            **dict.fromkeys(("Id", "Protocols", "LocalAddresses", "RemoteAddresses"), str),
+            **dict.fromkeys(("LocalPorts", "RemotePorts"), str),
+            "Action": one_of("Allow", "Block", "Pass"),
+            "Direction": one_of("In", "Out"),
+            "RuleType": one_of("Host", "Switch"),
+            "Priority": u16,
+        },
+        "QOS": {"MaximumOutgoingBandwidthInBytes": int},
+    }
+)
+NETWORK_POLICY = policy(
+    {
+        "NetAdapterName": {"NetworkAdapterName": str},
+        "HostRoute": {},
+        "RemoteSubnetRoute": {
+            "DestinationPrefix": prefix,
+            "IsolationId": lambda number: u16(number) and number >= 4096,
+            "ProviderAddress": address,
+            "DistributedRouterMacAddress": mac,
+        },
+    }
+)
+
+SCHEMA = one_of({"Major": 2, "Minor": 0})
+ROUTE = {"NextHop": address, "DestinationPrefix": prefix, "Metric": u16}
+COMMON = {
+    "SchemaVersion": SCHEMA,
+    "Name": str,
+    "Flags": int,
+    "Health": dict,
+    "Dns": {"Domain": str, "Search": [str], "ServerList": [address], "Options": [str]},
+}
+SUBNET = {
+    "IpAddressPrefix": prefix,
+    "Routes": [ROUTE],
+    "Policies": [policy({"VSID": {"IsolationId": int}, "VLAN": {"IsolationId": int}})],
+}
+OBJECTS = {
+    "Network": {
+        **COMMON,
+        "Type": one_of("NAT", "L2Bridge", "L2Tunnel", "Overlay", "Transparent"),
+        "MacPool": dict,
+        "Ipams": [{"Type": one_of("Static"), "Subnets": [SUBNET]}],
+        "Policies": [NETWORK_POLICY],
+    },
+    "Endpoint": {
+        **COMMON,
+        "HostComputeNetwork": guid,
+        "IpConfigurations": [{"IpAddress": address, "PrefixLength": u16}],
+        "MacAddress": mac,
+        "Routes": [ROUTE],
+        "Policies": [ENDPOINT_POLICY],
+    },
+    "Namespace": {"SchemaVersion": SCHEMA, "Type": one_of("Host", "Guest")},
+}
+QUERY = {"SchemaVersion": SCHEMA, "Flags": int, "Filter": str}
+MODIFY = {
+    kind: {
+        "ResourceType": one_of(resource),
+        "RequestType": one_of("Add", "Remove"),
+        "Settings": body,
+    }
+    for kind, resource, body in [
+        ("Network", "Policy", {"Policies": [NETWORK_POLICY]}),
+        ("Endpoint", "Policy", {"Policies": [ENDPOINT_POLICY]}),
+        ("Namespace", "Endpoint", {"EndpointId": guid}),
+    ]
+}

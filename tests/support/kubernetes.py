@@ -1,0 +1,153 @@
+"""A real kube-apiserver on a real etcd, with flannel's RBAC and no more."""
+
+import base64
+import json
+import ssl
+from contextlib import suppress
+
+import httpx2
+
+from tests.support.hosts import LAN_ADDRESS, Daemon, end, run
+from tests.support.tools import program
+
+PREFIX = "flannel.alpha.coreos.com/"
+URL = f"https://{LAN_ADDRESS}:6443"
+RBAC = "/apis/rbac.authorization.k8s.io/v1"
+ACCOUNTS = "/api/v1/namespaces/kube-system/serviceaccounts"
+
+
+class Cluster:
+    def __init__(self, directory, cleanup):
+        self._directory, self._cleanup = directory, cleanup
+        self._make_certificates()
+        (directory / "tokens.csv").write_text("admin,admin,admin,system:masters\n")
+        etcd = [program("etcd"), f"--data-dir={directory}/etcd"]
+        cleanup.callback(end, Daemon(etcd, {}).process)
+        self._http = httpx2.Client(
+            base_url=URL,
+            verify=ssl.create_default_context(cafile=directory / "api.crt"),
+            headers={"Authorization": "Bearer admin"},
+            trust_env=False,
+            timeout=30,
+        )
+        cleanup.enter_context(self._http)
+        self.start()
+        self._grant_flannel_its_role()
+        self.kubeconfig = directory / "kubeconfig"
+        self.kubeconfig.write_text(json.dumps(self._kubeconfig()))
+
+    def start(self):
+        files = self._directory
+        self._server = Daemon(
+            [
+                program("kube-apiserver"),
+                "--etcd-servers=http://127.0.0.1:2379",
+                f"--bind-address={LAN_ADDRESS}",
+                f"--advertise-address={LAN_ADDRESS}",
+                f"--cert-dir={files}",
+                f"--tls-cert-file={files}/api.crt",
+                f"--tls-private-key-file={files}/api.key",
+                f"--client-ca-file={files}/flannel.crt",
+                f"--token-auth-file={files}/tokens.csv",
+                "--authorization-mode=RBAC",
+                "--service-account-issuer=test",
+                f"--service-account-key-file={files}/api.key",
+                f"--service-account-signing-key-file={files}/api.key",
+                "--service-cluster-ip-range=10.96.0.0/16",
+            ],
+            {},
+        )
+        self._cleanup.callback(end, self._server.process)
+        self._server.until(self._is_ready, 90)
+
+    def kill(self):
+        end(self._server.process)
+
+    def request(self, method, path, document=None, **options):
+        response = self._http.request(method, path, json=document, **options)
+        assert response.is_success, response.text
+        return response.json()
+
+    def add_node(self, name, subnet=None, annotations=None):
+        spec = {"podCIDR": subnet} if subnet else {}
+        node = {"metadata": {"name": name, "annotations": annotations or {}}, "spec": spec}
+        self.request("POST", "/api/v1/nodes", node)
+
+    def add_peer(self, name, subnet, public_ip, mac, vni=4096):
+        self.add_node(name, subnet, annotations(public_ip, mac, vni))
+
+    def node(self, name):
+        return self.request("GET", f"/api/v1/nodes/{name}")
+
+    def published(self, name):
+        return self.node(name)["metadata"].get("annotations", {})
+
+    def patch_node(self, name, patch):
+        headers = {"Content-Type": "application/merge-patch+json"}
+        self.request("PATCH", f"/api/v1/nodes/{name}", patch, headers=headers)
+
+    def annotate(self, name, key, value):
+        self.patch_node(name, {"metadata": {"annotations": {PREFIX + key: value}}})
+
+    def delete_node(self, name):
+        self.request("DELETE", f"/api/v1/nodes/{name}")
+
+    def mount_service_account(self, directory):
+        directory.mkdir(parents=True)
+        token = self.request("POST", f"{ACCOUNTS}/flannel/token", {"spec": {}})["status"]["token"]
+        (directory / "token").write_text(token)
+        (directory / "namespace").write_text("kube-system")
+        (directory / "ca.crt").write_bytes((self._directory / "api.crt").read_bytes())
+
+    def _is_ready(self):
+        with suppress(httpx2.TransportError):
+            paths = ("/readyz", "/api/v1/namespaces/kube-system")
+            return all(self._http.get(path).is_success for path in paths)
+
+    def _make_certificates(self):
+        for name in ("api", "flannel"):
+            run(
+                f"{program('openssl')} req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN={name} "
+                f"-addext subjectAltName=IP:{LAN_ADDRESS} -keyout {name}.key -out {name}.crt",
+                cwd=self._directory,
+            )
+
+    def _grant_flannel_its_role(self):
+        grants = {"pods": ["get"], "nodes": ["get", "list", "watch"], "nodes/status": ["patch"]}
+        rules = [{"apiGroups": [""], "resources": [r], "verbs": v} for r, v in grants.items()]
+        named = {"metadata": {"name": "flannel"}}
+        subjects = [
+            {"kind": "User", "name": "flannel"},
+            {"kind": "ServiceAccount", "name": "flannel", "namespace": "kube-system"},
+        ]
+        binding = {"roleRef": {"kind": "ClusterRole", "name": "flannel"}, "subjects": subjects}
+        self.request("POST", ACCOUNTS, named)
+        self.request("POST", f"{RBAC}/clusterroles", named | {"rules": rules})
+        self.request("POST", f"{RBAC}/clusterrolebindings", named | binding)
+
+    def _kubeconfig(self):
+        """With everything inline, as kubeadm writes it."""
+
+        def inline(name):
+            return base64.b64encode((self._directory / name).read_bytes()).decode()
+
+        cluster = {"server": URL, "certificate-authority-data": inline("api.crt")}
+        user = {
+            "client-certificate-data": inline("flannel.crt"),
+            "client-key-data": inline("flannel.key"),
+        }
+        return {
+            "current-context": "test",
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "flannel"}}],
+            "clusters": [{"name": "test", "cluster": cluster}],
+            "users": [{"name": "flannel", "user": user}],
+        }
+
+
+def annotations(public_ip, mac, vni=4096):
+    return {
+        f"{PREFIX}backend-data": f'{{"VNI":{vni},"VtepMAC":"{mac}"}}',
+        f"{PREFIX}backend-type": "vxlan",
+        f"{PREFIX}kube-subnet-manager": "true",
+        f"{PREFIX}public-ip": public_ip,
+    }

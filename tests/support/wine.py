@@ -1,0 +1,88 @@
+"""A Windows node: Windows CPython under Wine, with our wheel installed by its own pip."""
+
+import shutil
+from subprocess import DEVNULL
+
+from tests.simulator import server
+from tests.support import calls
+from tests.support.hosts import end, run, start
+from tests.support.tools import eventually, installed, program
+
+PYTHON = r"C:\py\python.exe"
+SCRIPTS = r"C:\py\Scripts"
+
+
+class Windows:
+    def __init__(self, host, wheel):
+        self.host = host
+        self._wine, self._server = program("wine64", "wine"), program("wineserver64", "wineserver")
+        compiler, python = program("x86_64-w64-mingw32-gcc"), installed("windows-python")
+        prefix = host.directory / "wine"
+        self.drive = prefix / "drive_c"
+        self.env = {
+            "HOME": str(host.directory),
+            "LANG": "C.UTF-8",
+            "WINEPREFIX": str(prefix),
+            "WINEDEBUG": "-all",
+            "WINEDLLOVERRIDES": "mscoree=;mshtml=",
+        }
+        prefix.mkdir()
+        host.cleanup.callback(shutil.rmtree, prefix, ignore_errors=True)  # It is nearly 1 GB.
+        self._boot()
+        (prefix / "dosdevices/z:").unlink()  # Or /run/flannel would mean the Linux host's.
+        self.run("winecfg", "-v", "win10")
+        server.build_dlls(compiler, self.drive / "windows/system32")
+        self._install(python, wheel)
+
+    def command(self, *arguments):
+        # env -C: nsenter leaves the working directory at /, which is on no Windows drive.
+        return [*self.host.prefix, "env", "-C", self.drive, self._wine, *arguments]
+
+    def run(self, *arguments, env=None, **options):
+        return run(self.command(*arguments), env=self.env | (env or {}), **options)
+
+    def plugin(self, config, env, name=None):
+        executable = rf"{SCRIPTS}\{name or config['type']}.exe"
+        done = self.run(executable, env=env, input=calls.encode(config), check=False)
+        return calls.Answer(done.returncode, done.stdout, done.stderr)
+
+    def path(self, windows_path):
+        return self.drive / windows_path.removeprefix("C:/")
+
+    def write(self, windows_path, content):
+        self.path(windows_path).parent.mkdir(parents=True, exist_ok=True)
+        self.path(windows_path).write_bytes(content.encode())
+
+    def state_files(self):
+        paths = (path for top in ("var", "run") for path in (self.drive / top).rglob("*"))
+        return {
+            f"C:/{path.relative_to(self.drive)}": path.read_bytes().decode()
+            for path in paths
+            if path.is_file() and path.name != "lock"
+        }
+
+    def forget_state(self):
+        for top in ("var", "run", "etc"):
+            shutil.rmtree(self.drive / top, ignore_errors=True)
+
+    def _boot(self):
+        # The server and Wine's services stay up, and must not hold any later call's pipes open.
+        quiet = {"stdout": DEVNULL, "stderr": DEVNULL}
+        wineserver = start([*self.host.prefix, self._server, "-f", "-p"], self.env, **quiet)
+        self.host.cleanup.callback(end, wineserver)
+        self.host.cleanup.callback(self.host.run, [self._server, "-k"], env=self.env, check=False)
+        is_listening = [self._server, "-k0"]
+        eventually(lambda: not self.host.run(is_listening, env=self.env, check=False).returncode)
+        boot = start([*self.host.prefix, self._wine, "wineboot", "-i"], self.env, **quiet)
+        assert boot.wait(300) == 0
+
+    def _install(self, python, wheel):
+        home = self.drive / "py"
+        shutil.copytree(python, home, ignore=lambda at, _: ["lib", "bin"] * (at == str(python)))
+        # Run on Linux, conda puts pure-Python packages where Linux would have them.
+        for packages in python.glob("lib/python3*/site-packages"):
+            shutil.copytree(packages, home / "Lib/site-packages", dirs_exist_ok=True)
+        shutil.copytree(installed("wheels"), self.drive / "wheels")
+        shutil.copy(wheel, self.drive / "wheels")
+        install = ["-m", "pip", "install", "--no-index", r"--find-links=C:\wheels"]
+        self.run(PYTHON, *install, rf"C:\wheels\{wheel.name}", timeout=600)

@@ -1,0 +1,151 @@
+"""net-conf.json, the node list, the kubeconfig, flags, and the choice of interface."""
+
+import json
+from ipaddress import IPv4Address, IPv4Network
+
+import pytest
+
+from flannel import netconf, underlay
+from flannel.cli import flanneld
+from flannel.errors import SetupError
+from flannel.lease import Lease
+from flannel.stores import file, kubeconfig
+from vxlan.adapters import Adapter
+
+NETWORK = IPv4Network("10.244.0.0/16")
+NODE = "nodes:\n- name: n1\n  publicIP: 192.0.2.11\n  podCIDR: 10.244.1.0/24\n"
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(content, encoding="utf-8"):
+        text = content if isinstance(content, str) else json.dumps(content)
+        (tmp_path / "input").write_text(text, encoding)
+        return str(tmp_path / "input")
+
+    return save
+
+
+def net_conf(**backend):
+    return {"Network": str(NETWORK), "Backend": {"Type": "vxlan", **backend}}
+
+
+@pytest.mark.parametrize(
+    ("backend", "windows", "expected"),
+    [
+        ({}, False, (1, 0, 0, "flannel.1")),
+        ({}, True, (4096, 4789, 0, "flannel.4096")),
+        ({"vni": "4096", "port": 4789, "MTU": 9000}, False, (4096, 4789, 9000, "flannel.4096")),
+        ({"name": "vxlan0"}, True, (4096, 4789, 0, "vxlan0")),
+    ],
+)
+def test_net_conf_defaults_are_upstreams_for_each_system(saved, backend, windows, expected):
+    assert netconf.load(saved(net_conf(**backend), "utf-16"), windows=windows) == (
+        NETWORK,
+        *expected,
+    )
+
+
+@pytest.mark.parametrize(
+    ("config", "windows", "problem"),
+    [
+        ('{"Network": "10.244.0.0/16",}', False, "not valid JSON.*line 1"),
+        ({"Network": str(NETWORK)}, False, "Backend.Type: unset, which means udp"),
+        (net_conf(Type="wireguard"), False, "'wireguard' is not supported"),
+        (net_conf() | {"Network": "<ClusterCIDR>"}, False, "Network: '<ClusterCIDR>'"),
+        (net_conf() | {"Network": "0.0.0.0/0"}, False, "Network: 0.0.0.0/0"),
+        (net_conf() | {"EnableIPv6": True}, False, "EnableIPv6: true is not supported"),
+        (net_conf(DirectRouting=True), False, "Backend.DirectRouting"),
+        (net_conf(Port=70000), False, "Backend.Port: 70000"),
+        (net_conf(VNI=16000000), False, "too long"),
+        (net_conf(VNI=1), True, 'not 1; give every node, Linux too, "VNI": 4096'),
+        (net_conf(VNI=70000), True, "4096 to 65535"),
+        (net_conf(Port=8472), True, "only 4789"),
+    ],
+)
+def test_a_bad_net_conf_names_the_file_and_the_field(saved, config, windows, problem):
+    with pytest.raises(SetupError, match=f"input.*{problem}"):
+        netconf.load(saved(config), windows=windows)
+
+
+@pytest.mark.parametrize(
+    ("line", "mac"),
+    [
+        ("", "0a:76:0a:f4:01:00"),
+        ("  vtepMAC: 00-15-5D-AA-BB-01\n", "00:15:5d:aa:bb:01"),
+        ("  VtepMac: 12:34:56:00:00:01\n", "12:34:56:00:00:01"),
+    ],
+)
+def test_a_node_list_entry_becomes_a_lease(saved, line, mac):
+    data = f'{{"VNI":4096,"VtepMAC":"{mac}"}}'
+    lease = Lease(IPv4Network("10.244.1.0/24"), IPv4Address("192.0.2.11"), "vxlan", data)
+    assert file.load(saved(NODE + line, "utf-8-sig"), 4096) == {"n1": lease}
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        ("", "nodes is missing"),
+        (NODE + "  - oops", "not valid YAML at line 5"),
+        (NODE + NODE.removeprefix("nodes:\n"), r"nodes\[1\].name: 'n1' is listed twice"),
+        (NODE + "  mac: 02:00:00:00:00:01", "'mac' is not one of"),
+        (NODE + "  vtepMAC: ff:ff:ff:ff:ff:ff", "not a unicast MAC"),
+        (NODE.replace("1.0/24", "1.1/24"), r"nodes\[0\].podCIDR: .* host bits"),
+        (NODE.replace("192.0.2.11", "fd00::1"), "not an IPv4 address"),
+        (NODE.replace("n1", "n2"), "does not list this node, 'n1'"),
+    ],
+)
+def test_a_bad_node_list_names_the_file_and_the_field(saved, content, problem):
+    with pytest.raises(SetupError, match=f"input.*{problem}"):
+        file.FileStore(saved(content), "n1", 4096).listing()
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        ("", "not a valid kubeconfig"),
+        ("clusters: []", "'contexts' is missing"),
+        ('token: "s3cret\n', "not valid YAML"),
+        ("clusters: []\ncontexts: []\ncurrent-context: prod", "'prod' not found"),
+    ],
+)
+def test_a_bad_kubeconfig_is_named_and_never_quoted(saved, content, problem):
+    with pytest.raises(SetupError, match=f"input.*{problem}") as caught:
+        kubeconfig.connect(saved(content))
+    assert "s3cret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("flags", [[], ["--kube-subnet-mgr", "--nodes-file=x"]])
+def test_flanneld_needs_exactly_one_store(capsys, flags):
+    with pytest.raises(SystemExit, match="2"):
+        flanneld.main(flags)
+    assert "choose one lease store" in capsys.readouterr().err
+
+
+ADAPTERS = [
+    Adapter("Ethernet", 1, 1500, []),
+    Adapter("vEthernet (Ethernet)", 2, 1500, [IPv4Address("192.0.2.10")]),
+    Adapter("以太网 2", 3, 9000, list(map(IPv4Address, ["169.254.0.1", "10.0.0.1", "10.0.0.2"]))),
+]
+
+
+@pytest.mark.parametrize(
+    ("interfaces", "public_ip", "expected"),
+    [
+        ([], None, (2, "192.0.2.10", "192.0.2.10")),
+        (["Ethernet"], None, (2, "192.0.2.10", "192.0.2.10")),
+        (["absent", "以太网 2"], None, (3, "10.0.0.1", "10.0.0.1")),
+        (["10.0.0.2"], None, (3, "10.0.0.2", "10.0.0.2")),
+        ([], "10.0.0.2", (3, "10.0.0.2", "10.0.0.2")),
+        ([], "203.0.113.1", (2, "192.0.2.10", "203.0.113.1")),
+    ],
+)
+def test_choice_of_interface(interfaces, public_ip, expected):
+    chosen = underlay.choose(ADAPTERS, 2, interfaces, public_ip and IPv4Address(public_ip))
+    assert (chosen.ifindex, str(chosen.address), str(chosen.public_ip)) == expected
+
+
+@pytest.mark.parametrize(("interfaces", "problem"), [(["eth9"], "eth9"), ([], "no default route")])
+def test_no_interface_lists_the_choices(interfaces, problem):
+    with pytest.raises(SetupError, match=rf"{problem}.*以太网 2"):
+        underlay.choose(ADAPTERS, None, interfaces, None)

@@ -1,0 +1,97 @@
+from ipaddress import IPv4Address, IPv4Network
+
+import pytest
+
+from flannel.agent import Inbox
+from flannel.lease import Lease, Update
+from flannel.netconf import NetConf
+from flannel.peers import PeerTable
+
+CONFIG = NetConf(IPv4Network("10.244.0.0/16"), 4096, 4789, 0, "flannel.4096")
+OWN = IPv4Network("10.244.1.0/24")
+
+
+def lease(subnet="10.244.2.0/24", data='{"VNI":4096,"VtepMAC":"02:00:00:00:00:02"}', **changes):
+    return Lease(IPv4Network(subnet), IPv4Address("192.0.2.12"), "vxlan", data)._replace(**changes)
+
+
+@pytest.fixture
+def table():
+    return PeerTable(CONFIG)
+
+
+def subnets(table):
+    return [str(peer.subnet) for peer in table.peers(OWN)]
+
+
+@pytest.mark.parametrize(
+    ("bad", "reason"),
+    [
+        (lease(data='{"VNI":1,"VtepMAC":"02:00:00:00:00:02"}'), "its VNI is 1, and ours 4096"),
+        (lease(data="null"), "must be a JSON object"),
+        (lease(data="{not json"), "not valid JSON"),
+        (lease(data='{"VtepMAC":"zz"}'), "'zz' is not a unicast MAC"),
+        (lease(data='{"VtepMAC":"00:00:00:00:00:00"}'), "not a unicast MAC"),
+        (lease(backend_type="host-gw"), "its backend is 'host-gw'"),
+        (lease(public_ip=None), "public IP"),
+    ],
+)
+def test_a_bad_lease_is_named_and_its_last_good_one_stays(table, caplog, bad, reason):
+    table.update({"bad": bad, "good": lease("10.244.3.0/24")})
+    assert "peer bad is left out" in caplog.text
+    assert reason in caplog.text
+    assert subnets(table) == ["10.244.3.0/24"]
+    table.update({"bad": lease(), "good": None})
+    good = table.peers(OWN)
+    table.update({"bad": bad})
+    assert table.peers(OWN) == good != []
+    table.update({"bad": None})
+    assert subnets(table) == []
+
+
+def test_a_peer_without_a_mac_is_pending_and_one_without_a_vni_is_old(table, caplog):
+    table.update({"n2": lease(data='{"VNI":4096,"VtepMAC":""}'), "n3": Lease(None)})
+    assert subnets(table) == []
+    table.update({"n2": lease(data='{"VtepMAC":"00-15-5D-AA-BB-01"}')})
+    assert [peer.mac.hex() for peer in table.peers(OWN)] == ["00155daabb01"]
+    assert "WARNING" not in caplog.text
+
+
+def test_last_good_data_does_not_outlive_its_subnet(table):
+    table.update({"n2": lease()})
+    table.update({"n2": Lease(IPv4Network("10.244.9.0/24"))})
+    assert subnets(table) == []
+
+
+@pytest.mark.parametrize(
+    ("rogue", "reason"),
+    [
+        ("10.244.2.0/24", "overlaps that of n2"),
+        ("10.244.2.128/25", "overlaps that of n2"),
+        ("10.244.2.0/23", "overlaps that of n2"),
+        ("10.244.0.0/23", "overlaps that of this node"),
+        ("10.9.0.0/24", "outside the network 10.244.0.0/16"),
+    ],
+)
+def test_a_later_claim_harms_no_earlier_one(table, caplog, rogue, reason):
+    table.update({"n2": lease(), "rogue": lease(rogue), "n4": lease("10.244.4.0/24")})
+    assert subnets(table) == subnets(table) == ["10.244.2.0/24", "10.244.4.0/24"]
+    assert caplog.text.count(reason) == 1
+
+
+def test_a_waiting_claim_takes_over_when_the_subnet_is_freed(table):
+    table.update({"old": lease(), "new": lease(public_ip=IPv4Address("192.0.2.99"))})
+    table.update({"old": None})
+    assert [str(peer.public_ip) for peer in table.peers(OWN)] == ["192.0.2.99"]
+
+
+def test_the_inbox_holds_one_lease_a_node_and_a_listing_replaces_it_all():
+    inbox = Inbox()
+    inbox.put(Update({"gone": lease()}))
+    inbox.put(Update({"n2": lease(), "n3": lease()}, is_complete=True))
+    inbox.put(Update({"n3": None}))
+    assert inbox.take(0) == Update({"n2": lease(), "n3": None}, is_complete=True)
+    assert inbox.take(0) == Update({})
+    inbox.crash(KeyError("a bug"))
+    with pytest.raises(KeyError):
+        inbox.take(0)

@@ -1,0 +1,135 @@
+"""The installed plugins, as Windows programs."""
+
+import json
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.simulator import model
+from tests.support.calls import (
+    SUBNET_ENV,
+    environment,
+    first_plugin,
+    plugin_type,
+    policies,
+    reservations,
+    v2,
+)
+from tests.support.hosts import Daemon
+from tests.support.tools import corpus_files
+from tests.support.wine import PYTHON, SCRIPTS
+
+NETWORK_TYPES = {"win-overlay": "Overlay", "win-bridge": "L2Bridge", "win-l2bridge": "L2Bridge"}
+STORE = "C:/var/lib/cni/networks/net"
+IPAM = {"type": "host-local", "subnet": "10.244.1.0/24"}
+HOST_LOCAL = {"cniVersion": "1.0.0", "name": "net", "type": "host-local", "ipam": IPAM}
+
+# Takes the store's lock as Go's host-local does, and holds it until a file appears.
+LOCK_HOLDER = """
+import ctypes, msvcrt, os, sys, time
+lock = open(sys.argv[1], "a+")
+handle = ctypes.c_void_p(msvcrt.get_osfhandle(lock.fileno()))
+assert ctypes.windll.kernel32.LockFileEx(handle, 2, 0, 1, 0, ctypes.create_string_buffer(32))
+print("locked", flush=True)
+deadline = time.monotonic() + 60
+while not os.path.exists("C:/run/release") and time.monotonic() < deadline:
+    time.sleep(0.02)
+"""
+
+
+@pytest.mark.parametrize("plugin", ["flannel", "win-overlay", "win-bridge"])
+def test_a_pods_life(windows, sim, plugin):
+    sim.add_network("net", NETWORK_TYPES.get(plugin, "L2Bridge"))
+    windows.write("C:/run/flannel/subnet.env", SUBNET_ENV)
+    nat = v2("OutBoundNAT", Exceptions=["10.244.0.0/16"])
+    keys = {} if plugin == "flannel" else {"ipam": IPAM, "policies": policies(nat)}
+    config, netns = (
+        {"cniVersion": "1.1.0", "name": "net", "type": plugin, **keys},
+        sim.add_namespace(),
+    )
+
+    answer = windows.plugin(config, environment("ADD", netns=netns))
+
+    (endpoint,) = sim.all("Endpoint")
+    assert endpoint["HostComputeNamespace"] == netns.upper()
+    assert endpoint["Policies"][0] == nat
+    assert windows.state_files()[f"{STORE}/{answer.address()}"] == "pod1\r\neth0"
+    assert b"\r" not in answer.stdout
+    for command in ("STATUS", "CHECK", "DEL"):
+        windows.plugin(config | {"prevResult": answer.ok()}, environment(command, netns=netns)).ok()
+    assert (sim.all("Endpoint"), reservations(windows.path(STORE))) == ([], {})
+
+
+def test_an_hns_failure_arrives_whole_and_is_undone(windows, sim):
+    sim.add_network("net", "Overlay")
+    sim.fail("HcnModifyNamespace", model.RPC_UNAVAILABLE)
+    env = environment("ADD", netns=sim.add_namespace())
+    message = windows.plugin(HOST_LOCAL | {"type": "win-overlay"}, env).error(11)
+    assert "HcnModifyNamespace failed with 0x800706BA: Refusé par le simulateur" in message
+    assert (sim.all("Endpoint"), reservations(windows.path(STORE))) == ([], {})
+
+
+def test_a_missing_subnet_env_is_code_11_with_its_path(windows):
+    answer = windows.plugin({"name": "net", "type": "flannel"}, environment("ADD"))
+    assert "/run/flannel/subnet.env" in answer.error(11)
+
+
+def test_a_third_party_ipam_is_found_as_an_exe_in_cni_path(windows, sim):
+    sim.add_network("net", "Overlay")
+    windows.path("C:/var/bin").mkdir(parents=True)
+    shutil.copy(windows.path("C:/py/Scripts/host-local.exe"), windows.path("C:/var/bin/other.exe"))
+    config = HOST_LOCAL | {"type": "win-overlay", "ipam": IPAM | {"type": "other"}}
+    env = environment("ADD", netns=sim.add_namespace(), CNI_PATH=rf"{SCRIPTS};C:\var\bin")
+    assert windows.plugin(config, env).address() == "10.244.1.2"
+
+
+def test_ipv6_file_names_have_no_colons(windows):
+    config = HOST_LOCAL | {"ipam": {"subnet": "2001:db8:1::/64"}}
+    windows.plugin(config, environment("ADD")).ok()
+    assert reservations(windows.path(STORE)) == {"2001_db8_1__2": "pod1"}
+    windows.plugin(config, environment("DEL")).ok()
+    assert reservations(windows.path(STORE)) == {}
+
+
+def test_host_local_waits_for_upstreams_lock(windows):
+    windows.write(f"{STORE}/lock", "")
+    holder = Daemon(windows.command(PYTHON, "-c", LOCK_HOLDER, f"{STORE}/lock"), windows.env)
+    holder.says("locked")
+    with ThreadPoolExecutor() as pool:
+        blocked = [pool.submit(windows.plugin, HOST_LOCAL, environment("ADD", c)) for c in "abcd"]
+        for _ in range(3):  # Calls that start later, on a store that is free, finish first.
+            windows.plugin(HOST_LOCAL | {"name": "free"}, environment("ADD")).ok()
+        assert not any(call.done() for call in blocked)
+        windows.write("C:/run/release", "")
+        assert len({call.result().address() for call in blocked}) == 4
+    assert holder.exit_code() == 0
+
+
+def test_the_dll_reports_a_string_that_is_not_freed(windows, sim):
+    call = "ctypes.windll.vmcompute.HNSCall('GET', '/globals/version', '', ctypes.byref(out))"
+    windows.run(PYTHON, "-c", f"import ctypes; out = ctypes.c_void_p(); {call}")
+    assert sim.leaks() == ["1 strings"]
+    sim.string_freed()
+
+
+@pytest.mark.parametrize(
+    "path", corpus_files("configs/*.conf*", lambda path: plugin_type(path) in NETWORK_TYPES)
+)
+def test_shipped_configs_attach_a_pod(windows, sim, path):
+    config, netns = first_plugin(path), sim.add_namespace()
+    subnet = config.get("ipam", IPAM)["subnet"]
+    sim.add_network(config["name"], NETWORK_TYPES[plugin_type(path)], subnet)
+    windows.write("C:/run/flannel/subnet.env", SUBNET_ENV)
+
+    address = windows.plugin(config, environment("ADD", netns=netns)).address()
+
+    (endpoint,) = sim.all("Endpoint")
+    assert endpoint["IpConfigurations"][0]["IpAddress"] == address
+    assert endpoint["HostComputeNamespace"] == netns.upper()
+    sent = json.dumps(endpoint["Policies"])
+    for prefix in re.findall(r'"([\d.]+/\d+|127\.0\.0\.0)"', path.read_text()):
+        assert prefix == subnet or prefix in sent
+    windows.plugin(config, environment("DEL", netns=netns)).ok()
+    assert sim.all("Endpoint") == []
