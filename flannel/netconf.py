@@ -28,7 +28,7 @@ def load(path: str, *, windows: bool) -> NetConf:
 
 def parse(config: Field, *, windows: bool) -> NetConf:
     backend = config["Backend"]
-    if backend["Type"].text() != "vxlan":
+    if backend["Type"].text().strip().lower() != "vxlan":
         written = repr(backend["Type"].value) if backend["Type"] else "unset, which means udp,"
         raise backend["Type"].error(f'{written} is not supported; use "vxlan"')
     if not config["EnableIPv4"].flag(default=True):

@@ -2,7 +2,6 @@
 
 from cni.config import Field
 from cni.endpoint import Endpoint, Nat, PortMapping, RoutePolicy
-from cni.request import Request
 from hns import Policy
 from hns.policies import protocol_number, to_v2
 
@@ -15,12 +14,12 @@ _UNDERSTOOD = {
 }
 
 
-def with_policies(endpoint: Endpoint, request: Request) -> Endpoint:
-    for entry in request.config["policies"].items():
-        if entry["name"].text().lower() == "endpointpolicy":
-            endpoint = _with_policy(endpoint, entry["value"].required())
-        else:
-            request.warn(f'{entry.path} is ignored: its name is not "EndpointPolicy"')
+def with_policies(endpoint: Endpoint, policies: Field) -> Endpoint:
+    for entry in policies.items():
+        # Upstream skips these, so a typing mistake costs a policy and nobody is told.
+        if entry["name"].text().strip().lower() != "endpointpolicy":
+            raise entry["name"].error(f'{entry["name"].text()!r} must be "EndpointPolicy"')
+        endpoint = _with_policy(endpoint, entry["value"].required())
     return endpoint
 
 

@@ -28,7 +28,7 @@ def _read_config(kind: Literal["bridge", "overlay"], request: Request) -> Endpoi
         ],
         loopback_dsr=config["loopbackDSR"].flag(),
     )
-    endpoint = with_policies(endpoint, request)
+    endpoint = with_policies(endpoint, config["policies"])
     return endpoint._replace(nat=_with_masquerade(endpoint.nat, config))
 
 

@@ -92,7 +92,7 @@ def _show_wire(client: Pod, server: Pod) -> bool:
 
 def _show_nat(outside: Host, *, plain: Pod, excepted: Pod) -> bool:
     masqueraded, kept = probes.echo(plain.host, outside), probes.echo(excepted.host, outside)
-    rows = [
+    rows: list[list[object]] = [
         [plain.host.name, cluster.NETWORK, masqueraded or "FAILED"],
         [excepted.host.name, f"{cluster.NETWORK}, {outside.address}", kept or "FAILED"],
     ]

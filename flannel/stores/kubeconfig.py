@@ -10,6 +10,7 @@ import lightkube
 import msgspec
 from lightkube.config.client_adapter import user_auth
 
+from cni.config import Field
 from flannel.errors import SetupError
 from flannel.reading import load_yaml, reading
 
@@ -33,7 +34,7 @@ def connect(kubeconfig: str | None) -> httpx2.Client:
 
 def _from_file(path: str) -> lightkube.SingleConfig:
     with reading(path):
-        document = load_yaml(path)
+        document = Field(load_yaml(path)).mapping()
     try:
         config = lightkube.KubeConfig.from_dict(document, fname=path).get()
     except KeyError as error:

@@ -34,7 +34,7 @@ def net_conf(**backend):
     ("backend", "windows", "expected"),
     [
         ({}, False, (1, 0, 0, "flannel.1")),
-        ({}, True, (4096, 4789, 0, "flannel.4096")),
+        ({"Type": "VXLAN"}, True, (4096, 4789, 0, "flannel.4096")),
         ({"vni": "4096", "port": 4789, "MTU": 9000}, False, (4096, 4789, 9000, "flannel.4096")),
         ({"name": "vxlan0"}, True, (4096, 4789, 0, "vxlan0")),
     ],
@@ -103,7 +103,7 @@ def test_a_bad_node_list_names_the_file_and_the_field(saved, content, problem):
 @pytest.mark.parametrize(
     ("content", "problem"),
     [
-        ("", "not a valid kubeconfig"),
+        ("", "'clusters' is missing"),
         ("clusters: []", "'contexts' is missing"),
         ('token: "s3cret\n', "not valid YAML"),
         ("clusters: []\ncontexts: []\ncurrent-context: prod", "'prod' not found"),

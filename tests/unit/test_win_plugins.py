@@ -136,6 +136,7 @@ def test_the_runtimes_dns_overrides_field_by_field(on_hns, sim, overlay):
         ),
         ({"policies": policies({"Type": "ROUTE"})}, 7, "DestinationPrefix is missing"),
         ({"policies": policies({"Type": "PA", "PA": "me"})}, 7, "'me' is not an IP address"),
+        ({"policies": [{"name": "EndpointPolcy", "value": nat()}]}, 7, "policies[0].name"),
         ({"endpointMacPrefix": "0211"}, 7, "endpointMacPrefix"),
         ({"endpointMacPrefix": "01-00"}, 7, "multicast"),
         ({"ipMasq": "yes"}, 7, "ipMasq: 'yes' is not true or false"),
