@@ -11,6 +11,7 @@ from cni.config import Field
 from cni.errors import CniError
 from cni.text import parse_json
 from flannel.netconf import MAX_VNI
+from flannel.underlay import Underlay
 from vxlan.peers import Peer
 
 BACKEND_TYPE = "vxlan"
@@ -75,9 +76,9 @@ class Store(Protocol):
 
 
 class Backend(Protocol):
-    mtu: int  # For pods.
-
-    def prepare(self, subnet: IPv4Network, mac: bytes | None, *, force_mac: bool) -> bytes:
+    def prepare(
+        self, underlay: Underlay, subnet: IPv4Network, mac: bytes | None, *, force_mac: bool
+    ) -> bytes:
         """Create, adopt or repair the local VTEP, with `mac` if it can. Returns the MAC it has."""
 
     def sync(self, peers: list[Peer], /) -> int:

@@ -5,9 +5,12 @@ from typing import NamedTuple
 
 from cni import text
 from cni.config import Field
+from flannel.errors import SetupError
 from flannel.reading import ipv4_subnet, reading
 
 MAX_VNI = 2**24 - 1
+_VXLAN_OVERHEAD = 50
+_SMALLEST_IPV4_MTU = 68
 _WINDOWS_VNIS = range(4096, 65536)
 _WINDOWS_PORT = 4789
 _SET_IT_EVERYWHERE = 'give every node, Linux too, "VNI": 4096 and "Port": 4789'
@@ -19,6 +22,11 @@ class NetConf(NamedTuple):
     port: int  # Zero leaves it to the Linux kernel, whose default is 8472.
     mtu: int  # The underlay's; zero takes the interface's.
     name: str  # Of the Linux device or the HNS network.
+
+    def pod_mtu(self, interface_mtu: int) -> int:
+        if self.mtu > interface_mtu:
+            raise SetupError(f"Backend.MTU is {self.mtu}, above the interface's {interface_mtu}")
+        return (self.mtu or interface_mtu) - _VXLAN_OVERHEAD
 
 
 def load(path: str, *, windows: bool) -> NetConf:
@@ -43,6 +51,8 @@ def parse(config: Field, *, windows: bool) -> NetConf:
         if vni > 9_999_999:
             raise backend["VNI"].error(f"flannel.{vni} is too long for an interface's name")
         mtu = backend["MTU"].number(0, 65535)
+        if 0 < mtu < _SMALLEST_IPV4_MTU + _VXLAN_OVERHEAD:
+            raise backend["MTU"].error(f"{mtu} leaves no room for IPv4 inside VXLAN")
         return NetConf(network, vni, backend["Port"].number(0, 65535), mtu, f"flannel.{vni}")
     vni = backend["VNI"].number(0, MAX_VNI, default=_WINDOWS_VNIS[0])
     if vni not in _WINDOWS_VNIS:

@@ -3,7 +3,7 @@
 import logging
 from bisect import bisect_left
 from collections.abc import Mapping
-from ipaddress import IPv4Network
+from ipaddress import IPv4Address, IPv4Network
 
 from cni.errors import CniError
 from flannel.errors import FlannelError
@@ -24,8 +24,10 @@ def peer_of(lease: Lease, config: NetConf) -> Peer | None:
         raise FlannelError("it has no IPv4 podCIDR")
     if not lease.subnet.subnet_of(config.network):
         raise FlannelError(f"its subnet {lease.subnet} is outside the network {config.network}")
-    if lease.public_ip is None:
-        raise FlannelError("its public IP is missing or is not an IPv4 address")
+    if lease.subnet.prefixlen > 30:
+        raise FlannelError(f"its subnet {lease.subnet} is too small for a gateway and a pod")
+    if lease.public_ip is None or lease.public_ip.is_unspecified or lease.public_ip.is_multicast:
+        raise FlannelError("its public IP is missing or is not a host's IPv4 address")
     try:
         data = VtepData.parse(lease.backend_data)
     except CniError as error:
@@ -36,12 +38,12 @@ def peer_of(lease: Lease, config: NetConf) -> Peer | None:
 
 
 class PeerTable:
-    """When two subnets overlap, this node's wins, and then the one that was here first."""
+    """In a clash over a subnet or a MAC this node wins, and then whoever was here first."""
 
     def __init__(self, config: NetConf) -> None:
         self._config = config
         self._wanted: dict[str, Peer] = {}  # Oldest claim first.
-        self._overlaps: dict[str, str] = {}
+        self._clashes: dict[str, str] = {}
 
     def update(self, leases: Mapping[str, Lease | None]) -> None:
         for node, lease in leases.items():
@@ -53,20 +55,25 @@ class PeerTable:
             if lease is not None:
                 self._admit(node, lease)
 
-    def peers(self, own_subnet: IPv4Network) -> list[Peer]:
-        claims = [(*_span(own_subnet), "this node")]
-        peers, overlaps = [], {}
+    def peers(self, own: Peer, host_address: IPv4Address) -> list[Peer]:
+        spans = [(*_span(own.subnet), "this node")]
+        macs = {own.mac: "this node"}
+        peers, clashes = [], {}
         for node, peer in self._wanted.items():
             first, last = _span(peer.subnet)
-            at = bisect_left(claims, (last + 1,))
-            if at and claims[at - 1][1] >= first:
-                overlaps[node] = f"its subnet {peer.subnet} overlaps that of {claims[at - 1][2]}"
+            at = bisect_left(spans, (last + 1,))
+            if at and spans[at - 1][1] >= first:
+                clashes[node] = f"its subnet {peer.subnet} overlaps that of {spans[at - 1][2]}"
+            elif host_address in peer.subnet:  # Its route would take the place of the LAN's.
+                clashes[node] = f"its subnet {peer.subnet} holds this host's address {host_address}"
+            elif macs.setdefault(peer.mac, node) != node:
+                clashes[node] = f"its VtepMAC {peer.mac.hex(':')} is that of {macs[peer.mac]}"
             else:
-                claims.insert(at, (first, last, node))
+                spans.insert(at, (first, last, node))
                 peers.append(peer)
-        for node, reason in overlaps.items() - self._overlaps.items():
+        for node, reason in clashes.items() - self._clashes.items():
             log.warning("peer %s is left out: %s", node, reason)
-        self._overlaps = overlaps
+        self._clashes = clashes
         return peers
 
     def _admit(self, node: str, lease: Lease) -> None:

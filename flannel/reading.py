@@ -33,11 +33,11 @@ def load_yaml(path: str, *, as_text: bool = False) -> Any:
     content = text.read(path).replace("\u00a0", " ")
     try:
         return yaml.load(content, _TEXT_LOADER if as_text else _LOADER)
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         # Not the error's own text, which can quote the line, and with it a credential.
         mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}" if mark else ""
-        problem = getattr(error, "problem", None) or "a character that YAML does not allow"
+        problem = getattr(error, "problem", None) or "a character or value that YAML does not allow"
         raise ConfigError(f"not valid YAML{where}: {problem}") from None
 
 

@@ -2,7 +2,9 @@
 
 import logging
 import os
-from ipaddress import IPv4Address, IPv4Network
+import time
+from collections import deque
+from ipaddress import IPv4Network
 from typing import NamedTuple
 
 from cni import files
@@ -12,21 +14,28 @@ from flannel.errors import FlannelError, SetupError
 from flannel.lease import BACKEND_TYPE, Backend, Lease, Store, Update, VtepData, published_mac
 from flannel.netconf import NetConf
 from flannel.peers import PeerTable
+from flannel.underlay import Underlay, refreshed
+from vxlan.peers import Peer
 
 log = logging.getLogger(__name__)
+
+_MOST_PUBLICATIONS, _IN_SECONDS = 3, 30
 
 
 class Settings(NamedTuple):
     node: str
     config: NetConf
-    public_ip: IPv4Address
     subnet_file: str
     ip_masq: bool
 
 
 class Reconciler:
-    def __init__(self, settings: Settings, store: Store, backend: Backend) -> None:
-        self._settings, self._store, self._backend = settings, store, backend
+    def __init__(
+        self, settings: Settings, underlay: Underlay, store: Store, backend: Backend
+    ) -> None:
+        self._settings, self._underlay = settings, underlay
+        self._store, self._backend = store, backend
+        self._published_at: deque[float] = deque(maxlen=_MOST_PUBLICATIONS)
         self._leases: dict[str, Lease] = {}
         self._table = PeerTable(settings.config)
 
@@ -48,10 +57,16 @@ class Reconciler:
 
     def reconcile(self) -> None:
         """Call only after a complete listing, since it prunes whatever no lease explains."""
-        own, subnet = self._own_lease()
-        mac = self._backend.prepare(subnet, published_mac(own), force_mac=self._store.is_read_only)
+        lease, subnet = self._own_lease()
+        mac, is_fixed = published_mac(lease), self._store.is_read_only
+        try:
+            mac = self._backend.prepare(self._underlay, subnet, mac, force_mac=is_fixed)
+        except Exception:
+            self._underlay = refreshed(self._underlay)
+            raise
+        own = Peer(subnet, self._underlay.public_ip, mac)
         # One peer that the OS refuses must not keep this node from coming up, nor the reverse.
-        attempt_all([lambda: self._sync_peers(subnet), lambda: self._come_up(subnet, mac)])
+        attempt_all([lambda: self._sync_peers(own), lambda: self._come_up(own)])
 
     def _own_lease(self) -> tuple[Lease, IPv4Network]:
         node, network = self._settings.node, self._settings.config.network
@@ -65,24 +80,39 @@ class Reconciler:
             raise SetupError(f"{node}'s podCIDR {own.subnet} is outside the Network {network}")
         if own.subnet.prefixlen > 30:
             raise SetupError(f"{node}'s podCIDR {own.subnet} is too small for a gateway and a pod")
+        if (address := self._underlay.address) in own.subnet:
+            raise SetupError(f"{node}'s podCIDR {own.subnet} holds the host's address {address}")
         return own, own.subnet
 
-    def _sync_peers(self, subnet: IPv4Network) -> None:
-        peers = self._table.peers(subnet)
+    def _sync_peers(self, own: Peer) -> None:
+        peers = self._table.peers(own, self._underlay.address)
         if writes := self._backend.sync(peers):
             log.info("peers programmed: %d, writes made: %d", len(peers), writes)
 
-    def _come_up(self, subnet: IPv4Network, mac: bytes) -> None:
+    def _come_up(self, own: Peer) -> None:
+        self._publish(own)
         settings = self._settings
-        data = VtepData(settings.config.vni, mac).render()
-        lease = Lease(subnet, settings.public_ip, BACKEND_TYPE, data)
-        if lease != self._leases[settings.node]:
-            self._store.publish(lease)
-            self._leases[settings.node] = lease
-            log.info("published %s at %s, %s", subnet, lease.public_ip, mac.hex(":"))
-        env = SubnetEnv([settings.config.network], [subnet], self._backend.mtu, settings.ip_masq)
+        mtu = settings.config.pod_mtu(self._underlay.mtu)
+        env = SubnetEnv([settings.config.network], [own.subnet], mtu, settings.ip_masq)
         if files.read(settings.subnet_file) != env.render():
             os.makedirs(os.path.dirname(settings.subnet_file) or ".", exist_ok=True)
             files.replace(settings.subnet_file, env.render(), 0o644, durable=True)
             log.info("wrote %s", settings.subnet_file)
         self._store.announce_ready()
+
+    def _publish(self, own: Peer) -> None:
+        node, data = self._settings.node, VtepData(self._settings.config.vni, own.mac).render()
+        lease, stored = Lease(own.subnet, own.public_ip, BACKEND_TYPE, data), self._leases[node]
+        if lease == stored:
+            return
+        # Two daemons with one name would otherwise overwrite each other as fast as they can.
+        if (
+            sum(time.monotonic() - at < _IN_SECONDS for at in self._published_at)
+            == _MOST_PUBLICATIONS
+        ):
+            message = f"{node}'s lease keeps being overwritten, now with the IP {stored.public_ip}"
+            raise FlannelError(f"{message}; does another flanneld have this NODE_NAME?")
+        self._store.publish(lease)
+        self._published_at.append(time.monotonic())
+        self._leases[node] = lease
+        log.info("published %s at %s, %s", own.subnet, own.public_ip, own.mac.hex(":"))

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from ipaddress import IPv4Address
 from typing import NamedTuple
 
@@ -11,8 +12,6 @@ if sys.platform == "win32":
     from hns.iphelper import Adapter, adapters, default_route_ifindex
 else:
     from vxlan.adapters import Adapter, adapters, default_route_ifindex
-
-VXLAN_OVERHEAD = 50
 
 
 class Underlay(NamedTuple):
@@ -25,6 +24,13 @@ class Underlay(NamedTuple):
 
 def find(interfaces: Sequence[str], public_ip: IPv4Address | None) -> Underlay:
     return choose(adapters(), default_route_ifindex(), interfaces, public_ip)
+
+
+def refreshed(underlay: Underlay) -> Underlay:
+    """Follow the address, whose interface gets a new name or index when it is made again."""
+    with suppress(SetupError):
+        return find([str(underlay.address)], underlay.public_ip)
+    return underlay
 
 
 def choose(

@@ -126,7 +126,8 @@ class Client:
         for object_id in _decode(function, "[]" if listing in ("", "null") else listing, list):
             with suppress(NotFoundError):  # Deleted since it was listed.
                 found.append(self._get(cls, UUID(object_id)))
-        return found
+        # Callers delete what this returns, and how strictly HNS's filter matches is unconfirmed.
+        return [each for each in found if name is None or getattr(each, "name", None) == name]
 
     def _get(self, cls: type[_Object], object_id: UUID) -> _Object:
         with self._open(cls.__name__, object_id) as handle:

@@ -174,8 +174,7 @@ def _id(endpoint: hns.Endpoint | hns.EndpointSummary) -> UUID:
 
 def _remove_named(client: hns.Client, name: str) -> None:
     with _hns_errors():
-        # Whether HNS's filter minds case is unknown, and container IDs do.
-        for endpoint in (found for found in client.endpoints(name) if found.name == name):
+        for endpoint in client.endpoints(name):
             if namespace_id := endpoint.namespace_id:
                 with suppress(hns.NotFoundError), client.open_namespace(namespace_id) as namespace:
                     namespace.remove_endpoint(_id(endpoint))

@@ -4,26 +4,27 @@ from ipaddress import IPv4Network
 
 from flannel.errors import FlannelError
 from flannel.netconf import NetConf
-from flannel.underlay import VXLAN_OVERHEAD, Underlay
+from flannel.underlay import Underlay
 from vxlan import nat, peers, vtep
 from vxlan.nftables import Chain
 
 
 class LinuxBackend:
-    def __init__(self, config: NetConf, underlay: Underlay, *, ip_masq: bool) -> None:
-        self._config, self._underlay, self._ip_masq = config, underlay, ip_masq
-        self.mtu = (config.mtu or underlay.mtu) - VXLAN_OVERHEAD
+    def __init__(self, config: NetConf, *, ip_masq: bool) -> None:
+        self._config, self._ip_masq = config, ip_masq
         self._ifindex = 0
         self._chains: dict[str, Chain] | None = None
 
-    def prepare(self, subnet: IPv4Network, mac: bytes | None, *, force_mac: bool) -> bytes:
+    def prepare(
+        self, underlay: Underlay, subnet: IPv4Network, mac: bytes | None, *, force_mac: bool
+    ) -> bytes:
         wanted = vtep.Vtep(
             name=self._config.name,
             vni=self._config.vni,
             port=self._config.port,
-            parent=self._underlay.ifindex,
-            local=self._underlay.address,
-            mtu=self.mtu,
+            parent=underlay.ifindex,
+            local=underlay.address,
+            mtu=self._config.pod_mtu(underlay.mtu),
             address=subnet.network_address,
         )
         self._ifindex, mac = vtep.ensure(wanted, mac, force_mac=force_mac)

@@ -12,7 +12,7 @@ from flannel.errors import FlannelError, SetupError
 from flannel.lease import parse_mac
 from flannel.netconf import NetConf
 from flannel.reading import ipv4_address, ipv4_subnet
-from flannel.underlay import VXLAN_OVERHEAD, Underlay
+from flannel.underlay import Underlay
 from hns.client import RequestType
 from vxlan.peers import Peer
 
@@ -23,15 +23,16 @@ _ROUTE = "RemoteSubnetRoute"
 
 
 class WindowsBackend:
-    def __init__(self, config: NetConf, underlay: Underlay, client: hns.Client) -> None:
-        self._config, self._underlay, self._client = config, underlay, client
-        self.mtu = underlay.mtu - VXLAN_OVERHEAD
+    def __init__(self, config: NetConf, client: hns.Client) -> None:
+        self._config, self._client = config, client
         self._network = hns.Network()
         self._refused_host_route: UUID | None = None
 
-    def prepare(self, subnet: IPv4Network, mac: bytes | None, *, force_mac: bool) -> bytes:
+    def prepare(
+        self, underlay: Underlay, subnet: IPv4Network, mac: bytes | None, *, force_mac: bool
+    ) -> bytes:
         """HNS chooses the MAC, whatever is asked."""
-        self._network = network = self._adopt(subnet) or self._create(subnet)
+        self._network = network = self._adopt(subnet) or self._create(subnet, underlay.name)
         if not network.provider_address or not network.router_mac:
             raise FlannelError(f"waiting for HNS to bring up the network {network.name}")
         if not network.policies_of("HostRoute") and self._refused_host_route != network.id:
@@ -78,7 +79,7 @@ class WindowsBackend:
         log.warning("%s; replacing it", mismatch)
         self._client.delete_network(_id(network))
 
-    def _create(self, subnet: IPv4Network) -> hns.Network:
+    def _create(self, subnet: IPv4Network, adapter: str) -> hns.Network:
         if not (version := self._client.version()).has_remote_subnets:
             raise SetupError(f"VXLAN needs HNS 9.2 (Windows Server 2019) or later, not {version}")
         pods = hns.Subnet(
@@ -91,7 +92,7 @@ class WindowsBackend:
             type="Overlay",
             flags=_NON_PERSISTENT,
             ipams=[hns.Ipam(subnets=[pods])],
-            policies=[hns.Policy("NetAdapterName", {"NetworkAdapterName": self._underlay.name})],
+            policies=[hns.Policy("NetAdapterName", {"NetworkAdapterName": adapter})],
         )
         log.info("creating the HNS network %s for %s", network.name, subnet)
         return self._client.create_network(network)

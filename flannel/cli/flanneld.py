@@ -60,21 +60,21 @@ def _run(options: argparse.Namespace) -> None:
         store = kubernetes.KubernetesStore(kubeconfig.connect(options.kubeconfig_file), node)
     link = underlay.find(options.iface, public_ip)
     log.info("%s: VNI %d over %s (%s)", node, config.vni, link.name, link.address)
-    settings = Settings(node, config, link.public_ip, options.subnet_file, options.ip_masq)
-    agent.run(store, Reconciler(settings, store, _backend(settings, link)))
+    settings = Settings(node, config, options.subnet_file, options.ip_masq)
+    agent.run(store, Reconciler(settings, link, store, _backend(settings)))
 
 
-def _backend(settings: Settings, link: underlay.Underlay) -> Backend:
+def _backend(settings: Settings) -> Backend:
     backend: Backend
     if sys.platform == "win32":
         from flannel.backends.windows import WindowsBackend
         from hns import Client
 
-        backend = WindowsBackend(settings.config, link, Client())
+        backend = WindowsBackend(settings.config, Client())
     else:
         from flannel.backends.linux import LinuxBackend
 
-        backend = LinuxBackend(settings.config, link, ip_masq=settings.ip_masq)
+        backend = LinuxBackend(settings.config, ip_masq=settings.ip_masq)
     return backend
 
 

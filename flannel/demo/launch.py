@@ -44,6 +44,8 @@ def run(*, keep: bool) -> int:
 def _unshare() -> list[str]:
     if not sys.platform.startswith("linux"):
         raise SetupError("the demo needs Linux, for its network namespaces")
+    if os.path.realpath(sys.prefix).startswith("/run/"):
+        raise SetupError(f"the demo covers /run with its own, so it cannot run from {sys.prefix}")
     if not shutil.which("unshare"):
         raise SetupError("the demo needs the unshare program: install the util-linux package")
     try:

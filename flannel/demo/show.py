@@ -16,6 +16,7 @@ from flannel.demo.cluster import Pod
 from flannel.demo.hosts import Host
 from flannel.demo.launch import KEPT_STATUS
 from flannel.errors import FlannelError
+from vxlan.nftables import find_nft
 
 _OUTSIDE = IPv4Address("192.0.2.100")
 
@@ -111,9 +112,15 @@ def _stay_up(status: int) -> None:
     with open("/proc/self/uid_map") as uid_map:
         is_user_namespace = uid_map.read().split()[2] == "1"
     as_root = " --user --preserve-credentials" if is_user_namespace else ""
-    print(f"\nThe cluster is still up. Open a shell in it:\n  nsenter -t {pid}{as_root} -n -m")
-    print("There, try:\n  ip netns exec node1 ip route\n  ip netns exec node1 nft list ruleset")
-    print(f"  ls {cluster.DIRECTORY}/*\nTo remove it all, leave that shell and run:\n  kill {pid}")
+    print(f"""
+The cluster is still up. Open a shell in it:
+  nsenter -t {pid}{as_root} -n -m
+There, try:
+  ip netns exec node1 ip route
+  ip netns exec node1 {find_nft()} list ruleset
+  ls {cluster.DIRECTORY}/*
+To remove it all, leave that shell and run:
+  kill {pid}""")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(status))
     print(next(line for line, code in KEPT_STATUS.items() if code == status), end="")
     while True:

@@ -73,7 +73,7 @@ class FileStore:
         mac = (published_mac(lease) or b"").hex(":")
         raise FlannelError(
             f"peers cannot reach this node until its entry in every copy of {self._path} has "
-            f"publicIP: {lease.public_ip} and vtepMAC: {mac}"
+            f"publicIP: {lease.public_ip} and vtepMAC: {mac} (if it has moved, restart flanneld)"
         )
 
     def announce_ready(self) -> None:

@@ -21,15 +21,17 @@ def connect(kubeconfig: str | None) -> httpx2.Client:
     config = _from_file(kubeconfig) if kubeconfig else _in_cluster()
     try:
         return httpx2.Client(
-            base_url=config.cluster.server,
+            base_url=_server(config.cluster.server),
             verify=_tls(config),
             auth=user_auth(config.user),
             timeout=_TIMEOUT_SECONDS,
             headers={"User-Agent": "pyflannel"},
         )
-    except (OSError, ValueError, httpx2.InvalidURL, lightkube.ConfigError) as error:
+    except (OSError, ValueError, ImportError, httpx2.InvalidURL, lightkube.ConfigError) as error:
         source = kubeconfig or "the service account"
-        raise SetupError(f"{source}: cannot use its server or credentials: {error}") from error
+        raise SetupError(
+            f"{source}: cannot use its server, proxy or credentials: {error}"
+        ) from error
 
 
 def _from_file(path: str) -> lightkube.SingleConfig:
@@ -42,6 +44,8 @@ def _from_file(path: str) -> lightkube.SingleConfig:
     except (TypeError, AttributeError, msgspec.ValidationError, lightkube.ConfigError) as error:
         raise SetupError(f"{path} is not a valid kubeconfig: {error}") from error
     assert config is not None
+    if config.user and config.user.token:
+        config.user.token = config.user.token.strip()  # A YAML block ends in a newline.
     if config.user and config.user.token_file:
         config.user.token_file = str(config.abs_file(config.user.token_file))
     return config
@@ -55,6 +59,13 @@ def _in_cluster() -> lightkube.SingleConfig:
         raise SetupError(message) from error
     assert config is not None
     return config
+
+
+def _server(written: str) -> httpx2.URL:
+    url = httpx2.URL(written)
+    if url.scheme not in ("http", "https") or not all(url.host.rstrip(".").split(".")):
+        raise ValueError(f"{written!r} is not a URL like https://192.0.2.1:6443")
+    return url
 
 
 def _tls(config: lightkube.SingleConfig) -> ssl.SSLContext:

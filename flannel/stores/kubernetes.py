@@ -2,8 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from http import HTTPStatus
+from contextlib import closing, contextmanager, suppress
 from ipaddress import IPv4Address, IPv4Network
 from typing import Any
 from urllib.parse import quote
@@ -62,7 +61,6 @@ class _Event(msgspec.Struct):
 
 
 class _Failure(msgspec.Struct):
-    code: int = 0
     message: str = ""
 
 
@@ -74,10 +72,9 @@ class KubernetesStore:
         self._is_announced = False
 
     def watch(self) -> Iterator[Update]:
-        while True:
-            leases, version = self._list()
-            yield Update(leases, is_complete=True)
-            yield from self._changes_since(version)
+        leases, version = self._list()
+        yield Update(leases, is_complete=True)
+        yield from self._changes_since(version)
 
     def publish(self, lease: Lease) -> None:
         annotations = {
@@ -107,7 +104,6 @@ class KubernetesStore:
             query["continue"] = page.metadata.next_page
 
     def _changes_since(self, version: str) -> Iterator[Update]:
-        """Ends when the server has forgotten `version`, and only a new listing can go on."""
         query = {"watch": True, "allowWatchBookmarks": True, "timeoutSeconds": _WATCH_SECONDS}
         timeout = httpx2.Timeout(self._http.timeout.connect, read=_WATCH_SECONDS + 30)
         while True:
@@ -117,11 +113,8 @@ class KubernetesStore:
             ) as body:
                 for line in _lines(body.iter_bytes()):
                     event = msgspec.json.decode(line, type=_Event)
-                    if event.type == "ERROR":
-                        failure = msgspec.json.decode(event.object, type=_Failure)
-                        if failure.code == HTTPStatus.GONE:
-                            return
-                        raise FlannelError(f"the Node watch failed: {failure.message}")
+                    if event.type == "ERROR":  # As when `version` has expired: list again.
+                        raise FlannelError(msgspec.json.decode(event.object, type=_Failure).message)
                     node = msgspec.json.decode(event.object, type=_Node)
                     version = node.metadata.version
                     if event.type != "BOOKMARK":
@@ -149,12 +142,21 @@ class KubernetesStore:
     ) -> Iterator[httpx2.Response]:
         failed = f"cannot {purpose} at {self._http.base_url.netloc.decode()}"
         try:
-            with self._http.stream(method, path, **options) as response:
+            with closing(self._send(self._http.build_request(method, path, **options))) as response:
                 if not response.is_success:
-                    raise FlannelError(f"{failed}: {response.status_code} {_reason(response)}")
+                    raise FlannelError(f"{response.status_code} {_reason(response)}")
                 yield response
-        except (httpx2.HTTPError, msgspec.DecodeError, lightkube.ConfigError) as error:
+        except (FlannelError, httpx2.HTTPError, msgspec.DecodeError) as error:
             raise FlannelError(f"{failed}: {str(error) or type(error).__name__}") from error
+
+    def _send(self, request: httpx2.Request) -> httpx2.Response:
+        try:
+            return self._http.send(request, stream=True)
+        except lightkube.ConfigError as error:
+            raise FlannelError(str(error)) from error
+        except (httpx2.LocalProtocolError, ValueError, KeyError, TypeError):
+            # Not the error's own text, which can quote the token.
+            raise FlannelError("the token, or the exec plugin's output, is malformed") from None
 
 
 def _lease_of(node: _Node) -> Lease:

@@ -12,14 +12,15 @@ import pytest
 from tests.support.hosts import run
 from tests.support.tools import OUR_BIN, PATH, ROOT, eventually, installed, lacking, program
 
-DEMO = [OUR_BIN / "pyflannel", "demo"]
+MARK = f"STARTED_BY_TEST={os.getpid()}"  # Every process of the demo inherits it.
+DEMO = ["env", MARK, OUR_BIN / "pyflannel", "demo"]
 
 
 def demo_processes():
     found = []
-    for path in Path("/proc").glob("[0-9]*/cmdline"):
+    for path in Path("/proc").glob("[0-9]*/environ"):
         with suppress(OSError):
-            found += re.findall(rb"flannel\.demo\.show|--nodes-file=/run/demo", path.read_bytes())
+            found += [path] * (MARK.encode() in path.read_bytes().split(b"\0"))
     return found
 
 
@@ -41,10 +42,16 @@ def test_an_installed_copy_runs_it_outside_the_checkout(node, wheel, tmp_path, s
     if source == "git" and not (program("git") and (ROOT / ".git").exists()):
         lacking("a git checkout")
     run([sys.executable, "-m", "venv", tmp_path / "env"])
+    # Under sudo the checkout is another user's.
+    (tmp_path / ".gitconfig").write_text(f"[safe]\ndirectory = {ROOT}\ndirectory = {ROOT}/.git\n")
     package = wheel if source == "wheel" else f"git+{ROOT.as_uri()}"
     offline = ["--no-index", "--find-links", installed("wheels")]
-    run([tmp_path / "env/bin/pip", "install", *offline, package], cwd=tmp_path)
-    run_and_check(node, [tmp_path / "env/bin/pyflannel", "demo"])
+    run(
+        [tmp_path / "env/bin/pip", "install", *offline, package],
+        cwd=tmp_path,
+        env={"HOME": str(tmp_path)},
+    )
+    run_and_check(node, ["env", MARK, tmp_path / "env/bin/pyflannel", "demo"])
 
 
 def test_the_wheel_is_pure_python(wheel):
@@ -74,11 +81,11 @@ def test_a_failed_probe_fails_the_demo(node, tmp_path):
 
 
 def test_keep_leaves_it_up_until_it_is_killed(node):
-    before = demo_processes()
     output = node.run([*DEMO, "--keep"]).stdout.decode()
     try:
+        assert demo_processes()
         shell = re.search("nsenter .*", output)[0]
         run(f"{shell} ip netns exec pod-a ping -c1 -W1 10.244.3.2")
     finally:
         os.kill(int(re.search(r"kill (\d+)", output)[1]), signal.SIGTERM)
-    eventually(lambda: demo_processes() == before)
+    eventually(lambda: not demo_processes())

@@ -81,3 +81,26 @@ def test_another_programs_link_of_that_name_is_left_alone(node, nodes):
     node.flanneld(f"--nodes-file={nodes}").says("flannel.4096 exists and is not a VXLAN device")
     assert node.links()["flannel.4096"]["linkinfo"]["info_kind"] == "bridge"
     assert not node.subnet_file.exists()
+
+
+def test_an_interface_that_is_made_again_is_found_again(node, nodes):
+    make = "link add uplink up type bridge\naddr add 198.51.100.1/24 dev uplink\n"
+    node.run("ip -batch -", input=make.encode())
+    daemon = node.flanneld(f"--nodes-file={nodes}", "--iface=uplink").ready()
+    node.run("ip -batch -", input=f"link del uplink\n{make}".encode())
+    nodes.write_text(listing(1, 3))
+    daemon.until(lambda: "flannel.4096" in node.links() and node.peers() == entries(peer(3)))
+
+
+@pytest.mark.parametrize(
+    ("subnet", "mtu", "reason"),
+    [
+        ("192.0.2.0/24", 0, "holds the host's address 192.0.2.11"),
+        ("192.0.3.0/24", 9000, "Backend.MTU is 9000, above the interface's 1500"),
+    ],
+)
+def test_what_cannot_work_on_this_host_is_refused(node, nodes, subnet, mtu, reason):
+    nodes.write_text(listing(1).replace("10.244.1.0/24", subnet))
+    net_conf = {"Network": "192.0.0.0/16", "Backend": {"Type": "vxlan", "MTU": mtu}}
+    assert node.flanneld(f"--nodes-file={nodes}", net_conf=net_conf).says(reason).exit_code() == 1
+    assert list(node.links()) == ["lo", "eth0"]

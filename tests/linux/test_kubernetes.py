@@ -12,6 +12,7 @@ from tests.support.kubernetes import PREFIX, URL, annotations
 
 PEER = ("10.244.2.0/24", "192.0.2.12", "02:00:00:00:00:02")
 OTHER = ("10.244.3.0/24", "192.0.2.13", "02:00:00:00:00:03")
+BROKEN_EXEC = {"apiVersion": "client.authentication.k8s.io/v1beta1", "command": "true"}
 # Counts packets to UDP 4789 whose VXLAN header, after the 8 bytes of UDP's, holds VNI 4096.
 WIRE_TAP = b"""table ip tap { chain arrivals {
     type filter hook prerouting priority -300;
@@ -132,6 +133,13 @@ def test_its_own_annotations_are_put_back(daemon, cluster, node):
     daemon.until(lambda: cluster.published("n1") == right)
 
 
+def test_two_hosts_with_one_name_are_reported_and_back_off(daemon, make_host, start):
+    twin = start(make_host("twin", 99), NODE_NAME="n1")
+    daemon.says("does another flanneld have this NODE_NAME?")
+    assert daemon.log().count("published") == 3
+    assert twin.log().count("published") <= 3
+
+
 def test_a_peer_that_changes_breaks_and_leaves(daemon, cluster, node):
     moved = (PEER[0], "192.0.2.99", "02:00:00:00:00:99")
     cluster.patch_node("n2", {"metadata": {"annotations": annotations(*moved[1:])}})
@@ -175,7 +183,9 @@ def test_in_cluster_auth(cluster, node):
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"users": [{"name": "flannel", "user": {"token": "s3cret"}}]}, "401 Unauthorized"),
+        ({"users": [{"name": "flannel", "user": {"token": "s3cret\n"}}]}, "401 Unauthorized"),
+        ({"users": [{"name": "flannel", "user": {"token": "s3cret\nx"}}]}, "is malformed"),
+        ({"users": [{"name": "flannel", "user": {"exec": BROKEN_EXEC}}]}, "is malformed"),
         ({"clusters": [{"name": "test", "cluster": {"server": URL}}]}, "certificate verify failed"),
     ],
 )

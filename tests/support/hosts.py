@@ -10,7 +10,7 @@ import threading
 from contextlib import ExitStack, contextmanager
 
 from tests.support import calls
-from tests.support.tools import GO_PLUGINS, OUR_BIN, PATH, eventually, lacking, program
+from tests.support.tools import GO_PLUGINS, OUR_BIN, PATH, ROOT, eventually, lacking, program
 from vxlan import netns
 
 LAN_ADDRESS = "192.0.2.1"
@@ -25,6 +25,8 @@ def enter_private_lan():
     """Move this process into a new network namespace, so that no test can reach the real one."""
     for name in ("ip", "nft", "ping", "nsenter", "setpriv"):
         program(name)
+    if ROOT.resolve().is_relative_to("/run") or ROOT.resolve().is_relative_to("/var/lib"):
+        lacking("a checkout outside /run and /var/lib, which each test host covers with its own")
     if ctypes.CDLL(None).unshare(CLONE_NEWNET):
         lacking("root, to make network namespaces")
     run("ip link set lo up")

@@ -26,6 +26,15 @@ def saved(tmp_path):
     return save
 
 
+def kube_config(server):
+    return {
+        "current-context": "c",
+        "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
+        "clusters": [{"name": "c", "cluster": {"server": server}}],
+        "users": [{"name": "u", "user": {"token": "s3cret"}}],
+    }
+
+
 def net_conf(**backend):
     return {"Network": str(NETWORK), "Backend": {"Type": "vxlan", **backend}}
 
@@ -57,6 +66,7 @@ def test_net_conf_defaults_are_upstreams_for_each_system(saved, backend, windows
         (net_conf() | {"EnableIPv6": True}, False, "EnableIPv6: true is not supported"),
         (net_conf(DirectRouting=True), False, "Backend.DirectRouting"),
         (net_conf(Port=70000), False, "Backend.Port: 70000"),
+        (net_conf(MTU=100), False, "Backend.MTU: 100 leaves no room"),
         (net_conf(VNI=16000000), False, "too long"),
         (net_conf(VNI=1), True, 'not 1; give every node, Linux too, "VNI": 4096'),
         (net_conf(VNI=70000), True, "4096 to 65535"),
@@ -104,6 +114,9 @@ def test_a_bad_node_list_names_the_file_and_the_field(saved, content, problem):
     ("content", "problem"),
     [
         ("", "'clusters' is missing"),
+        ("expires: 2024-13-45", "not valid YAML"),
+        (kube_config("192.0.2.1:6443"), "not a URL like"),
+        (kube_config("https://a..b"), "not a URL like"),
         ("clusters: []", "'contexts' is missing"),
         ('token: "s3cret\n', "not valid YAML"),
         ("clusters: []\ncontexts: []\ncurrent-context: prod", "'prod' not found"),

@@ -69,6 +69,11 @@ def test_a_listing_survives_an_object_vanishing(client, sim, step):
     assert [network.name for network in client.networks()] == ["two"]
 
 
+def test_a_name_matches_exactly_however_loose_hns_is(client, sim):
+    sim.add_network("CBR0", "L2Bridge")
+    assert client.networks("cbr0") == []
+
+
 def test_an_unreadable_reply_is_an_error_not_an_empty_list(client, sim, monkeypatch):
     monkeypatch.setattr(sim, "_enumerate", lambda *_: model.Outcome(text="{oops"))
     with pytest.raises(hns.HnsError, match="unreadable reply"):

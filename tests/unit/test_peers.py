@@ -6,13 +6,17 @@ from flannel.agent import Inbox
 from flannel.lease import Lease, Update
 from flannel.netconf import NetConf
 from flannel.peers import PeerTable
+from vxlan.peers import Peer
 
 CONFIG = NetConf(IPv4Network("10.244.0.0/16"), 4096, 4789, 0, "flannel.4096")
-OWN = IPv4Network("10.244.1.0/24")
+OWN = Peer(IPv4Network("10.244.1.0/24"), IPv4Address("192.0.2.11"), bytes([2, 0, 0, 0, 0, 1]))
+HOST = IPv4Address("10.244.200.1")
 
 
-def lease(subnet="10.244.2.0/24", data='{"VNI":4096,"VtepMAC":"02:00:00:00:00:02"}', **changes):
-    return Lease(IPv4Network(subnet), IPv4Address("192.0.2.12"), "vxlan", data)._replace(**changes)
+def lease(subnet="10.244.2.0/24", data=None, **changes):
+    subnet = IPv4Network(subnet)
+    data = data or f'{{"VNI":4096,"VtepMAC":"02:00:{subnet.network_address.packed.hex(":")}"}}'
+    return Lease(subnet, IPv4Address("192.0.2.12"), "vxlan", data)._replace(**changes)
 
 
 @pytest.fixture
@@ -21,7 +25,7 @@ def table():
 
 
 def subnets(table):
-    return [str(peer.subnet) for peer in table.peers(OWN)]
+    return [str(peer.subnet) for peer in table.peers(OWN, HOST)]
 
 
 @pytest.mark.parametrize(
@@ -34,6 +38,7 @@ def subnets(table):
         (lease(data='{"VtepMAC":"00:00:00:00:00:00"}'), "not a unicast MAC"),
         (lease(backend_type="host-gw"), "its backend is 'host-gw'"),
         (lease(public_ip=None), "public IP"),
+        (lease(public_ip=IPv4Address("0.0.0.0")), "public IP"),
     ],
 )
 def test_a_bad_lease_is_named_and_its_last_good_one_stays(table, caplog, bad, reason):
@@ -42,9 +47,9 @@ def test_a_bad_lease_is_named_and_its_last_good_one_stays(table, caplog, bad, re
     assert reason in caplog.text
     assert subnets(table) == ["10.244.3.0/24"]
     table.update({"bad": lease(), "good": None})
-    good = table.peers(OWN)
+    good = table.peers(OWN, HOST)
     table.update({"bad": bad})
-    assert table.peers(OWN) == good != []
+    assert table.peers(OWN, HOST) == good != []
     table.update({"bad": None})
     assert subnets(table) == []
 
@@ -53,7 +58,7 @@ def test_a_peer_without_a_mac_is_pending_and_one_without_a_vni_is_old(table, cap
     table.update({"n2": lease(data='{"VNI":4096,"VtepMAC":""}'), "n3": Lease(None)})
     assert subnets(table) == []
     table.update({"n2": lease(data='{"VtepMAC":"00-15-5D-AA-BB-01"}')})
-    assert [peer.mac.hex() for peer in table.peers(OWN)] == ["00155daabb01"]
+    assert [peer.mac.hex() for peer in table.peers(OWN, HOST)] == ["00155daabb01"]
     assert "WARNING" not in caplog.text
 
 
@@ -66,15 +71,19 @@ def test_last_good_data_does_not_outlive_its_subnet(table):
 @pytest.mark.parametrize(
     ("rogue", "reason"),
     [
-        ("10.244.2.0/24", "overlaps that of n2"),
-        ("10.244.2.128/25", "overlaps that of n2"),
-        ("10.244.2.0/23", "overlaps that of n2"),
-        ("10.244.0.0/23", "overlaps that of this node"),
-        ("10.9.0.0/24", "outside the network 10.244.0.0/16"),
+        (lease("10.244.2.0/24"), "overlaps that of n2"),
+        (lease("10.244.2.128/25"), "overlaps that of n2"),
+        (lease("10.244.2.0/23"), "overlaps that of n2"),
+        (lease("10.244.0.0/23"), "overlaps that of this node"),
+        (lease("10.9.0.0/24"), "outside the network 10.244.0.0/16"),
+        (lease("10.244.3.0/31"), "too small"),
+        (lease("10.244.200.0/24"), "holds this host's address"),
+        (lease("10.244.3.0/24", lease().backend_data), "02:00:0a:f4:02:00 is that of n2"),
+        (lease("10.244.3.0/24", '{"VtepMAC":"02:00:00:00:00:01"}'), "is that of this node"),
     ],
 )
 def test_a_later_claim_harms_no_earlier_one(table, caplog, rogue, reason):
-    table.update({"n2": lease(), "rogue": lease(rogue), "n4": lease("10.244.4.0/24")})
+    table.update({"n2": lease(), "rogue": rogue, "n4": lease("10.244.4.0/24")})
     assert subnets(table) == subnets(table) == ["10.244.2.0/24", "10.244.4.0/24"]
     assert caplog.text.count(reason) == 1
 
@@ -82,7 +91,7 @@ def test_a_later_claim_harms_no_earlier_one(table, caplog, rogue, reason):
 def test_a_waiting_claim_takes_over_when_the_subnet_is_freed(table):
     table.update({"old": lease(), "new": lease(public_ip=IPv4Address("192.0.2.99"))})
     table.update({"old": None})
-    assert [str(peer.public_ip) for peer in table.peers(OWN)] == ["192.0.2.99"]
+    assert [str(peer.public_ip) for peer in table.peers(OWN, HOST)] == ["192.0.2.99"]
 
 
 def test_the_inbox_holds_one_lease_a_node_and_a_listing_replaces_it_all():

@@ -12,6 +12,7 @@ from vxlan.peers import Peer
 
 CONFIG = NetConf(IPv4Network("10.244.0.0/16"), 4096, 4789, 0, "flannel.4096")
 ADDRESS = IPv4Address(model.MANAGEMENT_IP)
+UNDERLAY = Underlay("Ethernet 2", 7, 1500, ADDRESS, ADDRESS)
 
 
 def peer(number, host=None):
@@ -25,8 +26,8 @@ def reconcile(client, sim):
     sim.queries_until_up = 0
 
     def run(*peers):
-        backend = WindowsBackend(CONFIG, Underlay("Ethernet 2", 7, 1500, ADDRESS, ADDRESS), client)
-        mac = backend.prepare(IPv4Network("10.244.1.0/24"), None, force_mac=False)
+        backend = WindowsBackend(CONFIG, client)
+        mac = backend.prepare(UNDERLAY, IPv4Network("10.244.1.0/24"), None, force_mac=False)
         backend.sync(list(peers))
         return mac
 
