@@ -60,7 +60,10 @@ class Field:
         return [Field(value, f"{self.path}[{index}]") for index, value in enumerate(values)]
 
     def text(self, default: str = "") -> str:
-        return self._of_type(str, "text", default)
+        text = self._of_type(str, "text", default)
+        if any(character == "\0" or "\ud800" <= character <= "\udfff" for character in text):
+            raise self._not("valid text")
+        return text
 
     def texts(self) -> list[str]:
         return [item.text() for item in self.items()]
@@ -83,6 +86,12 @@ class Field:
 
     def optional_address(self) -> Address | None:
         return self.address() if self else None
+
+    def nameservers(self) -> list[str]:
+        """Addresses as written, since a link-local one comes with a zone."""
+        for item in self.items():
+            Field(item.text().partition("%")[0], item.path).address()
+        return [text.strip() for text in self.texts()]
 
     def interface(self) -> InterfaceAddress:
         return self._parsed(ip_interface, "an address or a prefix such as 10.96.0.0/12")

@@ -91,7 +91,7 @@ def parse(document: Field) -> Result:
 
 
 def parse_dns(dns: Field) -> Dns:
-    servers = [str(server.address()) for server in dns["nameservers"].items()]
+    servers = dns["nameservers"].nameservers()
     return Dns(servers, dns["domain"].text(), dns["search"].texts(), dns["options"].texts())
 
 

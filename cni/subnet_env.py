@@ -32,11 +32,12 @@ class SubnetEnv(NamedTuple):
 def parse(content: str) -> SubnetEnv:
     values = Field(_assignments(content))
     networks, subnets = [], []
-    for name in _PREFIXES.values():
+    for version, name in _PREFIXES.items():
         if values[f"{name}NETWORK"] or values[f"{name}SUBNET"]:
             listed = values[f"{name}NETWORK"].required()
-            networks += [Field(part, listed.path).prefix() for part in listed.text().split(",")]
-            subnets.append(values[f"{name}SUBNET"].prefix())
+            fields = [Field(part, listed.path) for part in listed.text().split(",")]
+            networks += [_prefix(field, version) for field in fields]
+            subnets.append(_prefix(values[f"{name}SUBNET"], version))
     if not subnets:
         raise ConfigError("FLANNEL_NETWORK and FLANNEL_SUBNET are missing")
     mtu = values["FLANNEL_MTU"].required().number(68, 65535)
@@ -45,6 +46,12 @@ def parse(content: str) -> SubnetEnv:
 
 def load(path: str) -> SubnetEnv:
     return parse(text.read(path))
+
+
+def _prefix(field: Field, version: int) -> Prefix:
+    if field.prefix().version != version:
+        raise field.error(f"{field.value} is not IPv{version}")
+    return field.prefix()
 
 
 def _assignments(content: str) -> dict[str, str]:

@@ -25,11 +25,13 @@ def ensure(socket: Socket, name: str, mtu: int) -> Link:
 
 def serve_as_gateway(
     socket: Socket, bridge: Link, gateways: Collection[InterfaceAddress], *, exclusive: bool
-) -> None:
-    """Give the bridge these addresses; if `exclusive`, take away others of their families."""
+) -> list[InterfaceAddress]:
+    """Give the bridge these addresses. If `exclusive`, remove and return their families' others."""
     versions = {gateway.version for gateway in gateways}
     for version in versions:
         sysctl.enable_forwarding(version)
+    if 6 in versions:
+        sysctl.enable_ipv6(bridge.name)
     held = links.addresses(socket, bridge)
     stale = [a for a in held if exclusive and a.version in versions and a not in gateways]
     # Deleting an address takes the others in its subnet with it, so additions come second.
@@ -38,3 +40,4 @@ def serve_as_gateway(
             *(links.delete_address(bridge, address) for address in stale),
             *(links.add_address(bridge, gateway) for gateway in gateways),
         )
+    return stale

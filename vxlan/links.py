@@ -70,12 +70,12 @@ def veths(socket: Socket) -> list[Link]:
     return [link for link in map(_parse_link, rows) if link.kind == "veth"]
 
 
-def addresses(socket: Socket, link: Link) -> list[InterfaceAddress]:
-    """The link's addresses of global scope."""
+def addresses(socket: Socket, link: Link | None = None) -> list[InterfaceAddress]:
+    """The addresses of global scope, on one link or on any."""
     found = []
     for row in socket.dump(Message(_GETADDR, 0, bytes(_IFADDR.size), "list addresses")):
         _, prefix_length, _, scope, ifindex = _IFADDR.unpack_from(row)
-        if ifindex == link.ifindex and scope == _SCOPE_GLOBAL:
+        if scope == _SCOPE_GLOBAL and (link is None or ifindex == link.ifindex):
             fields = attributes(row, _IFADDR.size)
             packed = fields.get(_IFA_LOCAL) or fields[_IFA_ADDRESS]
             found.append(ip_interface((packed, prefix_length)))

@@ -7,6 +7,10 @@ def enable_forwarding(version: int) -> None:
     _ensure("ipv4/ip_forward" if version == 4 else "ipv6/conf/all/forwarding", "1")
 
 
+def enable_ipv6(link_name: str) -> None:
+    _ensure(f"ipv6/conf/{link_name}/disable_ipv6", "0")
+
+
 def ignore_router_advertisements(link_name: str) -> None:
     """Keep pods from giving the node IPv6 routes."""
     setting = f"ipv6/conf/{link_name}/accept_ra"

@@ -3,7 +3,7 @@
 import errno
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ipaddress import IPv4Address
 from socket import AF_INET
 from typing import Any, NamedTuple
@@ -80,13 +80,19 @@ def _mac_of(link: Any) -> bytes:
 
 
 def _settings(vtep: Vtep) -> dict[str, Any]:
-    settings = {
+    return {
         "vxlan_id": vtep.vni,
+        "vxlan_port": vtep.port or _kernel_port(),
         "vxlan_link": vtep.parent,
         "vxlan_local": str(vtep.local),
         "vxlan_learning": 0,
     }
-    return settings | ({"vxlan_port": vtep.port} if vtep.port else {})
+
+
+def _kernel_port() -> int:
+    with suppress(OSError), open("/sys/module/vxlan/parameters/udp_port") as parameter:
+        return int(parameter.read())
+    return 8472  # The module is not loaded yet.
 
 
 def _matches(link: Any, vtep: Vtep) -> bool:

@@ -28,7 +28,10 @@ class Site(Protocol):
 
 class Attacher(Protocol):
     def site(self, endpoint: Endpoint) -> AbstractContextManager[Site]: ...
-    def status(self, endpoint: Endpoint) -> None: ...
+
+    def status(self, endpoint: Endpoint) -> set[Address]:
+        """Raises unless pods can attach. Returns the addresses that the network itself keeps."""
+
     def detach(self) -> None: ...
     def sweep(self, keep: set[Owner]) -> None: ...
 
@@ -46,9 +49,8 @@ class InterfacePlugin:
                 return adopted
             addresses = Result()
             if allocator:
-                # A live pod keeps its addresses whatever becomes of a repeated ADD.
-                ipam_undo = [] if site.is_attached else undo
-                addresses = allocator.allocate(request, site.addresses_in_use, ipam_undo)
+                avoid, is_repeat = site.addresses_in_use, site.is_attached
+                addresses = allocator.allocate(request, avoid, undo, is_repeat=is_repeat)
             return site.attach(addresses, undo)
 
     def delete(self, request: Request) -> None:
@@ -70,9 +72,9 @@ class InterfacePlugin:
             allocator.gc(request, keep)
 
     def status(self, request: Request) -> None:
-        _attacher(request).status(self._read_config(request))
+        avoid = _attacher(request).status(self._read_config(request))
         if allocator := ipam.for_request(request):
-            allocator.status(request)
+            allocator.status(request, avoid)
 
 
 def _attacher(request: Request) -> Attacher:

@@ -1,23 +1,23 @@
 """Attachments on Linux: a veth pair on a bridge, with policies as routes and nftables rules."""
 
-import errno
-import hashlib
-import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from cni.attach import linux_plan
+from cni.attach.linux_pod import Names, other_end, pod_namespace
 from cni.cleanup import Step
 from cni.config import Address
 from cni.endpoint import Endpoint, LinuxLink
-from cni.errors import CniError, Code
+from cni.errors import CniError, Code, ConfigError
 from cni.request import Owner, Request
 from cni.result import Interface, Result, Route
-from vxlan import bridge, links, netns, nftables, routes
+from vxlan import bridge, conntrack, links, netns, nftables, routes, sysctl
 from vxlan.links import Link
 from vxlan.nat import POD_TABLE
 from vxlan.netlink import Message, Socket
+
+_UDP = 17
 
 
 class LinuxAttacher:
@@ -27,16 +27,17 @@ class LinuxAttacher:
     @contextmanager
     def site(self, endpoint: Endpoint) -> Iterator["_Site"]:
         self.status(endpoint)
-        with Socket() as host, _pod_namespace(self._request.netns) as (namespace, pod):
+        with Socket() as host, pod_namespace(self._request.netns) as (namespace, pod):
             yield _Site(self._request, endpoint, host, pod, namespace)
 
-    def status(self, endpoint: Endpoint) -> None:
+    def status(self, endpoint: Endpoint) -> set[Address]:
         linux_plan.refuse_what_linux_cannot_do(self._request, endpoint)
         if endpoint.nat or endpoint.port_mappings:
             nftables.find_nft()
+        return set()
 
     def detach(self) -> None:
-        names = _Names(self._request.network, self._request.owner)
+        names = Names(self._request.network, self._request.owner)
         _delete_chains(names)
         with Socket() as host:
             if link := links.find(host, names.veth) or self._upstream_veth(host):
@@ -44,9 +45,9 @@ class LinuxAttacher:
 
     def sweep(self, keep: set[Owner]) -> None:
         network = self._request.network
-        kept = [_Names(network, owner) for owner in keep]
+        kept = [Names(network, owner) for owner in keep]
         kept_keys, kept_veths = {names.key for names in kept}, {names.veth for names in kept}
-        mark = _network_mark(network)
+        mark = Names(network, self._request.owner).mark
         POD_TABLE.delete(
             name
             for name in POD_TABLE.chain_names()
@@ -58,23 +59,13 @@ class LinuxAttacher:
 
     def _upstream_veth(self, host: Socket) -> Link | None:
         """The pair that Go's bridge plugin made for this pod, under a random name."""
-        with suppress(CniError), _pod_namespace(self._request.netns) as (_, pod):
-            outer = _other_end(host, links.find(pod, self._request.owner.ifname))
+        with suppress(CniError), pod_namespace(self._request.netns) as (_, pod):
+            outer = other_end(host, links.find(pod, self._request.owner.ifname))
             switch = links.find(host, self._request.config["bridge"].text(LinuxLink().bridge))
             # An alias marks a pair as ours, and so as another attachment's.
             if outer and switch and outer.master == switch.ifindex and not outer.alias:
                 return outer
         return None
-
-
-class _Names:
-    """Derived from the attachment's identity, so that DEL needs no record and no namespace."""
-
-    def __init__(self, network: str, owner: Owner) -> None:
-        digest = _digest(network, *owner)
-        self.mark = _network_mark(network)
-        self.key = f"{self.mark}-{digest}"
-        self.veth = f"veth{digest}"
 
 
 class _Site:
@@ -83,14 +74,14 @@ class _Site:
     ) -> None:
         self._request, self._endpoint = request, endpoint
         self._host, self._pod, self._namespace = host, pod, namespace
-        self._names = _Names(request.network, request.owner)
+        self._names = Names(request.network, request.owner)
         self._inner = links.find(pod, request.owner.ifname)
         self.is_attached = links.find(host, self._names.veth) is not None
         self.addresses_in_use: set[Address] = set()
 
     def adopt(self) -> None:
         """Nothing: `attach` is repeatable, and finishes what an interrupted ADD began."""
-        outer = _other_end(self._host, self._inner)
+        outer = other_end(self._host, self._inner)
         if (self._inner or self.is_attached) and not (outer and outer.name == self._names.veth):
             ifname, netns_path = self._request.owner.ifname, self._request.netns
             problem = f"CNI_IFNAME {ifname} already exists in {netns_path}"
@@ -99,33 +90,17 @@ class _Site:
             raise CniError(Code.INVALID_ENVIRONMENT, problem)
 
     def attach(self, addresses: Result, undo: list[Step]) -> Result:
-        wanted, ifname = self._endpoint.link, self._request.owner.ifname
+        wanted = self._endpoint.link
         plan = linux_plan.make(self._names.key, self._endpoint, addresses)
+        self._refuse_to_readdress(plan)
         switch = bridge.ensure(self._host, wanted.bridge, wanted.mtu)
-        if not self.is_attached:
-            pair = links.add_veth(
-                self._names.veth,
-                switch,
-                wanted.mtu,
-                peer_name=ifname,
-                peer_mac=plan.mac,
-                peer_namespace=self._namespace,
-            )
-            self._host.write(pair)
-            undo.append(partial(self._host.write, links.delete(self._names.veth)))
-        outer, inner = links.get(self._host, self._names.veth), links.get(self._pod, ifname)
-        hairpin = [links.set_hairpin(outer)] if wanted.hairpin else []
-        self._host.write(links.join(outer, switch, self._names.mark), *hairpin)
-        self._pod.write(
-            links.set_up(inner),
-            *(links.add_address(inner, ip.address) for ip in plan.ips),
-            *(_add_route(inner, plan.with_gateway(route)) for route in plan.routes),
-        )
-        if plan.chains:
-            POD_TABLE.write(plan.chains)
-            if not self.is_attached:
-                undo.append(partial(_delete_chains, self._names))
-        bridge.serve_as_gateway(self._host, switch, plan.gateways, exclusive=wanted.force_address)
+        outer, inner = self._plug_in(switch, plan, undo)
+        self._configure(inner, plan)
+        self._write_rules(plan, undo)
+        # Last, since it cannot be undone.
+        exclusive = wanted.force_address
+        for old in bridge.serve_as_gateway(self._host, switch, plan.gateways, exclusive=exclusive):
+            self._request.warn(f"{switch.name} no longer has {old}; pods behind it are cut off")
         interfaces = [
             Interface(switch.name, switch.mac),
             Interface(outer.name, outer.mac),
@@ -138,9 +113,57 @@ class _Site:
         if problem := next(self._problems(addresses), None):
             raise CniError(Code.CHECK_FAILED, problem)
 
+    def _refuse_to_readdress(self, plan: linux_plan.Plan) -> None:
+        held = links.addresses(self._pod, self._inner) if self._inner else []
+        if others := set(held) - {ip.address for ip in plan.ips}:
+            message = (
+                f"{self._request.owner.ifname} has {others.pop()}, which IPAM no longer gives it"
+            )
+            raise ConfigError(f"{message}; DEL it first")
+
+    def _plug_in(self, switch: Link, plan: linux_plan.Plan, undo: list[Step]) -> tuple[Link, Link]:
+        wanted, veth, ifname = self._endpoint.link, self._names.veth, self._request.owner.ifname
+        if not self.is_attached:
+            pair = links.add_veth(
+                veth,
+                switch,
+                wanted.mtu,
+                peer_name=ifname,
+                peer_mac=plan.mac,
+                peer_namespace=self._namespace,
+            )
+            self._host.write(pair)
+            undo.append(partial(self._host.write, links.delete(veth)))
+        outer = links.get(self._host, veth)
+        hairpin = [links.set_hairpin(outer)] if wanted.hairpin else []
+        self._host.write(links.join(outer, switch, self._names.mark), *hairpin)
+        return outer, links.get(self._pod, ifname)
+
+    def _configure(self, inner: Link, plan: linux_plan.Plan) -> None:
+        if any(ip.address.version == 6 for ip in plan.ips):
+            with netns.entered(self._namespace):
+                sysctl.enable_ipv6(inner.name)
+        self._pod.write(
+            links.set_up(inner),
+            *(links.add_address(inner, ip.address) for ip in plan.ips),
+            *(_add_route(inner, plan.with_gateway(route)) for route in plan.routes),
+        )
+
+    def _write_rules(self, plan: linux_plan.Plan, undo: list[Step]) -> None:
+        if plan.chains:
+            POD_TABLE.write(plan.chains)
+            if not self.is_attached:
+                undo.append(partial(_delete_chains, self._names))
+        # A UDP client that keeps sending would otherwise stay tied to the port's last pod.
+        if ports := {m.host_port for m in self._endpoint.port_mappings if m.protocol == _UDP}:
+            try:
+                conntrack.forget({a.packed for a in links.addresses(self._host)}, _UDP, ports)
+            except OSError as error:
+                self._request.warn(f"old UDP clients may not reach this pod: {error}")
+
     def _problems(self, previous: Result) -> Iterator[str]:
         ifname, inner = self._request.owner.ifname, self._inner
-        outer = _other_end(self._host, inner)
+        outer = other_end(self._host, inner)
         if not inner or not outer:
             yield f"{self._request.netns} has no veth named {ifname}"
             return
@@ -169,28 +192,6 @@ class _Site:
                 yield f"the pod's rules are gone from the nftables table {POD_TABLE.name}"
 
 
-def _other_end(host: Socket, inner: Link | None) -> Link | None:
-    if inner is None or inner.kind != "veth":
-        return None
-    outer = links.find(host, inner.peer)
-    return outer if outer and outer.peer == inner.ifindex else None
-
-
-@contextmanager
-def _pod_namespace(path: str) -> Iterator[tuple[int, Socket]]:
-    with ExitStack() as stack:
-        try:
-            namespace = stack.enter_context(netns.opened(path))
-            if netns.is_current(namespace):
-                raise CniError(Code.INVALID_ENVIRONMENT, f"CNI_NETNS {path} is the node's own")
-            with netns.entered(namespace):
-                socket = stack.enter_context(Socket())
-        except OSError as error:
-            reason = "not a network namespace" if error.errno == errno.EINVAL else error.strerror
-            raise CniError(Code.INVALID_ENVIRONMENT, f"CNI_NETNS {path}: {reason}") from error
-        yield namespace, socket
-
-
 def _add_route(link: Link, route: Route) -> Message:
     options = route.options
     entry = routes.Route(
@@ -205,13 +206,5 @@ def _add_route(link: Link, route: Route) -> Message:
     return routes.add_route(link.ifindex, entry, mtu=mtu, advmss=advmss)
 
 
-def _delete_chains(names: _Names) -> None:
+def _delete_chains(names: Names) -> None:
     POD_TABLE.delete(name for name in POD_TABLE.chain_names() if name.startswith(names.key))
-
-
-def _network_mark(network: str) -> str:
-    return f"net{_digest(network)}"
-
-
-def _digest(*parts: str) -> str:
-    return hashlib.sha256(os.fsencode("/".join(parts))).hexdigest()[:11]

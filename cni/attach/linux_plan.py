@@ -69,8 +69,9 @@ def make(key: str, endpoint: Endpoint, addresses: Result) -> Plan:
 
 def _routes(endpoint: Endpoint, ips: list[IpConfig], addresses: Result) -> list[Route]:
     gateways = {ip.address.version: ip.gateway for ip in reversed(ips)}
-    policies = (Route(policy.destination, policy.next_hop) for policy in endpoint.route_policies)
-    routes = [r for r in (*addresses.routes, *policies) if r.destination.version in gateways]
+    policies = {p.destination: Route(p.destination, p.next_hop) for p in endpoint.route_policies}
+    from_ipam = (route for route in addresses.routes if route.destination not in policies)
+    routes = [r for r in (*from_ipam, *policies.values()) if r.destination.version in gateways]
     for version in sorted(gateways) if endpoint.link.default_route else ():
         if all(route.destination != _EVERYWHERE[version] for route in routes):
             routes.append(Route(_EVERYWHERE[version], gateways[version]))

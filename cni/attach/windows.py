@@ -34,9 +34,9 @@ class WindowsAttacher:
                 raise CniError(Code.INVALID_ENVIRONMENT, message) from error
             yield _Site(self._request, self._client, endpoint, network, namespace, namespace_id)
 
-    def status(self, endpoint: Endpoint) -> None:
+    def status(self, endpoint: Endpoint) -> set[Address]:
         with _hns_errors():
-            self._network(endpoint)
+            return windows_plan.gateways(endpoint, self._network(endpoint))
 
     def detach(self) -> None:
         _remove_named(self._client, _endpoint_name(self._request))

@@ -16,15 +16,24 @@ _NOT_IPAM = ("bridge", "flannel", "win-bridge", "win-l2bridge", "win-overlay")
 
 
 class Ipam(Plugin, Protocol):
-    def allocate(self, request: Request, avoid: Collection[Address], undo: list[Step]) -> Result:
-        """As `add`, passing over `avoid` if it can, and registering its undo."""
+    def allocate(
+        self, request: Request, avoid: Collection[Address], undo: list[Step], *, is_repeat: bool
+    ) -> Result:
+        """As `add`, passing over `avoid` if it can. Its undo never touches what a live pod has."""
+
+    def status(self, request: Request, avoid: Collection[Address] = ()) -> None: ...
 
 
 class _ExternalIpam(ExternalPlugin):
-    def allocate(self, request: Request, avoid: Collection[Address], undo: list[Step]) -> Result:
-        if self.find(request):  # The spec wants a DEL even after a failed ADD.
+    def allocate(
+        self, request: Request, avoid: Collection[Address], undo: list[Step], *, is_repeat: bool
+    ) -> Result:
+        if not is_repeat and self.find(request):  # The spec wants a DEL even after a failed ADD.
             undo.append(partial(self.delete, request))
         return self.add(request)
+
+    def status(self, request: Request, avoid: Collection[Address] = ()) -> None:
+        super().status(request)
 
 
 def for_request(request: Request) -> Ipam | None:

@@ -23,7 +23,14 @@ class HostLocal:
         with undo_on_failure(request) as undo:
             return self.allocate(request, (), undo)
 
-    def allocate(self, request: Request, avoid: Collection[Address], undo: list[Step]) -> Result:
+    def allocate(
+        self,
+        request: Request,
+        avoid: Collection[Address],
+        undo: list[Step],
+        *,
+        is_repeat: bool = False,
+    ) -> Result:
         sets = _range_sets(request)
         requested = _requested(request, sets)
         routes = parse_routes(request.config["ipam"]["routes"])
@@ -60,18 +67,18 @@ class HostLocal:
 
     def gc(self, request: Request, keep: set[Owner]) -> None:
         # A file with no owner stays: only an endpoint could say whether its address is in use.
-        old_style = {Owner(owner.container_id, "") for owner in keep}
-        spared = keep | old_style | _SOURCE_VIP_OWNERS | {Owner("", "")}
+        spared = keep | _SOURCE_VIP_OWNERS | {Owner("", "")}
+        spared |= {Owner(owner.container_id, "") for owner in spared}  # As old files have them.
         with store.locked(_directory(request)) as files:
             stale = [address for address, owner in files.owners().items() if owner not in spared]
             attempt_all(partial(files.release, address) for address in stale)
 
-    def status(self, request: Request) -> None:
+    def status(self, request: Request, avoid: Collection[Address] = ()) -> None:
         if request.config["capabilities"]["ipRanges"].flag():
             return  # The ranges come with each ADD.
         sets = _range_sets(request)
         with store.locked(_directory(request)) as files:
-            taken = files.owners()
+            taken = {*files.owners(), *avoid}
         for each in sets:
             _next_free(each, taken, None)
 

@@ -97,14 +97,20 @@ def _delegate(request: Request, config: dict[str, Any]) -> tuple[Plugin, Request
 def _delete_without_record(request: Request, *, was_added: bool) -> None:
     """The built-in delegates need only names, so a lost or torn record leaks nothing."""
     plugin, call = _delegate(request, delegate_config.without_lease(request))
-    is_built_in = not isinstance(plugin, ExternalPlugin)
-    if is_built_in and call.config["ipam"]["type"].text() == "host-local":
+    if (
+        not isinstance(plugin, ExternalPlugin)
+        and call.config["ipam"]["type"].text() == "host-local"
+    ):
         plugin.delete(call)
-    elif was_added:
+        return
+    try:
         plugin, call = _delegate(request, delegate_config.complete(request, _lease(request)))
         plugin.delete(call)
-    elif is_built_in:
-        plugin.delete(call._replace(config=Field(call.config.replaced({"ipam": None}))))
+    except CniError as error:
+        if was_added:
+            raise
+        # Most likely the ADD failed for this very reason, and DEL would go on failing.
+        request.warn(f"no record of this container, and its delegate could not be asked: {error}")
 
 
 def _record_path(request: Request, container_id: str) -> str:

@@ -33,7 +33,7 @@ def _read_config(kind: Literal["bridge", "overlay"], request: Request) -> Endpoi
 
 
 def _runtime_dns(dns: Field) -> Dns:
-    servers = [str(server.address()) for server in dns["servers"].items()]
+    servers = dns["servers"].nameservers()
     return Dns(servers, search=dns["searches"].texts(), options=dns["options"].texts())
 
 

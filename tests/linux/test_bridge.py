@@ -82,7 +82,9 @@ def test_portmap_chains_after_it(node, make_host):
 
 def test_dual_stack(node):
     node.write_subnet_env(SUBNET_ENV + DUAL_STACK)
-    first, second = node.attach("pod1", STOCK), node.attach("pod2", STOCK)
+    first, second = node.attach("pod1", STOCK), node.pod("pod2")
+    second.run("sh -c 'echo 1 >/proc/sys/net/ipv6/conf/default/disable_ipv6'")
+    node.plugin("ADD", STOCK, second).ok()
     assert second.addresses("eth0") == {"10.244.1.3/24", "fd00:0:0:1::3/64"}
     assert first.routes("-6")["default"] == "fd00:0:0:1::1"
     assert first.pings("fd00:0:0:1::3")
@@ -97,10 +99,12 @@ def test_it_masquerades_when_flanneld_does_not(node, make_host):
 
 
 def test_a_node_that_moved_has_its_bridge_readdressed(node):
-    node.attach("old", STOCK)
+    old = node.attach("old", STOCK)
     node.write_subnet_env(SUBNET_ENV.replace("10.244.1.", "10.244.7."))
+    assert "eth0 has 10.244.1.2/24" in node.plugin("ADD", STOCK, old).error(7)
+    assert (node.reservations(), old.pings("10.244.1.1")) == ({old.address: "old"}, True)
     pod = node.attach("new", STOCK)
-    assert (pod.address, node.addresses("cni0")) == ("10.244.7.2", {"10.244.7.1/24"})
+    assert (pod.address, node.addresses("cni0")) == ("10.244.7.3", {"10.244.7.1/24"})
     assert pod.pings("10.244.7.1")
 
 

@@ -64,12 +64,12 @@ def test_a_device_with_other_settings_is_brought_into_line(daemon, node, nodes):
     daemon.stop()
     node.run("ip link set flannel.4096 address 02:00:00:00:00:09 mtu 1000 down")
     node.run("ip addr add 10.244.9.0/32 dev flannel.4096")
-    for port in (4789, 4790):
+    for port in (4789, 4790, 0):
         net_conf = MIXED_NET_CONF | {"Backend": {"Type": "vxlan", "VNI": 4096, "Port": port}}
         node.flanneld(f"--nodes-file={nodes}", net_conf=net_conf).ready().stop()
         link = node.links()["flannel.4096"]
         held = link["address"], link["mtu"], link["linkinfo"]["info_data"]["port"]
-        assert held == (peer(1)[2], 1450, port)
+        assert held == (peer(1)[2], 1450, port or 8472)
         assert (node.addresses("flannel.4096"), node.peers()) == (
             {"10.244.1.0/32"},
             entries(peer(2)),

@@ -62,6 +62,7 @@ def test_route_policies_become_routes_and_the_rest_is_accepted(node):
         loopbackDSR=True,
         endpointMacPrefix="02-11",
     )
+    config["ipam"]["routes"] = [{"dst": "10.9.9.9/32"}]  # The policy wins.
     pod = node.attach("pod1", config)
     assert pod.routes() == {
         "default": "10.244.1.1",
@@ -87,6 +88,18 @@ def test_a_port_mapping_forwards_from_everywhere(node, outside, protocol, br_net
     assert seen == [outside.address, node.address, "10.244.1.1", "10.244.1.1"]
     node.plugin("DEL", overlay(), pod).ok()
     assert "8080" not in node.rules()
+
+
+def test_a_steady_udp_client_follows_the_port_to_a_new_pod(node, outside):
+    node.attach("bystander", overlay(v2("OutBoundNAT")))  # Its rules keep conntrack running.
+    with outside.socket(socket.SOCK_DGRAM) as client:
+        for name in ("old", "new"):
+            pod = node.attach(name, mapped(protocol="udp"))
+            with pod.socket(socket.SOCK_DGRAM) as server:
+                server.bind((pod.address, 80))
+                client.sendto(name.encode(), (node.address, 8080))
+                assert server.recv(3) == name.encode()
+            node.plugin("DEL", overlay(), pod).ok()
 
 
 def test_host_ip_limits_a_mapping(node, outside):

@@ -80,6 +80,7 @@ def test_nat_follows_subnet_env(on_hns, sim, config, tmp_path, old, new, expecte
         ("", "FLANNEL_SUBNET are missing"),
         (SUBNET_ENV.replace("FLANNEL_SUBNET", "OTHER"), "FLANNEL_SUBNET is missing"),
         (SUBNET_ENV.replace("1450", "large"), "FLANNEL_MTU: 'large'"),
+        (SUBNET_ENV.replace("10.244.0.0/16", "fd00::/48"), "fd00::/48 is not IPv4"),
         (SUBNET_ENV + "stray words", "line 5"),
     ],
 )
@@ -160,6 +161,13 @@ def test_any_other_delegate_is_executed_for_every_verb(on_hns, config, recorded,
     assert calls["DEL"] == calls["ADD"]
     assert calls["CHECK"]["prevResult"] == answer.ok()
     assert calls["GC"].items() >= keeping("pod1").items()
+
+
+def test_an_executed_delegate_gets_its_del_without_a_record(on_hns, config, recorded, tmp_path):
+    config["delegate"] = {"type": "recorder"}
+    assert b"no plugin 'recorder'" in on_hns("DEL", config).stderr
+    on_hns("DEL", config, CNI_PATH=str(tmp_path)).ok()
+    assert [command for command, _ in recorded()] == ["DEL"]
 
 
 @pytest.mark.parametrize("role", ["delegate", "ipam"])

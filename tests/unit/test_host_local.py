@@ -130,6 +130,8 @@ def test_impossible_requests(call, store, ips, problem):
         ({"ranges": [V4 + V6]}, "ipam.ranges[0]: a range set cannot mix"),
         ({"ranges": [[]]}, "cannot be empty"),
         ({**SMALL, "routes": [{"dst": "everywhere"}]}, "ipam.routes[0].dst"),
+        ({**SMALL, "dataDir": "a\0b"}, "ipam.dataDir"),
+        ({**SMALL, "resolvConf": "\ud800"}, "ipam.resolvConf"),
         ({**SMALL, "resolvConf": "/no/such/file"}, "ipam.resolvConf: cannot read /no/such/file"),
     ],
 )
@@ -186,5 +188,6 @@ def test_gc_frees_all_but_the_valid_attachments_and_the_source_vip(call, store):
     assert len(reservations(store)) == 5
     call("GC", SMALL, **keeping("b")).ok()
     assert reservations(store) == {"10.244.1.2": "kube-proxy", "10.244.1.4": "b"}
+    (store / "10.244.1.2").write_text("kube-proxy")
     call("GC", SMALL, **{"cni.dev/valid-attachments": None}).ok()
     assert reservations(store) == {"10.244.1.2": "kube-proxy"}

@@ -119,11 +119,11 @@ def test_without_ipam_hns_assigns_and_dsr_follows(on_hns, sim, bridge):
 
 def test_the_runtimes_dns_overrides_field_by_field(on_hns, sim, overlay):
     static = {"Nameservers": ["10.0.0.1"], "domain": "d", "search": ["s"], "options": ["o"]}
-    runtime = {"dns": {"Servers": ["10.96.0.10"], "Searches": [], "Options": ["ndots:5"]}}
+    runtime = {"dns": {"Servers": ["fe80::1%7"], "Searches": [], "Options": ["ndots:5"]}}
     result = on_hns("ADD", overlay | {"dns": static, "runtimeConfig": runtime}).ok()
     rest = {"Domain": "d", "Search": ["s"], "Options": ["ndots:5"]}
-    assert sim.all("Endpoint")[0]["Dns"] == {"ServerList": ["10.96.0.10"], **rest}
-    assert result["dns"] == {"nameservers": ["10.96.0.10"]} | {k.lower(): rest[k] for k in rest}
+    assert sim.all("Endpoint")[0]["Dns"] == {"ServerList": ["fe80::1%7"], **rest}
+    assert result["dns"] == {"nameservers": ["fe80::1%7"]} | {k.lower(): rest[k] for k in rest}
 
 
 @pytest.mark.parametrize(
@@ -259,3 +259,9 @@ def test_status_follows_hns(on_hns, sim, overlay):
     assert "HNS is not answering" in on_hns("STATUS", overlay).error(50)
     sim.objects["Network"].clear()
     assert "no network named" in on_hns("STATUS", overlay).error(50)
+
+
+def test_status_does_not_count_the_gateways_address_as_free(on_hns, bridge):
+    bridge["ipam"]["rangeEnd"] = "10.244.1.3"
+    on_hns("ADD", bridge).ok()
+    assert "no IP addresses" in on_hns("STATUS", bridge).error(50)

@@ -1,0 +1,50 @@
+"""Finding a pod's namespace, veth pair and rules on Linux."""
+
+import errno
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from cni.errors import CniError, Code
+from cni.request import Owner
+from vxlan import links, netns
+from vxlan.links import Link
+from vxlan.netlink import Socket
+
+
+class Names:
+    """Derived from the attachment's identity, so that DEL needs no record and no namespace."""
+
+    def __init__(self, network: str, owner: Owner) -> None:
+        digest = _digest(network, *owner)
+        self.mark = f"net{_digest(network)}"  # The veth's alias, by which GC knows its network.
+        self.key = f"{self.mark}-{digest}"  # The start of its nftables chains' names.
+        self.veth = f"veth{digest}"
+
+
+@contextmanager
+def pod_namespace(path: str) -> Iterator[tuple[int, Socket]]:
+    """The namespace's descriptor, and a socket inside it."""
+    with ExitStack() as stack:
+        try:
+            namespace = stack.enter_context(netns.opened(path))
+            if netns.is_current(namespace):
+                raise CniError(Code.INVALID_ENVIRONMENT, f"CNI_NETNS {path} is the node's own")
+            with netns.entered(namespace):
+                socket = stack.enter_context(Socket())
+        except OSError as error:
+            reason = "not a network namespace" if error.errno == errno.EINVAL else error.strerror
+            raise CniError(Code.INVALID_ENVIRONMENT, f"CNI_NETNS {path}: {reason}") from error
+        yield namespace, socket
+
+
+def other_end(host: Socket, inner: Link | None) -> Link | None:
+    if inner is None or inner.kind != "veth":
+        return None
+    outer = links.find(host, inner.peer)
+    return outer if outer and outer.peer == inner.ifindex else None
+
+
+def _digest(*parts: str) -> str:
+    return hashlib.sha256(os.fsencode("/".join(parts))).hexdigest()[:11]
