@@ -1,14 +1,28 @@
+import json
 import re
 
-from tests.support.calls import reservations
+from tests.support.calls import SUBNET_ENV, reservations
 from tests.support.tools import ROOT
+
+
+def examples(page, language):
+    return re.findall(f"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
+
+
+def test_the_conflist_attaches_a_pod(on_hns, sim, tmp_path):
+    (conflist,) = map(json.loads, examples("plugins.md", "json"))
+    sim.add_network(conflist["name"], "Overlay")
+    (tmp_path / "env").write_text(SUBNET_ENV)
+    here = {"dataDir": str(tmp_path)}
+    config = conflist | conflist["plugins"][0] | here | {"ipam": here}
+    assert on_hns("ADD", config | {"subnetFile": str(tmp_path / "env")}).address() == "10.244.1.2"
 
 
 def test_the_library_examples_run(sim, client, tmp_path, monkeypatch, capsys):
     sim.add_endpoint("web", sim.add_network("flannel.4096", "Overlay"), "10.244.1.7")
     monkeypatch.setattr("hns.Client", lambda: client)
     monkeypatch.chdir(tmp_path)
-    for example in re.findall("```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.S):
+    for example in examples("library.md", "python"):
         exec(example, {})
     assert capsys.readouterr().out == "10.244.1.2/24\nflannel.4096 Overlay\nweb 10.244.1.7\n"
     assert reservations(tmp_path / "networks/cbr0") == {"10.244.1.2": "pod1"}

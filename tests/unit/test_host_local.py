@@ -1,11 +1,15 @@
 import errno
+import fcntl
 import json
 import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from tests.support.calls import environment, in_process, keeping, reservations
-from tests.support.tools import corpus_files
+from tests.support.tools import corpus_files, eventually
 
 V4, V6 = [{"subnet": "10.244.1.0/24"}], [{"subnet": "fd00::/64"}]
 SMALL = {"subnet": "10.244.1.0/29"}
@@ -47,6 +51,17 @@ def test_recorded_results(path, tmp_path):
     for case in json.loads(path.read_text()):
         case["stdin"]["ipam"]["dataDir"] = str(tmp_path / case["case"])
         assert in_process("host-local", case["env"], case["stdin"]).ok() == case["stdout"]
+
+
+def test_it_waits_for_upstreams_flock(call, store):
+    store.mkdir()
+    with ThreadPoolExecutor() as pool, (store / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        adding = pool.submit(call, "ADD", SMALL)
+        waiter = rf"-> FLOCK .*:{os.fstat(lock.fileno()).st_ino} "
+        eventually(lambda: adding.done() or re.search(waiter, Path("/proc/locks").read_text()))
+        assert reservations(store) == {}
+    assert adding.result().address() == "10.244.1.2"
 
 
 def test_a_freed_address_rests_until_the_range_wraps(call):
