@@ -73,7 +73,7 @@ class Result(NamedTuple):
 
     def to_json(self, version: str) -> dict[str, Any]:
         body = _modern(self, version) if at_least(version, "0.3.0") else _legacy(self)
-        dns = _without_empty(self.dns._asdict())
+        dns = without_empty(self.dns._asdict())
         if dns or not at_least(version, "1.0.0"):
             body["dns"] = dns
         return {"cniVersion": version, **body}
@@ -119,7 +119,7 @@ def _parse_interface(item: Field) -> Interface:
 
 
 def _modern(result: Result, version: str) -> dict[str, Any]:
-    return _without_empty(
+    return without_empty(
         {
             "interfaces": [_interface_json(item, version) for item in result.interfaces],
             "ips": [_ip_json(ip, version) for ip in result.ips],
@@ -135,7 +135,7 @@ def _legacy(result: Result) -> dict[str, Any]:
         family = ip.address.version
         routes = [_route_json(r, "0.2.0") for r in result.routes if r.destination.version == family]
         entry = {"ip": str(ip.address), "gateway": _text(ip.gateway), "routes": routes}
-        body.setdefault(f"ip{family}", _without_empty(entry))
+        body.setdefault(f"ip{family}", without_empty(entry))
     return body
 
 
@@ -143,11 +143,11 @@ def _interface_json(item: Interface, version: str) -> dict[str, Any]:
     entry: dict[str, Any] = {"mac": item.mac, "sandbox": item.sandbox}
     if at_least(version, "1.1.0"):
         entry |= {"mtu": item.mtu, "socketPath": item.socket_path, "pciID": item.pci_id}
-    return {"name": item.name, **_without_empty(entry)}
+    return {"name": item.name, **without_empty(entry)}
 
 
 def _ip_json(ip: IpConfig, version: str) -> dict[str, Any]:
-    entry = _without_empty({"address": str(ip.address), "gateway": _text(ip.gateway)})
+    entry = without_empty({"address": str(ip.address), "gateway": _text(ip.gateway)})
     if ip.interface is not None:
         entry["interface"] = ip.interface
     if not at_least(version, "1.0.0"):
@@ -156,7 +156,7 @@ def _ip_json(ip: IpConfig, version: str) -> dict[str, Any]:
 
 
 def _route_json(route: Route, version: str) -> dict[str, Any]:
-    entry = _without_empty({"dst": str(route.destination), "gw": _text(route.gateway)})
+    entry = without_empty({"dst": str(route.destination), "gw": _text(route.gateway)})
     return {**entry, **route.options} if at_least(version, "1.1.0") else entry
 
 
@@ -164,5 +164,5 @@ def _text(address: Address | None) -> str:
     return "" if address is None else str(address)
 
 
-def _without_empty(entry: Mapping[str, Any]) -> dict[str, Any]:
+def without_empty(entry: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in entry.items() if value}

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from ipaddress import IPv4Network, ip_interface
-from typing import Any
 
 import hns
 from cni.config import Address, InterfaceAddress
 from cni.endpoint import Endpoint
 from cni.errors import CniError, Code, ConfigError
 from cni.request import Request
-from cni.result import Dns, Interface, IpConfig, Result
+from cni.result import Dns, Interface, IpConfig, Result, without_empty
 
 
 def gateways(endpoint: Endpoint, network: hns.Network) -> set[Address]:
@@ -101,14 +100,14 @@ def _policies(endpoint: Endpoint, address: InterfaceAddress) -> Iterator[hns.Pol
     if endpoint.nat:
         exceptions = [str(prefix) for prefix in endpoint.nat.exceptions_for([address])]
         settings = {"Exceptions": exceptions, **endpoint.nat.hns_settings}
-        yield hns.Policy("OutBoundNAT", _without_empty(settings))
+        yield hns.Policy("OutBoundNAT", without_empty(settings))
     for route in endpoint.route_policies:
         settings = {
             "DestinationPrefix": str(route.destination),
             "NextHop": route.next_hop and str(route.next_hop),
             "NeedEncap": route.need_encap,
         }
-        yield hns.Policy("SDNRoute", _without_empty(settings))
+        yield hns.Policy("SDNRoute", without_empty(settings))
     for mapping in endpoint.port_mappings:
         settings = {
             "InternalPort": mapping.pod_port,
@@ -130,7 +129,3 @@ def _provider_addresses(
             request.warn(f"ProviderAddress is {addresses[0]}, but HNS has {actual} for this node")
         addresses.append(actual)
     return [hns.Policy("ProviderAddress", {"ProviderAddress": str(a)}) for a in addresses]
-
-
-def _without_empty(settings: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if value}
