@@ -49,9 +49,10 @@ def load(path: str) -> SubnetEnv:
 
 
 def _prefix(field: Field, version: int) -> Prefix:
-    if field.prefix().version != version:
+    prefix = field.prefix()
+    if prefix.version != version:
         raise field.error(f"{field.value} is not IPv{version}")
-    return field.prefix()
+    return prefix
 
 
 def _assignments(content: str) -> dict[str, str]:

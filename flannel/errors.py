@@ -1,5 +1,7 @@
 """The daemon's failures, by what it should do about them."""
 
+from collections.abc import Sequence
+
 
 class FlannelError(Exception):
     """Something that may pass, so the daemon reports it and tries again."""
@@ -7,3 +9,8 @@ class FlannelError(Exception):
 
 class SetupError(FlannelError):
     """Something that only the operator can put right. At start-up it ends the daemon."""
+
+
+def check_writes(writes: int, failures: Sequence[object]) -> None:
+    if failures:
+        raise FlannelError(f"{len(failures)} of {writes} writes failed, first: {failures[0]}")

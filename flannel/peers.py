@@ -9,6 +9,7 @@ from cni.errors import CniError
 from flannel.errors import FlannelError
 from flannel.lease import BACKEND_TYPE, Lease, VtepData
 from flannel.netconf import NetConf
+from flannel.reading import LONGEST_PREFIX
 from vxlan.peers import Peer
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ def peer_of(lease: Lease, config: NetConf) -> Peer | None:
         raise FlannelError("it has no IPv4 podCIDR")
     if not lease.subnet.subnet_of(config.network):
         raise FlannelError(f"its subnet {lease.subnet} is outside the network {config.network}")
-    if lease.subnet.prefixlen > 30:
+    if lease.subnet.prefixlen > LONGEST_PREFIX:
         raise FlannelError(f"its subnet {lease.subnet} is too small for a gateway and a pod")
     if lease.public_ip is None or lease.public_ip.is_unspecified or lease.public_ip.is_multicast:
         raise FlannelError("its public IP is missing or is not a host's IPv4 address")

@@ -12,6 +12,8 @@ from cni.config import Field
 from cni.errors import CniError, ConfigError
 from flannel.errors import SetupError
 
+LONGEST_PREFIX = 30  # Leaves room for a gateway and a pod.
+
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TEXT_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
@@ -51,6 +53,6 @@ def ipv4_address(field: Field) -> IPv4Address:
 def ipv4_subnet(field: Field) -> IPv4Network:
     """A network with room for a gateway and a pod."""
     subnet = field.subnet()
-    if not isinstance(subnet, IPv4Network) or not 0 < subnet.prefixlen <= 30:
+    if not isinstance(subnet, IPv4Network) or not 0 < subnet.prefixlen <= LONGEST_PREFIX:
         raise field.error(f"{subnet} is not an IPv4 network of /30 or larger, like 10.244.0.0/16")
     return subnet

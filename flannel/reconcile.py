@@ -14,6 +14,7 @@ from flannel.errors import FlannelError, SetupError
 from flannel.lease import BACKEND_TYPE, Backend, Lease, Store, Update, VtepData, published_mac
 from flannel.netconf import NetConf
 from flannel.peers import PeerTable
+from flannel.reading import LONGEST_PREFIX
 from flannel.underlay import Underlay, refreshed
 from vxlan.peers import Peer
 
@@ -78,7 +79,7 @@ class Reconciler:
             raise FlannelError(f"waiting for the node {node} to get an IPv4 podCIDR; {hint}")
         if not own.subnet.subnet_of(network):
             raise SetupError(f"{node}'s podCIDR {own.subnet} is outside the Network {network}")
-        if own.subnet.prefixlen > 30:
+        if own.subnet.prefixlen > LONGEST_PREFIX:
             raise SetupError(f"{node}'s podCIDR {own.subnet} is too small for a gateway and a pod")
         if (address := self._underlay.address) in own.subnet:
             raise SetupError(f"{node}'s podCIDR {own.subnet} holds the host's address {address}")
@@ -106,10 +107,8 @@ class Reconciler:
         if lease == stored:
             return
         # Two daemons with one name would otherwise overwrite each other as fast as they can.
-        if (
-            sum(time.monotonic() - at < _IN_SECONDS for at in self._published_at)
-            == _MOST_PUBLICATIONS
-        ):
+        recent = sum(time.monotonic() - at < _IN_SECONDS for at in self._published_at)
+        if recent == _MOST_PUBLICATIONS:
             message = f"{node}'s lease keeps being overwritten, now with the IP {stored.public_ip}"
             raise FlannelError(f"{message}; does another flanneld have this NODE_NAME?")
         self._store.publish(lease)

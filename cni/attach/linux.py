@@ -80,7 +80,7 @@ class _Site:
         self.addresses_in_use: set[Address] = set()
 
     def adopt(self) -> None:
-        """Nothing: `attach` is repeatable, and finishes what an interrupted ADD began."""
+        """Only refuses a name clash: `attach` is repeatable, and finishes an interrupted ADD."""
         outer = other_end(self._host, self._inner)
         if (self._inner or self.is_attached) and not (outer and outer.name == self._names.veth):
             ifname, netns_path = self._request.owner.ifname, self._request.netns

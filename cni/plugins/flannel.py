@@ -14,14 +14,13 @@ from cni.external import ExternalPlugin
 from cni.plugins import bridge, delegate_config
 from cni.request import Owner, Plugin, Request
 from cni.result import Result
-from cni.subnet_env import SubnetEnv
 
 _DEFAULT_DIRECTORY = "/var/lib/cni/flannel"
 
 
 class Flannel:
     def add(self, request: Request) -> Result:
-        config = delegate_config.complete(request, _lease(request))
+        config = _current_config(request)
         plugin, call = _delegate(request, config)
         path = _record_path(request, request.owner.container_id)
         earlier = files.read(path)
@@ -41,19 +40,20 @@ class Flannel:
     def delete(self, request: Request) -> None:
         path = _record_path(request, request.owner.container_id)
         record = _load_record(path)
-        if record and record["name"].value == request.network:
+        is_ours = record["name"].value == request.network
+        if is_ours:
             plugin, call = _delegate(request, record.mapping())
             plugin.delete(call)
         else:
             _delete_without_record(request, was_added=os.path.exists(path))
         # Records go by container alone, so this one may be another network's.
-        if not record or record["name"].value == request.network:
+        if is_ours or not record:
             files.remove(path)
 
     def check(self, request: Request) -> None:
         record = _load_record(_record_path(request, request.owner.container_id))
         if record["name"].value != request.network:
-            record = Field(delegate_config.complete(request, _lease(request)))
+            record = Field(_current_config(request))
         passed_on = {
             "cniVersion": request.version,
             "prevResult": request.config["prevResult"].value,
@@ -62,25 +62,27 @@ class Flannel:
         plugin.check(call)
 
     def gc(self, request: Request, keep: set[Owner]) -> None:
-        config = delegate_config.complete(request, _lease(request))
+        config = _current_config(request)
         valid = [{"containerID": owner.container_id, "ifname": owner.ifname} for owner in keep]
         plugin, call = _delegate(request, config | {"cni.dev/valid-attachments": valid})
         plugin.gc(call, keep)
         attempt_all(partial(files.remove, path) for path in _stale_records(request, keep))
 
     def status(self, request: Request) -> None:
-        plugin, call = _delegate(request, delegate_config.complete(request, _lease(request)))
+        plugin, call = _delegate(request, _current_config(request))
         plugin.status(call)
 
 
-def _lease(request: Request) -> SubnetEnv:
+def _current_config(request: Request) -> dict[str, Any]:
+    """The delegate's config for the lease that the node has now."""
     path = request.config["subnetFile"].text(subnet_env.DEFAULT_PATH)
     try:
-        return subnet_env.load(path)
+        lease = subnet_env.load(path)
     except (OSError, CniError) as error:
         reason = error.strerror if isinstance(error, OSError) else error
         hint = "flanneld writes it once this node has a lease; see its log"
         raise CniError(Code.TRY_AGAIN_LATER, f"cannot use {path}: {reason}", hint) from error
+    return delegate_config.complete(request, lease)
 
 
 def _delegate(request: Request, config: dict[str, Any]) -> tuple[Plugin, Request]:
@@ -104,7 +106,7 @@ def _delete_without_record(request: Request, *, was_added: bool) -> None:
         plugin.delete(call)
         return
     try:
-        plugin, call = _delegate(request, delegate_config.complete(request, _lease(request)))
+        plugin, call = _delegate(request, _current_config(request))
         plugin.delete(call)
     except CniError as error:
         if was_added:

@@ -2,7 +2,7 @@
 
 from ipaddress import IPv4Network
 
-from flannel.errors import FlannelError
+from flannel.errors import check_writes
 from flannel.netconf import NetConf
 from flannel.underlay import Underlay
 from vxlan import nat, peers, vtep
@@ -33,8 +33,7 @@ class LinuxBackend:
 
     def sync(self, wanted: list[peers.Peer]) -> int:
         writes, failures = peers.sync(self._ifindex, wanted)
-        if failures:
-            raise FlannelError(f"{len(failures)} of {writes} writes failed, first: {failures[0]}")
+        check_writes(writes, failures)
         return writes
 
     def _masquerade(self, chains: dict[str, Chain]) -> None:

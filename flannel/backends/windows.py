@@ -8,7 +8,7 @@ from uuid import UUID
 import hns
 from cni.config import Field
 from cni.errors import CniError
-from flannel.errors import FlannelError, SetupError
+from flannel.errors import FlannelError, SetupError, check_writes
 from flannel.lease import parse_mac
 from flannel.netconf import NetConf
 from flannel.reading import ipv4_address, ipv4_subnet
@@ -51,8 +51,7 @@ class WindowsBackend:
         failures = self._modify("Remove", stale)
         failures += self._modify("Add", map(self._policy_for, sorted(missing)))
         writes = len(stale) + len(missing)
-        if failures:
-            raise FlannelError(f"{len(failures)} of {writes} writes failed, first: {failures[0]}")
+        check_writes(writes, failures)
         return writes
 
     def _adopt(self, subnet: IPv4Network) -> hns.Network | None:
