@@ -71,8 +71,8 @@ class Windows:
         wineserver = start([*self.host.prefix, self._server, "-f", "-p"], self.env, **quiet)
         self.host.cleanup.callback(end, wineserver)
         self.host.cleanup.callback(self.host.run, [self._server, "-k"], env=self.env, check=False)
-        is_listening = [self._server, "-k0"]
-        eventually(lambda: not self.host.run(is_listening, env=self.env, check=False).returncode)
+        # Not by asking Wine: two of its programs starting at once can each make a server directory.
+        eventually(lambda: self.host.text("ss --unix --listening --no-header src socket"))
         boot = start([*self.host.prefix, self._wine, "wineboot", "-i"], self.env, **quiet)
         assert boot.wait(300) == 0
 
