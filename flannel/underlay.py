@@ -9,7 +9,9 @@ from typing import NamedTuple
 from flannel.errors import SetupError
 
 if sys.platform == "win32":
-    from hns.iphelper import Adapter, adapters, default_route_ifindex
+    from hns import Adapter, IpHelper
+
+    adapters, default_route_ifindex = IpHelper().adapters, IpHelper().default_ifindex
 else:
     from vxlan.adapters import Adapter, adapters, default_route_ifindex
 

@@ -1,4 +1,4 @@
-"""Networks, endpoints and namespaces, as methods that leave no handle open."""
+"""HNS's objects, as methods that leave no handle open."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -6,14 +6,16 @@ from contextlib import contextmanager, suppress
 from typing import Any, Literal, TypeVar
 from uuid import UUID
 
-from hns.errors import ERROR_INVALID_DATA, HnsError, NotFoundError, check
-from hns.native import DllLoader, Native, load_system_dll
-from hns.schema import Endpoint, EndpointSummary, Namespace, Network, Policy
+from hns.document import decode
+from hns.errors import NotFoundError
+from hns.iphelper import IpHelper
+from hns.native import DllLoader, Native, Trace, load_system_dll
+from hns.schema import Endpoint, EndpointSummary, LoadBalancer, Namespace, Network, Policy
+from hns.v1 import V1
 from hns.version import Version
 
 RequestType = Literal["Add", "Remove", "Update", "Refresh"]
-_Object = TypeVar("_Object", Network, Endpoint, Namespace)
-_Shape = TypeVar("_Shape", list[Any], dict[str, Any])
+_Object = TypeVar("_Object", Network, Endpoint, Namespace, LoadBalancer)
 
 _SCHEMA = {"SchemaVersion": {"Major": 2, "Minor": 0}}
 _QUERY = json.dumps(_SCHEMA)
@@ -42,13 +44,21 @@ class OpenNamespace:
 
 
 class Client:
-    """The host's HNS. `load_dll` maps a DLL's name to an object that has its exports."""
+    """The host's HNS.
 
-    def __init__(self, load_dll: DllLoader = load_system_dll) -> None:
-        self._native = Native(load_dll)
+    `load_dll` maps a DLL's name to an object that has its exports. `trace` gets a line for every
+    request and every reply.
+    """
+
+    def __init__(
+        self, load_dll: DllLoader = load_system_dll, *, trace: Trace | None = None
+    ) -> None:
+        self._native = Native(load_dll, trace)
+        self.v1 = V1(self._native)
+        self.host = IpHelper(load_dll)
 
     def version(self) -> Version:
-        output = self._v1_get("/globals/version") or {}
+        output = self.v1.call("GET", "/globals/version") or {}
         return Version(output.get("Major", 0), output.get("Minor", 0))
 
     def networks(self, name: str | None = None) -> list[Network]:
@@ -74,7 +84,7 @@ class Client:
 
     def endpoint_summaries(self) -> list[EndpointSummary]:
         """Every endpoint in one call, where `endpoints` makes three for each."""
-        return [EndpointSummary.from_json(item) for item in self._v1_get("/endpoints/") or []]
+        return list(map(EndpointSummary.from_json, self.v1.call("GET", "/endpoints/") or []))
 
     def endpoint(self, endpoint_id: UUID) -> Endpoint:
         return self._get(Endpoint, endpoint_id)
@@ -110,20 +120,32 @@ class Client:
     def delete_namespace(self, namespace_id: UUID) -> None:
         self._native.call("HcnDeleteNamespace", namespace_id)
 
+    def load_balancers(self) -> list[LoadBalancer]:
+        return self._list(LoadBalancer, None)
+
+    def load_balancer(self, balancer_id: UUID) -> LoadBalancer:
+        return self._get(LoadBalancer, balancer_id)
+
+    def create_load_balancer(self, balancer: LoadBalancer) -> LoadBalancer:
+        return self._create(LoadBalancer, balancer.to_json())
+
+    def delete_load_balancer(self, balancer_id: UUID) -> None:
+        self._native.call("HcnDeleteLoadBalancer", balancer_id)
+
     @contextmanager
     def _open(self, kind: str, object_id: UUID) -> Iterator[int]:
         handle = self._native.call(f"HcnOpen{kind}", object_id)
         try:
             yield handle
         finally:
-            self._native.close(kind, handle)
+            self._native.close(f"HcnOpen{kind}", handle)
 
     def _list(self, cls: type[_Object], name: str | None) -> list[_Object]:
         query = _SCHEMA if name is None else {**_SCHEMA, "Filter": _compact({"Name": name})}
         function = f"HcnEnumerate{cls.__name__}s"
         listing = self._native.call(function, json.dumps(query))
         found = []
-        for object_id in _decode(function, "[]" if listing in ("", "null") else listing, list):
+        for object_id in decode(function, "[]" if listing in ("", "null") else listing, list):
             with suppress(NotFoundError):  # Deleted since it was listed.
                 found.append(self._get(cls, UUID(object_id)))
         # Callers delete what this returns, and how strictly HNS's filter matches is unconfirmed.
@@ -135,7 +157,7 @@ class Client:
 
     def _query(self, cls: type[_Object], handle: int) -> _Object:
         function = f"HcnQuery{cls.__name__}Properties"
-        return cls.from_json(_decode(function, self._native.call(function, handle, _QUERY), dict))
+        return cls.from_json(decode(function, self._native.call(function, handle, _QUERY), dict))
 
     def _create(self, cls: type[_Object], document: dict[str, Any], *parent: int) -> _Object:
         settings = json.dumps(document | _SCHEMA)
@@ -143,7 +165,7 @@ class Client:
         try:
             return self._query(cls, handle)
         finally:
-            self._native.close(cls.__name__, handle)
+            self._native.close(f"HcnCreate{cls.__name__}", handle)
 
     def _modify_policies(
         self, kind: str, object_id: UUID, action: RequestType, policies: Iterable[Policy]
@@ -152,13 +174,6 @@ class Client:
         with self._open(kind, object_id) as handle:
             self._native.call(f"HcnModify{kind}", handle, request)
 
-    def _v1_get(self, path: str) -> Any:
-        reply = self._native.call("HNSCall", "GET", path, "")
-        envelope = _decode("HNSCall", reply, dict)
-        if not envelope.get("Success"):
-            check("HNSCall", 0, reply)
-        return envelope.get("Output")
-
 
 def _compact(document: dict[str, Any]) -> str:
     return json.dumps(document, separators=(",", ":"))
@@ -166,10 +181,3 @@ def _compact(document: dict[str, Any]) -> str:
 
 def _modify_request(resource: str, action: RequestType, settings: dict[str, Any]) -> str:
     return json.dumps({"ResourceType": resource, "RequestType": action, "Settings": settings})
-
-
-def _decode(function: str, reply: str, shape: type[_Shape]) -> _Shape:
-    with suppress(ValueError):
-        if isinstance(document := json.loads(reply), shape):
-            return document
-    raise HnsError(function, ERROR_INVALID_DATA, f"unreadable reply {reply[:200]!r}")

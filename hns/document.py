@@ -1,9 +1,21 @@
 """Dataclasses that travel as HNS's JSON and keep the fields they do not know."""
 
+import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from typing import Any, Self, TypeVar
+
+from hns.errors import ERROR_INVALID_DATA, HnsError
+
+_Shape = TypeVar("_Shape", list[Any], dict[str, Any])
+
+
+def decode(function: str, reply: str, shape: type[_Shape]) -> _Shape:
+    with suppress(ValueError):
+        if isinstance(document := json.loads(reply), shape):
+            return document
+    raise HnsError(function, ERROR_INVALID_DATA, f"unreadable reply {reply[:200]!r}")
 
 
 def wire(key: str, parse: Callable[[Any], Any], default: Any = None) -> Any:

@@ -38,6 +38,8 @@ _TYPES: dict[int, type[HnsError]] = {
     0x803B0002: NotFoundError,  # endpoint
     0x803B0005: NotFoundError,  # subnet
     0x803B0008: NotFoundError,  # policy
+    0x8037010E: NotFoundError,  # container
+    0xC037010E: NotFoundError,  # the same, as the older compute API gives it
     # A missing adapter (0x803B0006) is left out: it is never the object that was asked for.
     0x80071392: AlreadyExistsError,  # ERROR_OBJECT_ALREADY_EXISTS
     0x803B0010: AlreadyExistsError,  # network
@@ -67,6 +69,7 @@ def check(function: str, hresult: int, record: str) -> None:
 def _read_record(record: str) -> tuple[int, str]:
     try:
         fields = json.loads(record)
-        return int(fields.get("ErrorCode") or E_FAIL) & 0xFFFFFFFF, str(fields.get("Error", ""))
+        text = fields.get("ErrorMessage") or fields.get("Error", "")  # The first is HCS's name.
+        return int(fields.get("ErrorCode") or E_FAIL) & 0xFFFFFFFF, str(text)
     except (ValueError, TypeError, AttributeError):
         return E_FAIL, record

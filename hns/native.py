@@ -10,6 +10,7 @@ from uuid import UUID
 from hns.errors import E_NOTIMPL, HnsError, check
 
 DllLoader = Callable[[str], Any]
+Trace = Callable[[str], object]
 
 _LOAD_LIBRARY_SEARCH_SYSTEM32 = 0x800
 _COM_DLL = "api-ms-win-core-com-l1-1-0.dll"
@@ -25,23 +26,25 @@ class _Arg(Enum):
 
 
 _CREATE = (_Arg.GUID, _Arg.TEXT, _Arg.OUT_HANDLE, _Arg.OUT_ERROR)
+_MODIFY = (_Arg.HANDLE, _Arg.TEXT, _Arg.OUT_ERROR)
 _PER_KIND = {
     "HcnEnumerate{}s": (_Arg.TEXT, _Arg.OUT_TEXT, _Arg.OUT_ERROR),
     "HcnCreate{}": _CREATE,
     "HcnOpen{}": (_Arg.GUID, _Arg.OUT_HANDLE, _Arg.OUT_ERROR),
-    "HcnModify{}": (_Arg.HANDLE, _Arg.TEXT, _Arg.OUT_ERROR),
+    "HcnModify{}": _MODIFY,
     "HcnQuery{}Properties": (_Arg.HANDLE, _Arg.TEXT, _Arg.OUT_TEXT, _Arg.OUT_ERROR),
     "HcnDelete{}": (_Arg.GUID, _Arg.OUT_ERROR),
-    "HcnClose{}": (_Arg.HANDLE,),
 }
 _SIGNATURES: dict[str, tuple[_Arg, ...]] = {
     **{
         name.format(kind): signature
-        for kind in ("Network", "Endpoint", "Namespace")
+        for kind in ("Network", "Endpoint", "Namespace", "LoadBalancer")
         for name, signature in _PER_KIND.items()
     },
     "HcnCreateEndpoint": (_Arg.HANDLE, *_CREATE),
     "HNSCall": (_Arg.TEXT, _Arg.TEXT, _Arg.TEXT, _Arg.OUT_TEXT),
+    "HcsOpenComputeSystem": (_Arg.TEXT, _Arg.OUT_HANDLE, _Arg.OUT_ERROR),
+    "HcsModifyComputeSystem": _MODIFY,
 }
 
 
@@ -56,40 +59,47 @@ def load_system_dll(name: str) -> Any:
 class Native:
     """Calls exports by name. Each is bound on first use, since Windows builds differ."""
 
-    def __init__(self, load_dll: DllLoader) -> None:
-        self._load_dll = load_dll
+    def __init__(self, load_dll: DllLoader, trace: Trace | None) -> None:
+        self._load_dll, self._trace = load_dll, trace
         self._exports: dict[str, Any] = {}
 
     def call(self, function: str, *inputs: str | UUID | int) -> Any:
         """Return the call's output: text, a handle for the caller to close, or None."""
-        dll = "vmcompute.dll" if function == "HNSCall" else "computenetwork.dll"
         signature = _SIGNATURES[function]
-        export = self._bind(dll, function, len(signature), ctypes.c_int32)
-        free = self._bind(_COM_DLL, "CoTaskMemFree", 1, None)
+        export = self._bind(function, len(signature))
+        free = self._bind("CoTaskMemFree", 1, None)
         outputs = {kind: ctypes.c_void_p() for kind in signature[len(inputs) :]}
         text, record = outputs.get(_Arg.OUT_TEXT), outputs.get(_Arg.OUT_ERROR)
         handle = outputs.get(_Arg.OUT_HANDLE)
+        if self._trace:  # Before the call, so that one which hangs is on record.
+            self._trace(f"HNS > {function} {' '.join(map(str, inputs))}".rstrip())
         try:
             hresult = export(*map(_marshal, inputs), *map(ctypes.byref, outputs.values()))
-            check(function, hresult, _read_utf16(record))
+            reply, error = read_utf16(text), read_utf16(record)
+            if self._trace:
+                self._trace(f"HNS < 0x{hresult & 0xFFFFFFFF:08X} {reply}{error}".rstrip())
+            # The compute service, unlike HNS, may give a record with a success.
+            check(function, hresult, "" if hresult >= 0 and function[:3] == "Hcs" else error)
             if handle is not None:
                 return handle.value
-            return None if text is None else _read_utf16(text)
-        except HnsError:
+            return None if text is None else reply
+        except BaseException:
             if handle:
-                self.close(function.removeprefix("HcnOpen").removeprefix("HcnCreate"), handle.value)
+                self.close(function, handle.value)
             raise
         finally:
             for pointer in (text, record):
                 if pointer:
                     free(pointer)
 
-    def close(self, kind: str, handle: int | None) -> None:
+    def close(self, opener: str, handle: int | None) -> None:
+        """Close a handle, given the name of the function that opened or created it."""
         # The HRESULT is dropped: a failed close must not hide the outcome of the work before it.
-        self._bind("computenetwork.dll", f"HcnClose{kind}", 1, ctypes.c_int32)(handle)
+        self._bind(opener.replace("Open", "Close").replace("Create", "Close"), 1)(handle)
 
-    def _bind(self, dll: str, function: str, arity: int, restype: Any) -> Any:
+    def _bind(self, function: str, arity: int, restype: Any = ctypes.c_int32) -> Any:
         if function not in self._exports:
+            dll = {"Hcn": "computenetwork.dll", "CoT": _COM_DLL}.get(function[:3], "vmcompute.dll")
             try:
                 export = getattr(self._load_dll(dll), function)
             except (OSError, AttributeError) as error:
@@ -108,7 +118,7 @@ def _marshal(value: str | UUID | int) -> bytes | int:
     return value.bytes_le if isinstance(value, UUID) else value
 
 
-def _read_utf16(pointer: ctypes.c_void_p | None) -> str:
+def read_utf16(pointer: ctypes.c_void_p | None) -> str:
     if not pointer or not pointer.value:
         return ""
     if sys.platform == "win32":

@@ -63,6 +63,29 @@ def to_v2(body: Mapping[str, Any]) -> Policy:
     return Policy(policy_type, settings)
 
 
+def to_v1(policy: Policy) -> dict[str, Any]:
+    """Raises ValueError for a setting that v1 cannot express."""
+    v1_type, _, renames = _SPELLINGS.get(policy.type, (policy.type, (), {}))
+    settings = {key: value for key, value in policy.settings.items() if value}
+    if policy.type == "PortMapping":
+        _port_mapping_to_v1(settings)
+    if "Flags" in settings:
+        raise ValueError(f"{policy.type} with Flags {settings['Flags']} needs the v2 API")
+    # v1 takes an ACL's v2 fields too, and only those can hold lists and ranges.
+    names = {} if policy.type == "ACL" else {v2: v1 for v1, v2 in renames.items()}
+    return {"Type": v1_type, **{names.get(key, key): value for key, value in settings.items()}}
+
+
+def _port_mapping_to_v1(settings: dict[str, Any]) -> None:
+    if (host_ip := settings.pop("VIP", "")) not in ("", "0.0.0.0"):
+        raise ValueError(f"a port mapping with hostIP {host_ip} needs the v2 API")
+    if settings.get("Flags") == _EXTERNAL_PORT_RESERVED:
+        settings["ExternalPortReserved"] = bool(settings.pop("Flags"))
+    if number := settings.get("Protocol"):
+        names = (name for name, known in PROTOCOLS.items() if known == number)
+        settings["Protocol"] = next(names, str(number))
+
+
 def _renamed(policy_type: str, written: Mapping[str, Any]) -> dict[str, Any]:
     _, v2_keys, renames = _SPELLINGS[policy_type]
     names = {key.lower(): key for key in v2_keys} | {v1.lower(): v2 for v1, v2 in renames.items()}

@@ -1,15 +1,17 @@
-"""The objects of the HCN (v2) API."""
+"""HNS's objects."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
-from typing import Any
+from typing import Any, Self
 from uuid import UUID
 
 from hns.document import Document, wire, wire_list
 
 Address = IPv4Address | IPv6Address
 Prefix = IPv4Network | IPv6Network
+
+_REMOTE = 1
 
 
 def _guid(text: str) -> UUID | None:
@@ -44,6 +46,10 @@ class Route(Document):
     next_hop: Address | None = wire("NextHop", ip_address)
     destination: Prefix | None = wire("DestinationPrefix", ip_network)
     metric: int = wire("Metric", int, 0)
+
+    @classmethod
+    def default(cls, gateway: Address) -> Self:
+        return cls(next_hop=gateway, destination=ip_network((type(gateway)(0), 0)))
 
 
 def _gateway(routes: Iterable[Route]) -> Address | None:
@@ -129,9 +135,30 @@ class Endpoint(Document):
     dns: Dns | None = wire("Dns", Dns.from_json)
     flags: int = wire("Flags", int, 0)
 
+    @classmethod
+    def remote(
+        cls, network_id: UUID, address: Address, mac: str, node: Address, *, name: str = ""
+    ) -> Self:
+        """A pod on another node of an overlay, which is at the address `node`."""
+        return cls(
+            name=name,
+            network_id=network_id,
+            ip_configs=[IpConfig(address=address)],
+            mac=mac,
+            policies=[Policy("ProviderAddress", {"ProviderAddress": str(node)})],
+            flags=_REMOTE,
+        )
+
+    @property
+    def is_remote(self) -> bool:
+        return bool(self.flags & _REMOTE)
+
     @property
     def gateway(self) -> Address | None:
         return _gateway(self.routes)
+
+    def policies_of(self, policy_type: str) -> list[Policy]:
+        return _of_type(self.policies, policy_type)
 
 
 @dataclass(kw_only=True)
@@ -144,6 +171,33 @@ class EndpointSummary(Document):
     ipv4: IPv4Address | None = wire("IPAddress", IPv4Address)
     ipv6: IPv6Address | None = wire("IPv6Address", IPv6Address)
     is_remote: bool = wire("IsRemoteEndpoint", bool, False)
+    mac: str = wire("MacAddress", str, "")
+    ipv4_gateway: IPv4Address | None = wire("GatewayAddress", IPv4Address)
+    ipv6_gateway: IPv6Address | None = wire("GatewayAddressV6", IPv6Address)
+    dns_servers: str = wire("DNSServerList", str, "")
+    dns_search: str = wire("DNSSuffix", str, "")
+    dns_domain: str = wire("DNSDomain", str, "")
+    containers: list[str] = wire_list("SharedContainers", str)
+
+    @property
+    def addresses(self) -> list[Address]:
+        return [address for address in (self.ipv4, self.ipv6) if address]
+
+    def as_endpoint(self) -> Endpoint:
+        """The same in v2's terms, without policies or namespace."""
+        servers, search = (
+            list(filter(None, joined.split(","))) for joined in (self.dns_servers, self.dns_search)
+        )
+        return Endpoint(
+            id=self.id,
+            name=self.name,
+            network_id=self.network_id,
+            ip_configs=[IpConfig(address=address) for address in self.addresses],
+            mac=self.mac,
+            routes=[Route.default(hop) for hop in (self.ipv4_gateway, self.ipv6_gateway) if hop],
+            dns=Dns(domain=self.dns_domain, search=search, servers=servers),
+            flags=_REMOTE if self.is_remote else 0,
+        )
 
 
 @dataclass(kw_only=True)
@@ -157,3 +211,22 @@ class Namespace(Document):
         endpoints = (r.get("Data", {}) for r in self.resources if r.get("Type") == "Endpoint")
         # Microsoft's reference spells the key "Id", and hcsshim "ID".
         return [UUID(data.get("Id") or data["ID"]) for data in endpoints]
+
+
+@dataclass(kw_only=True)
+class LoadBalancerPort(Document):
+    protocol: int = wire("Protocol", int, 0)
+    internal_port: int = wire("InternalPort", int, 0)
+    external_port: int = wire("ExternalPort", int, 0)
+    distribution: int = wire("DistributionType", int, 0)
+    flags: int = wire("Flags", int, 0)
+
+
+@dataclass(kw_only=True)
+class LoadBalancer(Document):
+    id: UUID | None = wire("ID", _guid)
+    endpoint_ids: list[UUID] = wire_list("HostComputeEndpoints", UUID)
+    source_vip: Address | None = wire("SourceVIP", ip_address)
+    frontend_vips: list[Address] = wire_list("FrontendVIPs", ip_address)
+    ports: list[LoadBalancerPort] = wire_list("PortMappings", LoadBalancerPort.from_json)
+    flags: int = wire("Flags", int, 0)
