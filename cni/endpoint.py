@@ -9,6 +9,8 @@ from cni.result import Dns
 if TYPE_CHECKING:
     import hns
 
+Kind = Literal["bridge", "overlay"]
+
 
 class Nat(NamedTuple):
     """Masquerade everything but the exceptions."""
@@ -45,8 +47,18 @@ class LinuxLink(NamedTuple):
     mac: bytes = b""
 
 
+class HnsPort(NamedTuple):
+    # Whose gateway a pod gets: the HNS network's, IPAM's, or the host's own endpoint at .2.
+    gateway: Literal["network", "ipam", "host"] = "network"
+    fallback_gateways: Sequence[Address] = ()
+    derives_mac: bool = False
+    reports_ifname: bool = False
+    routes_mapped_ports_locally: bool = False
+    allows_mapped_ports: bool = False
+
+
 class Endpoint(NamedTuple):
-    kind: Literal["bridge", "overlay"]
+    kind: Kind
     link: LinuxLink
     dns: Dns
     mac_prefix: bytes
@@ -56,6 +68,7 @@ class Endpoint(NamedTuple):
     provider_addresses: Sequence[Address] = ()
     loopback_dsr: bool = False
     hns_policies: Sequence["hns.Policy"] = ()  # Those that only HNS understands.
+    port: HnsPort = HnsPort()
 
     def mac_for(self, address: Address) -> bytes:
         """An address keeps its MAC from pod to pod, so no ARP cache can go stale."""

@@ -11,34 +11,44 @@ if sys.platform == "win32":
     import ctypes
     import msvcrt
 
-    _LOCKFILE_EXCLUSIVE_LOCK = 2
-    _Overlapped = ctypes.c_uint64 * 4
+    _FAIL_IMMEDIATELY, _EXCLUSIVE = 1, 2
+    _ERROR_LOCK_VIOLATION = 33
+    _Overlapped = ctypes.c_uint64 * 4  # The third is the offset.
 
-    def _lock(descriptor: int, *, release: bool = False) -> None:
+    def _lock(descriptor: int, byte: int | None, *, wait: bool, release: bool = False) -> None:
         kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
         handle = ctypes.c_void_p(msvcrt.get_osfhandle(descriptor))
-        first_byte = (0, 1, 0, _Overlapped())
+        span = (0, 1, 0, _Overlapped(0, 0, byte or 0))
         if release:  # Closing the file unlocks it too, but only when Windows gets round to it.
-            kernel32.UnlockFileEx(handle, *first_byte)
-        elif not kernel32.LockFileEx(handle, _LOCKFILE_EXCLUSIVE_LOCK, *first_byte):
-            raise ctypes.WinError(ctypes.get_last_error())
+            kernel32.UnlockFileEx(handle, *span)
+        elif not kernel32.LockFileEx(handle, _EXCLUSIVE | _FAIL_IMMEDIATELY * (not wait), *span):
+            code = ctypes.get_last_error()
+            raise BlockingIOError() if code == _ERROR_LOCK_VIOLATION else ctypes.WinError(code)
 
 else:
     import fcntl
+    import struct
 
-    def _lock(descriptor: int, *, release: bool = False) -> None:
-        fcntl.flock(descriptor, fcntl.LOCK_UN if release else fcntl.LOCK_EX)
+    def _lock(descriptor: int, byte: int | None, *, wait: bool, release: bool = False) -> None:
+        if byte is None:
+            operation = fcntl.LOCK_UN if release else fcntl.LOCK_EX
+            fcntl.flock(descriptor, operation | fcntl.LOCK_NB * (not wait))
+        else:  # Unlike POSIX's own record locks, these hold between threads too.
+            kind = fcntl.F_UNLCK if release else fcntl.F_WRLCK
+            span = struct.pack("hhqqi4x", kind, os.SEEK_SET, byte, 1, 0)
+            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK, span)
 
 
 @contextmanager
-def locked(path: str) -> Iterator[None]:
+def locked(path: str, byte: int | None = None, *, wait: bool = True) -> Iterator[None]:
+    """Lock the file, or one byte of it. Without `wait`, a held lock raises BlockingIOError."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o750)
     try:
-        _lock(descriptor)
+        _lock(descriptor, byte, wait=wait)
         try:
             yield
         finally:
-            _lock(descriptor, release=True)
+            _lock(descriptor, byte, wait=False, release=True)
     finally:
         os.close(descriptor)
 

@@ -18,5 +18,7 @@ def _main(plugin: str) -> int:
 
 flannel = partial(_main, "flannel")
 host_local = partial(_main, "host-local")
+sdnbridge = partial(_main, "sdnbridge")
+sdnoverlay = partial(_main, "sdnoverlay")
 win_bridge = partial(_main, "win-bridge")
 win_overlay = partial(_main, "win-overlay")

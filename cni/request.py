@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from cni import result
-from cni.config import Field
+from cni.config import Field, Prefix
 from cni.errors import CniError, Code
 from cni.result import VERSIONS, Result, at_least
 
@@ -44,10 +44,25 @@ class Request(NamedTuple):
     env: Mapping[str, str]
     log: list[str]  # Lines for standard error.
     hns_client: "hns.Client | None"
+    leased_subnet: Prefix | None = None  # From subnet.env, when the flannel plugin delegates.
 
     @property
     def on_windows(self) -> bool:
         return self.hns_client is not None or sys.platform == "win32"
+
+    @property
+    def sandbox_id(self) -> str:
+        """Docker on Windows also calls for a pod's other containers, and then names the sandbox."""
+        kind, colon, sandbox = self.netns.partition(":")
+        if not (self.on_windows and colon and kind == "container"):
+            return self.owner.container_id
+        if not re.fullmatch(_NAME, sandbox):
+            raise _invalid("CNI_NETNS", self.netns, f"names a container, which {_NAME_RULE}")
+        return sandbox
+
+    @property
+    def is_workload(self) -> bool:
+        return self.sandbox_id != self.owner.container_id
 
     def warn(self, message: str) -> None:
         self.log.append(f"warning: {message}")

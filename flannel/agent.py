@@ -1,112 +1,75 @@
-"""The daemon's two loops: one follows the store, and one reconciles."""
+"""The daemon's loop. Passes run on a thread of their own, so one that hangs holds up nothing."""
 
 import logging
 import threading
 import time
 from typing import NoReturn
 
-from cni.errors import CniError
-from flannel.errors import FlannelError, SetupError
-from flannel.lease import Lease, Store, Update
+from flannel.errors import MAY_PASS, SetupError
+from flannel.follower import Follower, Inbox
+from flannel.health import Health
+from flannel.lease import Update
 from flannel.reconcile import Reconciler
-from hns import HnsError
+from flannel.retries import Retries
 
 log = logging.getLogger(__name__)
 
 RESYNC_SECONDS = 10.0
-_FIRST_RETRY_SECONDS = 0.1
-_LAST_RETRY_SECONDS = 5.0
-_MAY_PASS = (FlannelError, HnsError, CniError, OSError)
+_TICK_SECONDS = 0.5
+_LAST_PASS_SECONDS = 3
 
 
-class Inbox:
-    """Updates, merged by node, so that it never holds more than one lease for each."""
-
-    def __init__(self) -> None:
-        self._arrived = threading.Condition()
-        self._leases: dict[str, Lease | None] = {}
-        self._is_complete = False
-        self._crash: BaseException | None = None
-
-    def put(self, update: Update) -> None:
-        with self._arrived:
-            if update.is_complete:
-                self._leases, self._is_complete = {}, True
-            self._leases.update(update.leases)
-            self._arrived.notify()
-
-    def crash(self, error: BaseException) -> None:
-        with self._arrived:
-            self._crash = error
-            self._arrived.notify()
-
-    def take(self, timeout: float) -> Update:
-        """What has arrived since the last call; nothing if the time runs out."""
-        with self._arrived:
-            self._arrived.wait_for(
-                lambda: self._leases or self._is_complete or self._crash, timeout
-            )
-            if self._crash:
-                raise self._crash
-            update = Update(self._leases, self._is_complete)
-            self._leases, self._is_complete = {}, False
-            return update
+class _Stopped(Exception):
+    pass
 
 
-class _Retries:
-    """Backs off, and logs a failure once however often it repeats."""
+def run(follower: Follower, reconciler: Reconciler, health: Health, stop: threading.Event) -> None:
+    """Reconcile on every change, and on a timer, until `stop` is set. Stopping removes nothing."""
+    failures: list[BaseException] = []
 
-    def __init__(self) -> None:
-        self._delay = 0.0
-        self._reported = ""
+    def work() -> None:
+        try:
+            _reconcile_forever(follower.inbox, reconciler, health)
+        except _Stopped:
+            pass
+        except BaseException as error:
+            failures.append(error)
+            stop.set()
 
-    def failed(self, error: Exception) -> float:
-        if str(error) != self._reported:
-            self._reported = str(error)
-            log.warning("%s", error)
-        self._delay = min(2 * self._delay or _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS)
-        return self._delay
+    worker = threading.Thread(target=work, name="reconcile", daemon=True)
+    follower.dial()
+    worker.start()
+    try:
+        while not stop.wait(_TICK_SECONDS):
+            health.publish()
+    finally:
+        follower.inbox.interrupt(_Stopped())
+        worker.join(_LAST_PASS_SECONDS)
+        if worker.is_alive():
+            log.warning("not waiting for the pass that is still running")
+    if failures:
+        raise failures[0]
 
-    def succeeded(self) -> None:
-        if self._reported:
-            log.info("cleared: %s", self._reported)
-        self._delay, self._reported = 0.0, ""
 
-
-def run(store: Store, reconciler: Reconciler) -> NoReturn:
-    """Reconcile on every change, and on a timer to repair drift. Stopping removes nothing."""
-    inbox = Inbox()
-    threading.Thread(target=_follow, args=(store, inbox), name="store", daemon=True).start()
+def _reconcile_forever(inbox: Inbox, reconciler: Reconciler, health: Health) -> NoReturn:
     update = Update({})
     while not update.is_complete:
         update = inbox.take(RESYNC_SECONDS)
-    retries, has_been_ready, due = _Retries(), False, 0.0
+    retries, has_been_ready, due = Retries(), False, 0.0
     while True:
         if reconciler.observe(update) or time.monotonic() >= due:
+            health.begin_pass()
             try:
                 reconciler.reconcile()
-            except _MAY_PASS as error:
+            except MAY_PASS as error:
                 if isinstance(error, SetupError) and not has_been_ready:
                     raise
                 due = time.monotonic() + retries.failed(error)
             else:
                 retries.succeeded()
-                if not has_been_ready:
-                    log.info("ready")
-                has_been_ready, due = True, time.monotonic() + RESYNC_SECONDS
+                due = time.monotonic() + RESYNC_SECONDS
+            health.end_pass(retries.problem, reconciler.status())
+            if not has_been_ready and not retries.problem:
+                log.info("ready")
+                has_been_ready = True
         update = inbox.take(due - time.monotonic())
-
-
-def _follow(store: Store, inbox: Inbox) -> None:
-    retries = _Retries()
-    try:
-        while True:
-            try:
-                for count, update in enumerate(store.watch()):
-                    inbox.put(update)
-                    if count:  # A listing proves little: the watch after it may always fail.
-                        retries.succeeded()
-            except _MAY_PASS as error:
-                time.sleep(retries.failed(error))
-    except BaseException as error:  # A daemon that has gone deaf must not look alive.
-        inbox.crash(error)

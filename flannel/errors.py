@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 
+from cni.errors import CniError
+from hns import HnsError
+
 
 class FlannelError(Exception):
     """Something that may pass, so the daemon reports it and tries again."""
@@ -9,6 +12,9 @@ class FlannelError(Exception):
 
 class SetupError(FlannelError):
     """Something that only the operator can put right. At start-up it ends the daemon."""
+
+
+MAY_PASS = (FlannelError, HnsError, CniError, OSError)
 
 
 def check_writes(writes: int, failures: Sequence[object]) -> None:

@@ -3,18 +3,16 @@
 import json
 from collections.abc import Iterator, Mapping
 from ipaddress import IPv4Address, IPv4Network
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import netaddr
 
 from cni.config import Field
 from cni.errors import CniError
 from cni.text import parse_json
-from flannel.netconf import MAX_VNI
+from flannel.netconf import MAX_VNI, NetConf
 from flannel.underlay import Underlay
 from vxlan.peers import Peer
-
-BACKEND_TYPE = "vxlan"
 
 
 class Lease(NamedTuple):
@@ -42,6 +40,12 @@ class VtepData(NamedTuple):
         # Compact, with the MAC last: Go's flanneld finds its own by splitting the text.
         data = {"VNI": self.vni, "VtepMAC": (self.mac or b"").hex(":")}
         return json.dumps(data, separators=(",", ":"))
+
+
+def lease_for(peer: Peer, config: NetConf) -> Lease:
+    """What a node publishes."""
+    data = VtepData(config.vni, peer.mac).render() if config.is_vxlan else "null"
+    return Lease(peer.subnet, peer.public_ip, config.backend, data)
 
 
 def parse_mac(field: Field) -> bytes:
@@ -79,7 +83,13 @@ class Backend(Protocol):
     def prepare(
         self, underlay: Underlay, subnet: IPv4Network, mac: bytes | None, *, force_mac: bool
     ) -> bytes:
-        """Create, adopt or repair the local VTEP, with `mac` if it can. Returns the MAC it has."""
+        """Create, adopt or repair this end, with `mac` if it can. Returns its MAC, if any."""
 
     def sync(self, peers: list[Peer], /) -> int:
         """After `prepare`, make the OS hold exactly these peers. Returns the number of writes."""
+
+    def prepare_for_pods(self, subnet: IPv4Network) -> None:
+        """After `prepare`, whatever else must hold before subnet.env lets pods start."""
+
+    def status(self) -> dict[str, Any]:
+        """More keys for the status document."""

@@ -4,7 +4,8 @@ from ipaddress import IPv4Network
 from typing import NamedTuple
 
 from cni import text
-from cni.config import Field
+from cni.config import Field, Prefix
+from cni.endpoint import covers
 from flannel.errors import SetupError
 from flannel.reading import ipv4_subnet, reading
 
@@ -22,8 +23,24 @@ class NetConf(NamedTuple):
     port: int  # Zero leaves it to the Linux kernel, whose default is 8472.
     mtu: int  # The underlay's; zero takes the interface's.
     name: str  # Of the Linux device or the HNS network.
+    backend: str = "vxlan"
+    dns_servers: tuple[str, ...] = ()  # Of an L2Bridge network.
+
+    @property
+    def is_vxlan(self) -> bool:
+        return self.backend == "vxlan"
+
+    @property
+    def summary(self) -> str:
+        return f"VNI {self.vni}" if self.is_vxlan else self.backend
+
+    def is_leasable(self, prefix: Prefix) -> bool:
+        """A route to a part of the network is ours; one to all of it is someone else's."""
+        return covers(self.network, prefix) and prefix != self.network
 
     def pod_mtu(self, interface_mtu: int) -> int:
+        if not self.is_vxlan:
+            return interface_mtu
         if self.mtu > interface_mtu:
             raise SetupError(f"Backend.MTU is {self.mtu}, above the interface's {interface_mtu}")
         return (self.mtu or interface_mtu) - _VXLAN_OVERHEAD
@@ -36,9 +53,10 @@ def load(path: str, *, windows: bool) -> NetConf:
 
 def parse(config: Field, *, windows: bool) -> NetConf:
     backend = config["Backend"]
-    if backend["Type"].text().strip().lower() != "vxlan":
+    backend_type = backend["Type"].text().strip().lower()
+    if backend_type not in ("vxlan", "host-gw"):
         written = repr(backend["Type"].value) if backend["Type"] else "unset, which means udp,"
-        raise backend["Type"].error(f'{written} is not supported; use "vxlan"')
+        raise backend["Type"].error(f'{written} is not supported; use "vxlan" or "host-gw"')
     if not config["EnableIPv4"].flag(default=True):
         raise config["EnableIPv4"].error("false is not supported")
     options = (backend["DirectRouting"], backend["GBP"], backend["Learning"])
@@ -46,6 +64,11 @@ def parse(config: Field, *, windows: bool) -> NetConf:
         if option.flag():
             raise option.error("true is not supported")
     network = ipv4_subnet(config["Network"])
+    if backend_type == "host-gw":
+        listed = backend["DNSServerList"]
+        servers = (Field(each, listed.path) for each in listed.text().replace(",", " ").split())
+        dns = tuple(str(server.address()) for server in servers)
+        return NetConf(network, 0, 0, 0, backend["Name"].text("cbr0"), backend_type, dns)
     if not windows:
         vni = backend["VNI"].number(0, MAX_VNI, default=1)
         if vni > 9_999_999:

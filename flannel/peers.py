@@ -4,23 +4,26 @@ import logging
 from bisect import bisect_left
 from collections.abc import Mapping
 from ipaddress import IPv4Address, IPv4Network
+from typing import Any
 
 from cni.errors import CniError
 from flannel.errors import FlannelError
-from flannel.lease import BACKEND_TYPE, Lease, VtepData
+from flannel.lease import Lease, VtepData
 from flannel.netconf import NetConf
 from flannel.reading import LONGEST_PREFIX
 from vxlan.peers import Peer
 
 log = logging.getLogger(__name__)
 
+_MOST_NAMED = 100  # In the status document, which stays small.
+
 
 def peer_of(lease: Lease, config: NetConf) -> Peer | None:
     """None while the node is still starting. Raises if the lease cannot work here."""
     if not lease.backend_type:
         return None
-    if lease.backend_type != BACKEND_TYPE:
-        raise FlannelError(f"its backend is {lease.backend_type!r:.100}, and ours {BACKEND_TYPE}")
+    if lease.backend_type != config.backend:
+        raise FlannelError(f"its backend is {lease.backend_type!r:.100}, and ours {config.backend}")
     if lease.subnet is None:
         raise FlannelError("it has no IPv4 podCIDR")
     if not lease.subnet.subnet_of(config.network):
@@ -29,6 +32,8 @@ def peer_of(lease: Lease, config: NetConf) -> Peer | None:
         raise FlannelError(f"its subnet {lease.subnet} is too small for a gateway and a pod")
     if lease.public_ip is None or lease.public_ip.is_unspecified or lease.public_ip.is_multicast:
         raise FlannelError("its public IP is missing or is not a host's IPv4 address")
+    if not config.is_vxlan:
+        return Peer(lease.subnet, lease.public_ip, b"")
     try:
         data = VtepData.parse(lease.backend_data)
     except CniError as error:
@@ -45,10 +50,24 @@ class PeerTable:
         self._config = config
         self._wanted: dict[str, Peer] = {}  # Oldest claim first.
         self._clashes: dict[str, str] = {}
+        self._faults: dict[str, str] = {}
+        self._pending: set[str] = set()
+
+    def status(self) -> dict[str, Any]:
+        faults = self._faults | self._clashes
+        return {
+            "programmed": len(self._wanted.keys() - self._clashes.keys()),
+            "pending": len(self._pending),
+            "faulty": len(faults),
+            "pendingNodes": sorted(self._pending)[:_MOST_NAMED],
+            "faults": dict(sorted(faults.items())[:_MOST_NAMED]),
+        }
 
     def update(self, leases: Mapping[str, Lease | None]) -> None:
         for node, lease in leases.items():
             known = self._wanted.get(node)
+            self._faults.pop(node, None)
+            self._pending.discard(node)
             # Last good data describes a subnet; it must not outlive the node's claim to it.
             if known and (lease is None or lease.subnet != known.subnet):
                 log.info("peer %s: %s is withdrawn", node, known.subnet)
@@ -67,7 +86,7 @@ class PeerTable:
                 clashes[node] = f"its subnet {peer.subnet} overlaps that of {spans[at - 1][2]}"
             elif host_address in peer.subnet:  # Its route would take the place of the LAN's.
                 clashes[node] = f"its subnet {peer.subnet} holds this host's address {host_address}"
-            elif macs.setdefault(peer.mac, node) != node:
+            elif peer.mac and macs.setdefault(peer.mac, node) != node:
                 clashes[node] = f"its VtepMAC {peer.mac.hex(':')} is that of {macs[peer.mac]}"
             else:
                 spans.insert(at, (first, last, node))
@@ -83,11 +102,13 @@ class PeerTable:
         except FlannelError as error:
             outcome = "keeps its last good entries" if node in self._wanted else "is left out"
             log.warning("peer %s %s: %s", node, outcome, error)
+            self._faults[node] = str(error)
             return
         if peer is None:
-            log.info("peer %s is pending: it has not published a VTEP", node)
+            log.info("peer %s is pending: it has not published how to reach it", node)
+            self._pending.add(node)
         elif peer != self._wanted.get(node):
-            log.info("peer %s: %s at %s, %s", node, peer.subnet, peer.public_ip, peer.mac.hex(":"))
+            log.info("peer %s: %s", node, peer)
             self._wanted[node] = peer
 
 

@@ -30,9 +30,16 @@ def reading(path: str) -> Iterator[None]:
         raise SetupError(str(error)) from error
 
 
+def read_yaml(path: str) -> str:
+    return text.read(path).replace("\u00a0", " ")  # As pasted from a web page.
+
+
 def load_yaml(path: str, *, as_text: bool = False) -> Any:
+    return parse_yaml(read_yaml(path), as_text=as_text)
+
+
+def parse_yaml(content: str, *, as_text: bool = False) -> Any:
     """With `as_text` scalars stay text: YAML would read the MAC 12:34:56:00:00:01 as a number."""
-    content = text.read(path).replace("\u00a0", " ")
     try:
         return yaml.load(content, _TEXT_LOADER if as_text else _LOADER)
     except (yaml.YAMLError, ValueError, RecursionError) as error:

@@ -5,13 +5,13 @@ import os
 import time
 from collections import deque
 from ipaddress import IPv4Network
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cni import files
 from cni.cleanup import attempt_all
 from cni.subnet_env import SubnetEnv
 from flannel.errors import FlannelError, SetupError
-from flannel.lease import BACKEND_TYPE, Backend, Lease, Store, Update, VtepData, published_mac
+from flannel.lease import Backend, Lease, Store, Update, lease_for, published_mac
 from flannel.netconf import NetConf
 from flannel.peers import PeerTable
 from flannel.reading import LONGEST_PREFIX
@@ -69,6 +69,18 @@ class Reconciler:
         # One peer that the OS refuses must not keep this node from coming up, nor the reverse.
         attempt_all([lambda: self._sync_peers(own), lambda: self._come_up(own)])
 
+    def status(self) -> dict[str, Any]:
+        node, config = self._settings.node, self._settings.config
+        own = self._leases.get(node)
+        return {
+            "node": node,
+            "backend": config.backend,
+            "network": config.name,
+            "subnet": str(own.subnet or "") if own else "",
+            "peers": self._table.status(),
+            **self._backend.status(),
+        }
+
     def _own_lease(self) -> tuple[Lease, IPv4Network]:
         node, network = self._settings.node, self._settings.config.network
         own = self._leases.get(node)
@@ -83,6 +95,9 @@ class Reconciler:
             raise SetupError(f"{node}'s podCIDR {own.subnet} is too small for a gateway and a pod")
         if (address := self._underlay.address) in own.subnet:
             raise SetupError(f"{node}'s podCIDR {own.subnet} holds the host's address {address}")
+        if not self._settings.config.is_vxlan and self._underlay.public_ip != address:
+            public_ip = self._underlay.public_ip
+            raise SetupError(f"host-gw cannot cross NAT, and {public_ip} is not {address}")
         return own, own.subnet
 
     def _sync_peers(self, own: Peer) -> None:
@@ -92,6 +107,7 @@ class Reconciler:
 
     def _come_up(self, own: Peer) -> None:
         self._publish(own)
+        self._backend.prepare_for_pods(own.subnet)
         settings = self._settings
         mtu = settings.config.pod_mtu(self._underlay.mtu)
         env = SubnetEnv([settings.config.network], [own.subnet], mtu, settings.ip_masq)
@@ -102,8 +118,8 @@ class Reconciler:
         self._store.announce_ready()
 
     def _publish(self, own: Peer) -> None:
-        node, data = self._settings.node, VtepData(self._settings.config.vni, own.mac).render()
-        lease, stored = Lease(own.subnet, own.public_ip, BACKEND_TYPE, data), self._leases[node]
+        node = self._settings.node
+        lease, stored = lease_for(own, self._settings.config), self._leases[node]
         if lease == stored:
             return
         # Two daemons with one name would otherwise overwrite each other as fast as they can.
@@ -114,4 +130,4 @@ class Reconciler:
         self._store.publish(lease)
         self._published_at.append(time.monotonic())
         self._leases[node] = lease
-        log.info("published %s at %s, %s", own.subnet, own.public_ip, own.mac.hex(":"))
+        log.info("published %s", own)

@@ -6,7 +6,7 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 import hns  # noqa: E402
-from tests.simulator.in_process import InProcessDll  # noqa: E402
+from tests.simulator.in_process import loader  # noqa: E402
 from tests.simulator.model import Hns  # noqa: E402
 from tests.support import hosts, kubernetes, tools  # noqa: E402
 
@@ -21,8 +21,7 @@ def sim():
 
 @pytest.fixture
 def client(sim):
-    dll = InProcessDll(sim)
-    return hns.Client(lambda name: dll)
+    return hns.Client(loader(sim))
 
 
 @pytest.fixture(scope="session")

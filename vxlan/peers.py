@@ -19,7 +19,10 @@ from vxlan.routes import ARP, FDB, MAIN_TABLE, Neighbour, Route
 class Peer(NamedTuple):
     subnet: IPv4Network
     public_ip: IPv4Address
-    mac: bytes
+    mac: bytes  # Empty without a tunnel.
+
+    def __str__(self) -> str:
+        return f"{self.subnet} at {self.public_ip}" + (f", {self.mac.hex(':')}" if self.mac else "")
 
 
 class Entries(NamedTuple):

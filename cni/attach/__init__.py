@@ -1,7 +1,7 @@
 """The life of an attachment, the same for every interface plugin on both systems."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Protocol
 
 from cni import ipam
@@ -44,7 +44,11 @@ class InterfacePlugin:
 
     def add(self, request: Request) -> Result:
         endpoint, allocator = self._read_config(request), ipam.for_request(request)
-        with _attacher(request).site(endpoint) as site, undo_on_failure(request) as undo:
+        with (
+            ipam.attachment_lock(request),
+            _attacher(request).site(endpoint) as site,
+            undo_on_failure(request) as undo,
+        ):
             if adopted := site.adopt():
                 return adopted
             addresses = Result()
@@ -55,14 +59,17 @@ class InterfacePlugin:
 
     def delete(self, request: Request) -> None:
         # DEL follows a failed ADD too, so it reads no more of the config than it must.
-        _attacher(request).detach()
-        if allocator := ipam.for_request(request):
-            allocator.delete(request)
+        with ExitStack() as stack:
+            with suppress(OSError):  # A full or read-only disk must not keep the endpoint alive.
+                stack.enter_context(ipam.attachment_lock(request))
+            _attacher(request).detach()
+            if allocator := _own_allocator(request):
+                allocator.delete(request)
 
     def check(self, request: Request) -> None:
         with _attacher(request).site(self._read_config(request)) as site:
             site.check(request.previous_result())
-        if allocator := ipam.for_request(request):
+        if allocator := _own_allocator(request):
             allocator.check(request)
 
     def gc(self, request: Request, keep: set[Owner]) -> None:
@@ -75,6 +82,11 @@ class InterfacePlugin:
         avoid = _attacher(request).status(self._read_config(request))
         if allocator := ipam.for_request(request):
             allocator.status(request, avoid)
+
+
+def _own_allocator(request: Request) -> ipam.Ipam | None:
+    """A workload container shares its sandbox's address."""
+    return None if request.is_workload else ipam.for_request(request)
 
 
 def _attacher(request: Request) -> Attacher:

@@ -1,18 +1,20 @@
-"""Attachments on Windows: an HNS endpoint in the sandbox's HCN namespace."""
+"""Attachments on Windows: an HNS endpoint in the pod's sandbox."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
-from uuid import UUID
 
 import hns
-from cni.attach import windows_plan
+from cni.attach import windows_plan, windows_sandbox
+from cni.attach.windows_sandbox import Sandbox, id_of
 from cni.cleanup import Step, attempt_all
 from cni.config import Address
-from cni.endpoint import Endpoint
+from cni.endpoint import Endpoint, covers
 from cni.errors import CniError, Code, ConfigError
 from cni.request import Owner, Request
 from cni.result import Result
+
+DEBUG_VARIABLE = "PYFLANNEL_HNS_DEBUG"
 
 _NETWORK_TYPES = {"bridge": ("L2Bridge", "L2Tunnel"), "overlay": ("Overlay",)}
 
@@ -20,26 +22,22 @@ _NETWORK_TYPES = {"bridge": ("L2Bridge", "L2Tunnel"), "overlay": ("Overlay",)}
 class WindowsAttacher:
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._client = request.hns_client or hns.Client()
+        is_debugging = request.env.get(DEBUG_VARIABLE, "").lower() in ("1", "true")
+        trace = request.log.append if is_debugging else None
+        self._client = request.hns_client or hns.Client(trace=trace)
 
     @contextmanager
     def site(self, endpoint: Endpoint) -> Iterator["_Site"]:
-        namespace_id = _namespace_id(self._request)
-        with _hns_errors(), ExitStack() as stack:
-            network = self._network(endpoint)
-            try:
-                namespace = stack.enter_context(self._client.open_namespace(namespace_id))
-            except hns.NotFoundError as error:
-                message = f"CNI_NETNS {self._request.netns}: HNS has no such namespace"
-                raise CniError(Code.INVALID_ENVIRONMENT, message) from error
-            yield _Site(self._request, self._client, endpoint, network, namespace, namespace_id)
+        with _hns_errors(), windows_sandbox.opened(self._request, self._client) as sandbox:
+            yield _Site(self._request, self._client, endpoint, self._network(endpoint), sandbox)
 
     def status(self, endpoint: Endpoint) -> set[Address]:
         with _hns_errors():
             return windows_plan.gateways(endpoint, self._network(endpoint))
 
     def detach(self) -> None:
-        _remove_named(self._client, _endpoint_name(self._request))
+        with _hns_errors():
+            windows_sandbox.leave(self._request, self._client, _endpoint_name(self._request))
 
     def sweep(self, keep: set[Owner]) -> None:
         suffix = f"_{self._request.network}"
@@ -47,11 +45,15 @@ class WindowsAttacher:
         with _hns_errors():
             networks = {network.id for network in self._client.networks(self._request.network)}
             attempt_all(
-                partial(_remove_named, self._client, found.name)
+                partial(self._remove, found.name)
                 for found in self._client.endpoint_summaries()
                 if found.network_id in networks and not found.is_remote
                 if found.name.endswith(suffix) and found.name not in kept
             )
+
+    def _remove(self, name: str) -> None:
+        with _hns_errors():
+            windows_sandbox.remove(self._client, name)
 
     def _network(self, endpoint: Endpoint) -> hns.Network:
         name, types = self._request.network, _NETWORK_TYPES[endpoint.kind]
@@ -67,6 +69,11 @@ class WindowsAttacher:
         if endpoint.kind == "overlay" and network.provider_address is None:
             message = f"the HNS network {name!r} has no management address yet"
             raise CniError(Code.TRY_AGAIN_LATER, message)
+        # subnet.env survives a reboot, and so may describe an earlier lease.
+        leased, held = self._request.leased_subnet, [s.prefix for s in network.subnets if s.prefix]
+        if leased and not any(covers(prefix, leased) for prefix in held):
+            message = f"subnet.env has {leased}, and the HNS network {', '.join(map(str, held))}"
+            raise CniError(Code.TRY_AGAIN_LATER, message, "flanneld brings the two into line")
         return network
 
 
@@ -77,53 +84,55 @@ class _Site:
         client: hns.Client,
         endpoint: Endpoint,
         network: hns.Network,
-        namespace: hns.OpenNamespace,
-        namespace_id: UUID,
+        sandbox: Sandbox,
     ) -> None:
         self._request, self._client, self._endpoint = request, client, endpoint
-        self._network, self._namespace, self._namespace_id = network, namespace, namespace_id
+        self._network, self._sandbox = network, sandbox
         self._name = _endpoint_name(request)
         self._existing: hns.Endpoint | None = None
         self._name_is_on_another_network = False
         self.addresses_in_use: set[Address] = windows_plan.gateways(endpoint, network)
         for found in client.endpoint_summaries():
             if found.name != self._name:
-                self.addresses_in_use.update(filter(None, (found.ipv4, found.ipv6)))
+                self.addresses_in_use.update(found.addresses)
             elif found.network_id == network.id:
-                self._existing = client.endpoint(_id(found))
+                self._existing = sandbox.read(found)
             else:
                 self._name_is_on_another_network = True
         self.is_attached = self._existing is not None
 
     def adopt(self) -> Result | None:
+        if self._existing is None and self._request.is_workload:
+            message = f"CNI_NETNS {self._request.netns}: that sandbox has no endpoint {self._name}"
+            raise CniError(Code.INVALID_ENVIRONMENT, message)
         if self._existing is None:
             return None
-        if self._existing.namespace_id is None:
-            self._namespace.add_endpoint(_id(self._existing))
-        elif self._existing.namespace_id != self._namespace_id:
-            message = f"CNI_NETNS {self._request.netns}: {self._name} is in another namespace"
-            raise CniError(Code.INVALID_ENVIRONMENT, message, str(self._existing.namespace_id))
-        return windows_plan.result(self._existing, self._network)
+        if not self._sandbox.holds(self._existing):
+            self._sandbox.join(self._existing)
+        return self._result(self._existing)
 
     def attach(self, addresses: Result, undo: list[Step]) -> Result:
-        endpoint = self._supported(self._endpoint)
-        wanted = windows_plan.make(self._request, self._name, endpoint, self._network, addresses)
+        request, client = self._request, self._client
+        addresses = windows_plan.usable(request, self._endpoint, self._network, addresses)
+        endpoint = self._with_live_provider(self._supported(self._endpoint, addresses))
+        wanted = windows_plan.make(request, self._name, endpoint, self._network, addresses)
+        wanted = self._sandbox.fit(wanted)
         if self._name_is_on_another_network:
-            _remove_named(self._client, self._name)
+            windows_sandbox.leave(request, client, self._name)
         # Creation can fail after the endpoint exists, so the undo goes by name.
-        undo.append(partial(_remove_named, self._client, self._name))
-        created = self._client.create_endpoint(wanted)
-        result = windows_plan.result(created, self._network)
+        undo.append(partial(windows_sandbox.leave, request, client, self._name))
+        created = self._sandbox.create(wanted)
+        result = self._result(created)
         if endpoint.loopback_dsr and not addresses.ips:  # HNS has only now chosen the address.
             policy = windows_plan.loopback_dsr(result.ips[0].address.ip)
-            self._client.modify_endpoint(_id(created), "Add", [policy])
-        self._namespace.add_endpoint(_id(created))
+            client.modify_endpoint(id_of(created), "Add", [policy])
+        self._sandbox.join(created)
         return result
 
     def check(self, addresses: Result) -> None:
         if self._existing is None:
             raise CniError(Code.CHECK_FAILED, f"HNS has no endpoint {self._name} on the network")
-        if self._existing.namespace_id != self._namespace_id:
+        if not self._sandbox.holds(self._existing):
             message = f"the endpoint {self._name} is not in the namespace {self._request.netns}"
             raise CniError(Code.CHECK_FAILED, message)
         expected = {ip.address.ip for ip in addresses.ips}
@@ -132,11 +141,39 @@ class _Site:
                 message = f"the endpoint {self._name} has {held.address}, unlike prevResult"
                 raise CniError(Code.CHECK_FAILED, message)
 
-    def _supported(self, endpoint: Endpoint) -> Endpoint:
-        if endpoint.loopback_dsr and not (version := self._client.version()).has_dsr:
+    def _result(self, endpoint: hns.Endpoint) -> Result:
+        ifname = self._request.owner.ifname if self._endpoint.port.reports_ifname else None
+        return windows_plan.result(endpoint, self._network, ifname)
+
+    def _supported(self, endpoint: Endpoint, addresses: Result) -> Endpoint:
+        has_ipv6 = any(ip.address.version == 6 for ip in addresses.ips)
+        if not has_ipv6 and not endpoint.loopback_dsr:
+            return endpoint
+        version = self._client.version()
+        if has_ipv6 and not version.supports("DualStack"):
+            message = f"IPv6 needs HNS 11.10 (Windows Server 2022) or later, not {version}"
+            raise CniError(Code.UNSUPPORTED_FIELD, message)
+        if endpoint.loopback_dsr and not version.has_dsr:
             self._request.warn(f"loopbackDSR is skipped: HNS {version} does not have DSR")
             return endpoint._replace(loopback_dsr=False)
         return endpoint
+
+    def _with_live_provider(self, endpoint: Endpoint) -> Endpoint:
+        """Installers write the node's address into the conflist, where it outlives a move."""
+        actual = self._network.provider_address
+        if actual is None:
+            return endpoint
+        addresses = []
+        for written in endpoint.provider_addresses:
+            if written != actual and not self._client.host.adapter_with(written):
+                self._request.warn(f"ProviderAddress {written} is not this node's; using {actual}")
+                written = actual
+            elif written != actual and endpoint.kind == "overlay":
+                self._request.warn(f"ProviderAddress is {written}, but HNS has {actual}")
+            addresses.append(written)
+        if endpoint.kind == "overlay":
+            addresses.append(actual)
+        return endpoint._replace(provider_addresses=list(dict.fromkeys(addresses)))
 
 
 @contextmanager
@@ -149,34 +186,5 @@ def _hns_errors() -> Iterator[None]:
         raise CniError(Code.IO_FAILURE, str(error)) from error
 
 
-def _namespace_id(request: Request) -> UUID:
-    api_version = request.config["apiVersion"]
-    if api_version.number(0, 2) == 1:
-        message = "apiVersion: 1 (Docker) is not supported; use 2, or leave it out"
-        raise CniError(Code.UNSUPPORTED_FIELD, message)
-    try:
-        return UUID(request.netns)
-    except ValueError as error:
-        message = f"CNI_NETNS {request.netns!r} is not the GUID of an HCN namespace"
-        hint = "containerd passes one; Docker's sandboxes are not supported"
-        raise CniError(Code.INVALID_ENVIRONMENT, message, hint) from error
-
-
 def _endpoint_name(request: Request) -> str:
-    return f"{request.owner.container_id}_{request.network}"
-
-
-def _id(endpoint: hns.Endpoint | hns.EndpointSummary) -> UUID:
-    if endpoint.id is None:
-        raise CniError(Code.IO_FAILURE, f"HNS gave the endpoint {endpoint.name} no ID")
-    return endpoint.id
-
-
-def _remove_named(client: hns.Client, name: str) -> None:
-    with _hns_errors():
-        for endpoint in client.endpoints(name):
-            if namespace_id := endpoint.namespace_id:
-                with suppress(hns.NotFoundError), client.open_namespace(namespace_id) as namespace:
-                    namespace.remove_endpoint(_id(endpoint))
-            with suppress(hns.NotFoundError):
-                client.delete_endpoint(_id(endpoint))
+    return f"{request.sandbox_id}_{request.network}"

@@ -1,30 +1,54 @@
 """What an endpoint comes to in HNS, and back again as a result, worked out without calling it."""
 
-from collections.abc import Iterator
-from ipaddress import IPv4Network, ip_interface
+from collections.abc import Iterator, Sequence
+from ipaddress import ip_interface
+from itertools import zip_longest
 
 import hns
 from cni.config import Address, InterfaceAddress
-from cni.endpoint import Endpoint
+from cni.endpoint import Endpoint, Nat
 from cni.errors import CniError, Code, ConfigError
 from cni.request import Request
 from cni.result import Dns, Interface, IpConfig, Result, without_empty
 
+_LOCAL_ROUTED_VIP, _IPV6 = 1, 2  # Flags of NAT policies.
+_MAPPED_PORT_PRIORITY = 1000
+
 
 def gateways(endpoint: Endpoint, network: hns.Network) -> set[Address]:
     """The addresses that belong to the network itself, whether or not an endpoint holds them."""
-    held = (a for s in network.subnets for a in (s.gateway, _gateway(endpoint, s)))
+    held = {subnet.gateway for subnet in network.subnets}
+    if endpoint.kind == "bridge":
+        held.update(map(_host_gateway, network.subnets))
     return set(filter(None, held))
+
+
+def usable(request: Request, endpoint: Endpoint, network: hns.Network, given: Result) -> Result:
+    """IPAM's result, IPv4 first, with only the addresses that this network can carry."""
+    ips = sorted(given.ips, key=lambda ip: ip.address.version)
+    families = [ip.address.version for ip in ips]
+    if families not in ([], [4]) and (families != [4, 6] or endpoint.kind == "overlay"):
+        takes = "one IPv4 address" + (", and one IPv6" if endpoint.kind == "bridge" else "")
+        listed = ", ".join(str(ip.address) for ip in ips)
+        message = f"ipam gave {listed}; an HNS {endpoint.kind} endpoint takes {takes}"
+        raise CniError(Code.UNSUPPORTED_FIELD, message)
+    if 6 in families and not any(s.prefix and s.prefix.version == 6 for s in network.subnets):
+        request.warn(f"{ips.pop().address} is unused: the HNS network has no IPv6 subnet")
+    return given._replace(ips=ips)
 
 
 def make(
     request: Request, name: str, endpoint: Endpoint, network: hns.Network, addresses: Result
 ) -> hns.Endpoint:
     """With no addresses, HNS assigns one, and on a bridge network the gateway too."""
-    dns = endpoint.dns.over(addresses.dns)
+    dns, ips = endpoint.dns.over(addresses.dns), addresses.ips
+    subnets = [_subnet_of(ip.address.ip, network) for ip in ips] or [_subnet_of(None, network)]
+    hops = [_gateway(endpoint, subnet, ip) for subnet, ip in zip_longest(subnets, ips)]
     wanted = hns.Endpoint(
         name=name,
         network_id=network.id,
+        ip_configs=[hns.IpConfig(address=ip.address.ip) for ip in ips],
+        routes=[hns.Route.default(hop) for hop in hops if hop],
         dns=hns.Dns(
             domain=dns.domain,
             search=list(dns.search),
@@ -32,23 +56,20 @@ def make(
             options=list(dns.options),
         ),
     )
-    address = _only_address(addresses)
-    subnet = _subnet_of(address.ip if address else None, network)
-    gateway = _gateway(endpoint, subnet)
-    if address or endpoint.kind == "overlay":
-        wanted.routes = [hns.Route(next_hop=gateway, destination=IPv4Network("0.0.0.0/0"))]
-    if address:
-        wanted.ip_configs = [hns.IpConfig(address=address.ip)]
-        if endpoint.kind == "overlay":
-            mac = endpoint.mac_for(address.ip).hex("-")
-            wanted.mac = mac[:5].upper() + mac[5:]  # As upstream spells it.
+    if ips and endpoint.port.derives_mac:
+        mac = endpoint.mac_for(ips[0].address.ip).hex("-")
+        wanted.mac = mac[:5].upper() + mac[5:]  # As upstream spells it.
     for route in addresses.routes:
-        if route.gateway not in (None, gateway):
+        if route.gateway not in (None, *hops):
             request.warn(f"the IPAM route to {route.destination} via {route.gateway} is ignored")
-    wanted.policies = list(_policies(endpoint, address or ip_interface(str(subnet.prefix))))
-    wanted.policies += _provider_addresses(request, endpoint, network)
-    if address and endpoint.loopback_dsr:
-        wanted.policies.append(loopback_dsr(address.ip))
+    for spared in endpoint.nat.exceptions if endpoint.nat else ():
+        node = network.provider_address
+        if node and node in spared and spared.num_addresses > 1:
+            request.warn(f"NAT spares the node's LAN: hosts in {spared} need a route back to pods")
+    own = [ip.address for ip in ips] or [ip_interface(str(subnets[0].prefix))]
+    wanted.policies = list(_policies(endpoint, own))
+    if ips and endpoint.loopback_dsr:
+        wanted.policies.append(loopback_dsr(ips[0].address.ip))
     return wanted
 
 
@@ -56,28 +77,22 @@ def loopback_dsr(address: Address) -> hns.Policy:
     return hns.Policy("OutBoundNAT", {"Destinations": [str(address)]})
 
 
-def result(endpoint: hns.Endpoint, network: hns.Network) -> Result:
+def result(endpoint: hns.Endpoint, network: hns.Network, ifname: str | None) -> Result:
+    """Addresses point at the interface only under `ifname`: containerd wants theirs to be eth0."""
+    defaults = (r for r in endpoint.routes if r.destination and not r.destination.prefixlen)
+    hops = {route.next_hop.version: route.next_hop for route in defaults if route.next_hop}
     ips = []
     for config in endpoint.ip_configs:
-        if config.address:
-            subnet = _subnet_of(config.address, network)
+        if address := config.address:
+            subnet = _subnet_of(address, network)
             length = subnet.prefix.prefixlen if subnet.prefix else config.prefix_length
-            gateway = endpoint.gateway or subnet.gateway
-            # No interface index: containerd would then want the interface to be named eth0.
-            ips.append(IpConfig(ip_interface((config.address, length)), gateway))
+            gateway = hops.get(address.version, subnet.gateway)
+            ips.append(IpConfig(ip_interface((address, length)), gateway, 0 if ifname else None))
     if not ips:
         raise CniError(Code.IO_FAILURE, f"HNS gave the endpoint {endpoint.name} no address")
     dns = endpoint.dns or hns.Dns()
-    interfaces = [Interface(endpoint.name, endpoint.mac)]
+    interfaces = [Interface(ifname or endpoint.name, endpoint.mac)]
     return Result(interfaces, ips, dns=Dns(dns.servers, dns.domain, dns.search, dns.options))
-
-
-def _only_address(addresses: Result) -> InterfaceAddress | None:
-    given = [ip.address for ip in addresses.ips]
-    if len(given) > 1 or any(address.version == 6 for address in given):
-        message = f"ipam gave {', '.join(map(str, given))}; an HNS endpoint takes one IPv4 address"
-        raise CniError(Code.UNSUPPORTED_FIELD, message)
-    return given[0] if given else None
 
 
 def _subnet_of(address: Address | None, network: hns.Network) -> hns.Subnet:
@@ -90,17 +105,25 @@ def _subnet_of(address: Address | None, network: hns.Network) -> hns.Subnet:
     raise ConfigError(f"the HNS network {network.name!r} has {subnets}, which lacks {wanted}")
 
 
-def _gateway(endpoint: Endpoint, subnet: hns.Subnet) -> Address | None:
-    if endpoint.kind == "bridge" and subnet.prefix:
-        return subnet.prefix.network_address + 2  # The host's own endpoint, which routes for pods.
-    return subnet.gateway
+def _host_gateway(subnet: hns.Subnet) -> Address | None:
+    """The host's own endpoint on a bridge network, which routes for pods."""
+    return subnet.prefix.network_address + 2 if subnet.prefix else None
 
 
-def _policies(endpoint: Endpoint, address: InterfaceAddress) -> Iterator[hns.Policy]:
+def _gateway(endpoint: Endpoint, subnet: hns.Subnet, ip: IpConfig | None) -> Address | None:
+    port = endpoint.port
+    if ip and port.gateway == "host":
+        return _host_gateway(subnet)
+    if ip and ip.gateway and port.gateway == "ipam":
+        return ip.gateway
+    family = ip.address.version if ip else 4
+    fallback = next((hop for hop in port.fallback_gateways if hop.version == family), None)
+    return fallback or (subnet.gateway if ip or endpoint.kind == "overlay" else None)
+
+
+def _policies(endpoint: Endpoint, own: Sequence[InterfaceAddress]) -> Iterator[hns.Policy]:
     if endpoint.nat:
-        exceptions = [str(prefix) for prefix in endpoint.nat.exceptions_for([address])]
-        settings = {"Exceptions": exceptions, **endpoint.nat.hns_settings}
-        yield hns.Policy("OutBoundNAT", without_empty(settings))
+        yield from _nat(endpoint.nat, own)
     for route in endpoint.route_policies:
         settings = {
             "DestinationPrefix": str(route.destination),
@@ -108,24 +131,39 @@ def _policies(endpoint: Endpoint, address: InterfaceAddress) -> Iterator[hns.Pol
             "NeedEncap": route.need_encap,
         }
         yield hns.Policy("SDNRoute", without_empty(settings))
-    for mapping in endpoint.port_mappings:
-        settings = {
-            "InternalPort": mapping.pod_port,
-            "ExternalPort": mapping.host_port,
-            "Protocol": mapping.protocol,
-            "VIP": str(mapping.host_ip or ""),
-        }
-        yield hns.Policy("PortMapping", settings)
+    yield from _port_mappings(endpoint, [address.version for address in own])
     yield from endpoint.hns_policies
+    for address in endpoint.provider_addresses:
+        yield hns.Policy("ProviderAddress", {"ProviderAddress": str(address)})
 
 
-def _provider_addresses(
-    request: Request, endpoint: Endpoint, network: hns.Network
-) -> list[hns.Policy]:
-    addresses = list(endpoint.provider_addresses)
-    actual = network.provider_address
-    if endpoint.kind == "overlay" and actual and actual not in addresses:
-        if addresses:
-            request.warn(f"ProviderAddress is {addresses[0]}, but HNS has {actual} for this node")
-        addresses.append(actual)
-    return [hns.Policy("ProviderAddress", {"ProviderAddress": str(a)}) for a in addresses]
+def _nat(nat: Nat, own: Sequence[InterfaceAddress]) -> Iterator[hns.Policy]:
+    """One policy for each family. IPv6 is translated only if it has exceptions of its own."""
+    for address in own:
+        spared = [str(p) for p in nat.exceptions_for([address]) if p.version == address.version]
+        if spared or address.version == 4:
+            flags = _IPV6 if address.version == 6 else 0
+            settings = {"Exceptions": spared, "Flags": flags, **nat.hns_settings}
+            yield hns.Policy("OutBoundNAT", without_empty(settings))
+
+
+def _port_mappings(endpoint: Endpoint, families: list[int]) -> Iterator[hns.Policy]:
+    port = endpoint.port
+    for protocol, host_port, pod_port, host_ip in endpoint.port_mappings:
+        # A dual-stack runtime lists both families' wildcards, whatever the pod has.
+        if host_ip and host_ip.version not in families and not host_ip.is_unspecified:
+            message = f"a port mapping has hostIP {host_ip}, and the pod no address of its family"
+            raise CniError(Code.UNSUPPORTED_FIELD, message)
+        for family in (each for each in families if not host_ip or each == host_ip.version):
+            settings = {
+                "InternalPort": pod_port,
+                "ExternalPort": host_port,
+                "Protocol": protocol,
+                "VIP": str(host_ip or ""),
+            }
+            flags = _LOCAL_ROUTED_VIP * port.routes_mapped_ports_locally | _IPV6 * (family == 6)
+            yield hns.Policy("PortMapping", settings | without_empty({"Flags": flags}))
+        if port.allows_mapped_ports:
+            allow = {"Action": "Allow", "Direction": "In", "Priority": _MAPPED_PORT_PRIORITY}
+            match = {"Protocols": str(protocol), "LocalPorts": str(pod_port)}
+            yield hns.Policy("ACL", match | allow)

@@ -1,6 +1,7 @@
 """An attachment's addresses, from the built-in host-local or from any other IPAM plugin."""
 
 from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Protocol
 
@@ -8,11 +9,12 @@ from cni.cleanup import Step
 from cni.config import Address
 from cni.external import ExternalPlugin
 from cni.ipam.host_local import HostLocal
+from cni.plugins import WINDOWS_TYPES
 from cni.request import Plugin, Request
 from cni.result import Result
 
 # As IPAM plugins these would start themselves again without end.
-_NOT_IPAM = ("bridge", "flannel", "win-bridge", "win-l2bridge", "win-overlay")
+_NOT_IPAM = ("bridge", "flannel", *WINDOWS_TYPES)
 
 
 class Ipam(Plugin, Protocol):
@@ -34,6 +36,12 @@ class _ExternalIpam(ExternalPlugin):
 
     def status(self, request: Request, avoid: Collection[Address] = ()) -> None:
         super().status(request)
+
+
+def attachment_lock(request: Request) -> AbstractContextManager[None]:
+    """Keeps flanneld's sweep of host-local's store, and other calls, off this attachment."""
+    is_swept = request.config["ipam"]["type"].value == "host-local"
+    return HostLocal().attachment_lock(request) if is_swept else nullcontext()
 
 
 def for_request(request: Request) -> Ipam | None:

@@ -2,19 +2,18 @@
 
 import os
 from collections.abc import Collection, Container, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 
 from cni import text
 from cni.cleanup import Step, attempt_all, undo_on_failure
 from cni.config import Address, Field
 from cni.errors import CniError, Code, ConfigError
-from cni.ipam import ranges, store
+from cni.ipam import ranges, source_vip, store
 from cni.ipam.ranges import RangeSet
 from cni.request import Owner, Request
 from cni.result import Dns, Result, at_least, parse_routes
 
-# Made-up owners under which RKE2, k3s and sig-windows-tools reserve kube-proxy's source VIP.
-_SOURCE_VIP_OWNERS = {Owner("kube-proxy", "source-vip"), Owner("dummy", "dummy")}
 _KNOWN_ARGS = {"IP", "MAC", "IgnoreUnknown"}
 
 
@@ -38,7 +37,7 @@ class HostLocal:
         with store.locked(_directory(request)) as files:
             owners = files.owners()
             held = [address for address, owner in owners.items() if owner == request.owner]
-            taken = {*owners, *avoid}
+            taken = {*owners, *avoid, *_held_elsewhere(request)}
             chosen = [
                 _choose(each, requested.get(index), held, taken, files.last_reserved(index))
                 for index, each in enumerate(sets)
@@ -49,6 +48,9 @@ class HostLocal:
                     undo.append(partial(_release, request, address))
         ips = [each.ip_config(address) for each, address in zip(sets, chosen, strict=True)]
         return Result(ips=ips, routes=routes, dns=dns)
+
+    def attachment_lock(self, request: Request) -> AbstractContextManager[None]:
+        return store.attachment_lock(_data_directory(request), request.network, request.sandbox_id)
 
     def delete(self, request: Request) -> None:
         if os.path.isdir(_directory(request)):
@@ -67,25 +69,35 @@ class HostLocal:
 
     def gc(self, request: Request, keep: set[Owner]) -> None:
         # A file with no owner stays: only an endpoint could say whether its address is in use.
-        spared = keep | _SOURCE_VIP_OWNERS | {Owner("", "")}
+        spared = keep | {Owner("", "")}
         spared |= {Owner(owner.container_id, "") for owner in spared}  # As old files have them.
         with store.locked(_directory(request)) as files:
-            stale = [address for address, owner in files.owners().items() if owner not in spared]
-            attempt_all(partial(files.release, address) for address in stale)
+            attempt_all(
+                partial(files.release, address)
+                for address, owner in files.owners().items()
+                if owner not in spared and not source_vip.is_owner(owner)
+            )
 
     def status(self, request: Request, avoid: Collection[Address] = ()) -> None:
         if request.config["capabilities"]["ipRanges"].flag():
             return  # The ranges come with each ADD.
         sets = _range_sets(request)
         with store.locked(_directory(request)) as files:
-            taken = {*files.owners(), *avoid}
+            taken = {*files.owners(), *avoid, *_held_elsewhere(request)}
         for each in sets:
             _next_free(each, taken, None)
 
 
+def _data_directory(request: Request) -> str:
+    return request.config["ipam"]["dataDir"].text(store.DEFAULT_DIRECTORY)
+
+
 def _directory(request: Request) -> str:
-    data_directory = request.config["ipam"]["dataDir"].text(store.DEFAULT_DIRECTORY)
-    return os.path.join(data_directory, request.network)
+    return os.path.join(_data_directory(request), request.network)
+
+
+def _held_elsewhere(request: Request) -> list[Address]:
+    return source_vip.held_by_k3s(_data_directory(request)) if request.on_windows else []
 
 
 def _range_sets(request: Request) -> list[RangeSet]:

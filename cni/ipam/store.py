@@ -2,8 +2,9 @@
 
 import os
 import sys
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from ipaddress import ip_address
 
 from cni import files
@@ -17,22 +18,22 @@ _COLON = "_" if sys.platform == "win32" else ":"
 
 
 class Store:
-    """One network's reservations. Get one from `locked`."""
+    """One network's reservations. To change them, get one from `locked`."""
 
     def __init__(self, directory: str) -> None:
         self._directory = directory
 
     def owners(self) -> dict[Address, Owner]:
-        """Old files name no interface. A file that cannot be read has an empty owner."""
-        found = {}
-        for name in os.listdir(self._directory):
-            if address := _parse_address(name.replace(_COLON, ":")):
-                content = b""
-                with suppress(OSError):
-                    content = files.read(os.path.join(self._directory, name)) or b""
-                container_id, _, ifname = os.fsdecode(content.strip()).partition(_SEPARATOR)
-                found[address] = Owner(container_id, ifname)
-        return found
+        names = os.listdir(self._directory) if os.path.isdir(self._directory) else []
+        addresses = ((_parse_address(name.replace(_COLON, ":")), name) for name in names)
+        return {
+            address: _owner_in(os.path.join(self._directory, name))
+            for address, name in addresses
+            if address
+        }
+
+    def owner(self, address: Address) -> Owner:
+        return _owner_in(self._path(address))
 
     def reserve(self, address: Address, owner: Owner, set_index: int) -> None:
         files.replace(self._cursor_path(set_index), str(address).encode(), 0o600)
@@ -57,6 +58,25 @@ def locked(directory: str) -> Iterator[Store]:
     os.makedirs(directory, 0o755, exist_ok=True)
     with files.locked(os.path.join(directory, "lock")):
         yield Store(directory)
+
+
+def attachment_lock(
+    data_directory: str, network: str, container_id: str, *, wait: bool = True
+) -> AbstractContextManager[None]:
+    """Held while a reservation may lack its endpoint. Take it before the store's own lock."""
+    os.makedirs(data_directory, 0o755, exist_ok=True)
+    # A byte for each attachment, so that there are no lock files to clear away.
+    byte = zlib.crc32(os.fsencode(f"{network}/{container_id}"))
+    return files.locked(os.path.join(data_directory, ".attachments.lock"), byte, wait=wait)
+
+
+def _owner_in(path: str) -> Owner:
+    """Old files name no interface. A file that cannot be read has an empty owner."""
+    content = b""
+    with suppress(OSError):
+        content = files.read(path) or b""
+    container_id, _, ifname = os.fsdecode(content.strip()).partition(_SEPARATOR)
+    return Owner(container_id, ifname)
 
 
 def _parse_address(text: str) -> Address | None:

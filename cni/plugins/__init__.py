@@ -2,7 +2,7 @@
 
 from cni.request import Plugin
 
-WINDOWS_TYPES = ("win-bridge", "win-l2bridge", "win-overlay")
+WINDOWS_TYPES = ("win-bridge", "win-l2bridge", "win-overlay", "sdnbridge", "sdnoverlay")
 
 
 def built_in(name: str) -> Plugin | None:
@@ -20,7 +20,7 @@ def built_in(name: str) -> Plugin | None:
 
         return BRIDGE
     if name in WINDOWS_TYPES:
-        from cni.plugins.win import WIN_BRIDGE, WIN_OVERLAY
+        from cni.plugins import win
 
-        return WIN_OVERLAY if name == "win-overlay" else WIN_BRIDGE
+        return win.plugin(name)
     return None

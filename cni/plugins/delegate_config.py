@@ -59,14 +59,19 @@ def _for_windows_plugin(delegate: Field, lease: SubnetEnv) -> dict[str, Any]:
     if subnet.version != 4:
         message = f"{delegate['type'].value} needs an IPv4 subnet, and subnet.env has only {subnet}"
         raise CniError(Code.UNSUPPORTED_FIELD, message)
-    network, *others = (str(network) for network in lease.networks if network.version == 4)
+    # An HNS overlay has no IPv6.
+    subnets = [subnet] if delegate["type"].text().endswith("overlay") else lease.subnets
+    families = {each.version for each in subnets}
+    network, *others = (str(network) for network in lease.networks if network.version in families)
+    ranges = [[{"subnet": str(each)}] for each in subnets[1:]]
     changes: dict[str, Any] = {
         "ipMasq": lease.ip_masq,
         "ipMasqNetwork": network,
-        "ipam": delegate["ipam"].replaced({"subnet": str(subnet), "ranges": None}),
+        "ipam": delegate["ipam"].replaced({"subnet": str(subnet), "ranges": ranges or None}),
     }
     if others and lease.ip_masq:
+        key = "AdditionalArgs" if delegate["type"].text().startswith("sdn") else "policies"
         spare = {"Type": "OutBoundNAT", "Settings": {"Exceptions": others}}
-        policies = [item.value for item in delegate["policies"].items()]
-        changes["policies"] = [*policies, {"name": "EndpointPolicy", "value": spare}]
+        policies = [item.value for item in delegate[key].items()]
+        changes[key] = [*policies, {"name": "EndpointPolicy", "value": spare}]
     return changes

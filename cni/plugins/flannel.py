@@ -3,10 +3,11 @@
 import json
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from cni import files, plugins, subnet_env, text
+from cni import daemon_status, files, plugins, subnet_env, text
 from cni.cleanup import attempt_all, undo_on_failure
 from cni.config import Field
 from cni.errors import CniError, Code
@@ -15,30 +16,18 @@ from cni.plugins import bridge, delegate_config
 from cni.request import Owner, Plugin, Request
 from cni.result import Result
 
-_DEFAULT_DIRECTORY = "/var/lib/cni/flannel"
+DEFAULT_DIRECTORY = "/var/lib/cni/flannel"
 
 
 class Flannel:
     def add(self, request: Request) -> Result:
-        config = _current_config(request)
-        plugin, call = _delegate(request, config)
-        path = _record_path(request, request.owner.container_id)
-        earlier = files.read(path)
-        os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-        with undo_on_failure(request) as undo:
-            record = json.dumps(config, sort_keys=True, separators=(",", ":")).encode()
-            files.replace(path, record, 0o600)
-            if earlier is not None:
-                undo.append(partial(files.replace, path, earlier, 0o600))
-            else:
-                undo.append(partial(files.remove, path))
-                # Ours undo their own work; the spec asks this for the others.
-                if isinstance(plugin, ExternalPlugin) and plugin.find(call):
-                    undo.append(partial(plugin.delete, call))
-            return plugin.add(call)
+        with _explained(request):
+            plugin, call = _current_delegate(request)
+            # The record is the sandbox's, and its other containers leave it alone.
+            return plugin.add(call) if request.is_workload else _add_recorded(request, plugin, call)
 
     def delete(self, request: Request) -> None:
-        path = _record_path(request, request.owner.container_id)
+        path = _record_path(request, request.sandbox_id)
         record = _load_record(path)
         is_ours = record["name"].value == request.network
         if is_ours:
@@ -47,13 +36,13 @@ class Flannel:
         else:
             _delete_without_record(request, was_added=os.path.exists(path))
         # Records go by container alone, so this one may be another network's.
-        if is_ours or not record:
+        if (is_ours or not record) and not request.is_workload:
             files.remove(path)
 
     def check(self, request: Request) -> None:
-        record = _load_record(_record_path(request, request.owner.container_id))
+        record = _load_record(_record_path(request, request.sandbox_id))
         if record["name"].value != request.network:
-            record = Field(_current_config(request))
+            record = _current_delegate(request)[1].config
         passed_on = {
             "cniVersion": request.version,
             "prevResult": request.config["prevResult"].value,
@@ -62,27 +51,61 @@ class Flannel:
         plugin.check(call)
 
     def gc(self, request: Request, keep: set[Owner]) -> None:
-        config = _current_config(request)
+        plugin, call = _current_delegate(request)
         valid = [{"containerID": owner.container_id, "ifname": owner.ifname} for owner in keep]
-        plugin, call = _delegate(request, config | {"cni.dev/valid-attachments": valid})
-        plugin.gc(call, keep)
+        config = call.config.replaced({"cni.dev/valid-attachments": valid})
+        plugin.gc(call._replace(config=Field(config)), keep)
         attempt_all(partial(files.remove, path) for path in _stale_records(request, keep))
 
     def status(self, request: Request) -> None:
-        plugin, call = _delegate(request, _current_config(request))
-        plugin.status(call)
+        with _explained(request):
+            plugin, call = _current_delegate(request)
+            plugin.status(call)
 
 
-def _current_config(request: Request) -> dict[str, Any]:
-    """The delegate's config for the lease that the node has now."""
-    path = request.config["subnetFile"].text(subnet_env.DEFAULT_PATH)
+def _add_recorded(request: Request, plugin: Plugin, call: Request) -> Result:
+    path = _record_path(request, request.sandbox_id)
+    earlier = files.read(path)
+    os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+    with undo_on_failure(request) as undo:
+        record = json.dumps(call.config.value, sort_keys=True, separators=(",", ":")).encode()
+        files.replace(path, record, 0o600)
+        if earlier is not None:
+            undo.append(partial(files.replace, path, earlier, 0o600))
+        else:
+            undo.append(partial(files.remove, path))
+            # Ours undo their own work; the spec asks this for the others.
+            if isinstance(plugin, ExternalPlugin) and plugin.find(call):
+                undo.append(partial(plugin.delete, call))
+        return plugin.add(call)
+
+
+@contextmanager
+def _explained(request: Request) -> Iterator[None]:
+    """When the network is not ready, the daemon knows why."""
+    try:
+        yield
+    except CniError as error:
+        if error.code == Code.TRY_AGAIN_LATER:
+            error.details = daemon_status.last_error(_subnet_file(request)) or error.details
+        raise
+
+
+def _subnet_file(request: Request) -> str:
+    return request.config["subnetFile"].text(subnet_env.DEFAULT_PATH)
+
+
+def _current_delegate(request: Request) -> tuple[Plugin, Request]:
+    """The delegate, and its call, for the lease that the node has now."""
+    path = _subnet_file(request)
     try:
         lease = subnet_env.load(path)
     except (OSError, CniError) as error:
         reason = error.strerror if isinstance(error, OSError) else error
         hint = "flanneld writes it once this node has a lease; see its log"
         raise CniError(Code.TRY_AGAIN_LATER, f"cannot use {path}: {reason}", hint) from error
-    return delegate_config.complete(request, lease)
+    config = delegate_config.complete(request, lease)
+    return _delegate(request._replace(leased_subnet=lease.subnets[0]), config)
 
 
 def _delegate(request: Request, config: dict[str, Any]) -> tuple[Plugin, Request]:
@@ -106,7 +129,7 @@ def _delete_without_record(request: Request, *, was_added: bool) -> None:
         plugin.delete(call)
         return
     try:
-        plugin, call = _delegate(request, _current_config(request))
+        plugin, call = _current_delegate(request)
         plugin.delete(call)
     except CniError as error:
         if was_added:
@@ -116,7 +139,7 @@ def _delete_without_record(request: Request, *, was_added: bool) -> None:
 
 
 def _record_path(request: Request, container_id: str) -> str:
-    return os.path.join(request.config["dataDir"].text(_DEFAULT_DIRECTORY), container_id)
+    return os.path.join(request.config["dataDir"].text(DEFAULT_DIRECTORY), container_id)
 
 
 def _load_record(path: str) -> Field:

@@ -14,8 +14,8 @@ _UNDERSTOOD = {
 }
 
 
-def with_policies(endpoint: Endpoint, policies: Field) -> Endpoint:
-    for entry in policies.items():
+def with_policies(endpoint: Endpoint, policies: list[Field]) -> Endpoint:
+    for entry in policies:
         # Upstream skips these, so a typing mistake costs a policy and nobody is told.
         if entry["name"].text().strip().lower() != "endpointpolicy":
             raise entry["name"].error(f'{entry["name"].text()!r} must be "EndpointPolicy"')

@@ -1,35 +1,70 @@
-"""win-bridge and win-overlay."""
+"""win-bridge and win-overlay, and Microsoft's dialect of them, sdnbridge and sdnoverlay."""
 
 from functools import partial
-from typing import Literal
 
 from cni.attach import InterfacePlugin
-from cni.config import Field
-from cni.endpoint import Endpoint, Nat, sparing
+from cni.config import Address, Field
+from cni.endpoint import Endpoint, HnsPort, Kind, Nat, sparing
 from cni.plugins.link import read_link, read_mac
 from cni.plugins.policies import read_port_mapping, with_policies
 from cni.request import Request
-from cni.result import Dns, parse_dns
+from cni.result import Dns, parse_dns, parse_routes
 
 _MAC_PREFIX = "0E-2A"
 
 
-def _read_config(kind: Literal["bridge", "overlay"], request: Request) -> Endpoint:
-    config = request.config
+def _read_win(kind: Kind, request: Request) -> Endpoint:
+    config, is_overlay = request.config, kind == "overlay"
+    endpoint = _read_shared(kind, config, parse_dns(config["dns"]), config["policies"].items())
+    port = HnsPort(gateway="network" if is_overlay else "host", derives_mac=is_overlay)
+    return endpoint._replace(port=port, loopback_dsr=config["loopbackDSR"].flag())
+
+
+def _read_sdn(kind: Kind, request: Request) -> Endpoint:
+    config, flags = request.config, request.config["optionalFlags"]
+    dns = parse_dns(config["dns"])
+    if dns.search and (namespace := request.args()["K8S_POD_NAMESPACE"].text()):
+        dns = dns._replace(search=[f"{namespace}.{dns.search[0]}", *dns.search[1:]])
+    if config["policies"].items():
+        request.warn(f"policies is not read; sdn{kind} takes them from AdditionalArgs")
+    policies = []
+    for entry in config["AdditionalArgs"].items():
+        if entry["name"].text().strip().lower() == "networkpolicy":
+            request.warn(f"{entry.path} is not read: this plugin does not create networks")
+        else:
+            policies.append(entry)
+    port = HnsPort(
+        gateway="host" if flags["forceBridgeGateway"].flag() else "ipam",
+        fallback_gateways=_default_hops(config)
+        if flags["gatewayFromAdditionalRoutes"].flag()
+        else (),
+        reports_ifname=True,
+        routes_mapped_ports_locally=flags["localRoutedPortMapping"].flag(),
+        allows_mapped_ports=flags["allowAclPortMapping"].flag(),
+    )
+    endpoint = _read_shared(kind, config, dns, policies)
+    return endpoint._replace(port=port, loopback_dsr=flags["loopbackDSR"].flag())
+
+
+def _read_shared(kind: Kind, config: Field, dns: Dns, policies: list[Field]) -> Endpoint:
     runtime = config["runtimeConfig"]
     endpoint = Endpoint(
         kind=kind,
         link=read_link(config),
-        dns=_runtime_dns(runtime["dns"]).over(parse_dns(config["dns"])),
+        dns=_runtime_dns(runtime["dns"]).over(dns),
         mac_prefix=read_mac(config["endpointMacPrefix"] or Field(_MAC_PREFIX), _MAC_PREFIX),
         port_mappings=[
             read_port_mapping(item, "protocol", "hostPort", "containerPort", "hostIP")
             for item in runtime["portMappings"].items()
         ],
-        loopback_dsr=config["loopbackDSR"].flag(),
     )
-    endpoint = with_policies(endpoint, config["policies"])
+    endpoint = with_policies(endpoint, policies)
     return endpoint._replace(nat=_with_masquerade(endpoint.nat, config))
+
+
+def _default_hops(config: Field) -> list[Address]:
+    routes = parse_routes(config["additionalRoutes"])
+    return [route.gateway for route in routes if route.gateway and not route.destination.prefixlen]
 
 
 def _runtime_dns(dns: Field) -> Dns:
@@ -49,5 +84,6 @@ def _with_masquerade(nat: Nat | None, config: Field) -> Nat | None:
     return nat._replace(spare_own_subnet=masquerade)
 
 
-WIN_BRIDGE = InterfacePlugin(partial(_read_config, "bridge"))
-WIN_OVERLAY = InterfacePlugin(partial(_read_config, "overlay"))
+def plugin(name: str) -> InterfacePlugin:
+    kind: Kind = "overlay" if name.endswith("overlay") else "bridge"
+    return InterfacePlugin(partial(_read_sdn if name.startswith("sdn") else _read_win, kind))

@@ -2,54 +2,103 @@
 
 import argparse
 import logging
+import logging.handlers
 import os
 import signal
 import socket
 import sys
+import threading
+import time
 from collections.abc import Sequence
-from importlib.metadata import version
-from ipaddress import IPv4Address
+from functools import partial
 
-from cni import subnet_env
-from flannel import agent, netconf, underlay
+from cni import daemon_status
+from flannel import agent, netconf, probes, underlay
+from flannel.cli import flags
 from flannel.errors import SetupError
+from flannel.follower import Follower
+from flannel.health import Health
+from flannel.host_process import in_sandbox
 from flannel.lease import Backend, Store
+from flannel.netconf import NetConf
 from flannel.reconcile import Reconciler, Settings
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("flannel")
 
-_EXAMPLES = """\
-examples:
-  NODE_NAME=node1 flanneld --kube-subnet-mgr --kubeconfig-file=kubeconfig --ip-masq
-  NODE_NAME=node1 flanneld --nodes-file=nodes.yaml --net-config-path=net-conf.json
-"""
+_LOG_BYTES, _OLD_LOGS = 10 * 2**20, 4
+_LINK_SECONDS = 60
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parse(argv)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("flannel").setLevel(logging.INFO)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    options = flags.parse(argv)
     try:
-        _run(options)
+        _start_logging(None if options.register_service else options.log_file)
+        if options.register_service or options.unregister_service or options.run_service:
+            return _as_service(options)
     except SetupError as error:
-        log.error("%s", error)
+        print(f"flanneld: {error}", file=sys.stderr)
         return 1
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if sys.platform == "win32":  # What a HostProcess container is stopped with.
+        signal.signal(signal.SIGBREAK, signal.default_int_handler)
+    return _serve(options, threading.Event())
+
+
+def _start_logging(path: str | None) -> None:
+    handler: logging.Handler = logging.StreamHandler()
+    try:
+        if path:
+            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+            handler = logging.handlers.RotatingFileHandler(
+                path, maxBytes=_LOG_BYTES, backupCount=_OLD_LOGS, encoding="utf-8"
+            )
+    except OSError as error:
+        raise SetupError(f"cannot write the log {path}: {error.strerror}") from error
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[handler])
+    log.setLevel(logging.INFO)
+
+
+def _as_service(options: argparse.Namespace) -> int:
+    if sys.platform == "win32":
+        from flannel.cli import service
+
+        if options.register_service:
+            netconf.load(options.net_config_path, windows=True)
+            service.register(flags.for_service(options))
+        elif options.unregister_service:
+            service.unregister()
+        else:
+            service.run(partial(_serve, options))
+        return 0
+    else:  # noqa: RET505  # mypy follows a platform check only through if and else.
+        raise SetupError("the service flags are for Windows")
+
+
+def _serve(options: argparse.Namespace, stop: threading.Event) -> int:
+    health = Health(daemon_status.path_beside(options.subnet_file))
+    try:
+        _run(options, health, stop)
     except KeyboardInterrupt:
-        log.info("stopped; pods keep their network")
+        pass
+    except Exception as error:
+        is_bug = not isinstance(error, SetupError)
+        log.error("%s", error, exc_info=is_bug)
+        health.report("exit", f"exited: {error!r}" if is_bug else f"exited: {error}")
+        return 1
+    log.info("stopped; pods keep their network")
+    health.report("exit", "stopped")
     return 0
 
 
-def _run(options: argparse.Namespace) -> None:
-    config = netconf.load(options.net_config_path, windows=sys.platform == "win32")
-    node = os.environ.get("NODE_NAME", "")
-    public_ip = options.public_ip
+def _run(options: argparse.Namespace, health: Health, stop: threading.Event) -> None:
+    config = netconf.load(in_sandbox(options.net_config_path), windows=sys.platform == "win32")
+    node, public_ip = options.node_name, options.public_ip
     store: Store
     if options.nodes_file:
         from flannel.stores.file import FileStore
 
         node = node or socket.gethostname()
-        store = FileStore(options.nodes_file, node, config.vni)
+        store = FileStore(in_sandbox(options.nodes_file), node, config)
         listed = store.listing()[node]  # A bad file is fatal now, and only reported later.
         public_ip = public_ip or listed.public_ip
     else:
@@ -58,59 +107,41 @@ def _run(options: argparse.Namespace) -> None:
         if not node:
             raise SetupError("set NODE_NAME to the name of this machine's Node")
         store = kubernetes.KubernetesStore(kubeconfig.connect(options.kubeconfig_file), node)
+    if options.healthz_port:
+        probes.serve(health, options.healthz_ip, options.healthz_port)
+    health.publish()
+    follower = Follower(store, health)
+    backend = _backend(options, config, follower, stop)
     link = underlay.find(options.iface, public_ip)
-    log.info("%s: VNI %d over %s (%s)", node, config.vni, link.name, link.address)
+    log.info("%s: %s over %s (%s)", node, config.summary, link.name, link.address)
     settings = Settings(node, config, options.subnet_file, options.ip_masq)
-    agent.run(store, Reconciler(settings, link, store, _backend(settings)))
+    agent.run(follower, Reconciler(settings, link, store, backend), health, stop)
 
 
-def _backend(settings: Settings) -> Backend:
-    backend: Backend
+def _backend(
+    options: argparse.Namespace, config: NetConf, follower: Follower, stop: threading.Event
+) -> Backend:
     if sys.platform == "win32":
-        from flannel.backends.windows import WindowsBackend
-        from hns import Client
+        import hns
+        from flannel.backends import windows
+        from flannel.backends.windows.host_routes import SavedRoutes
 
-        backend = WindowsBackend(settings.config, Client())
-    else:
+        client = hns.Client(trace=log.info if options.hns_debug else None)
+        path = f"{os.path.splitext(options.subnet_file)[0]}.routes.json"
+        saved = SavedRoutes(path, client.host, config.is_leasable)
+        # A restart during an outage: without its routes the host may find no interface or API.
+        deadline = time.monotonic() + _LINK_SECONDS
+        while not saved.restore() and time.monotonic() < deadline and not stop.wait(0.5):
+            pass
+        tuning = windows.Options(
+            options.ipam_dir, options.sweep_interval, not options.hns_single_policies
+        )
+        return windows.WindowsBackend(config, client, tuning, saved, follower.dial)
+    else:  # noqa: RET505
         from flannel.backends.linux import LinuxBackend
 
-        backend = LinuxBackend(settings.config, ip_masq=settings.ip_masq)
-    return backend
+        return LinuxBackend(config, ip_masq=options.ip_masq)
 
 
-def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="flanneld",
-        description="Publish this node's lease, and keep a VXLAN tunnel to every other node.",
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
-    add = parser.add_argument
-
-    def switch(name: str, text: str) -> None:
-        add(name, nargs="?", const=True, default=False, type=_boolean, metavar="BOOL", help=text)
-
-    def path(name: str, text: str, default: str | None = None) -> None:
-        shown = f" (default: {default})" if default else ""
-        add(name, default=default, metavar="FILE", help=text + shown)
-
-    switch("--kube-subnet-mgr", "take leases from Kubernetes Nodes")
-    path("--kubeconfig-file", "how to reach the API server, when not running in a pod")
-    path("--nodes-file", "take leases from this YAML list of nodes instead")
-    path("--net-config-path", "the network's settings", "/etc/kube-flannel/net-conf.json")
-    path("--subnet-file", "where the flannel plugin finds the lease", subnet_env.DEFAULT_PATH)
-    add("--iface", action="append", default=[], help="the tunnel's interface, by name or address")
-    add("--public-ip", type=IPv4Address, metavar="IP", help="where other nodes reach this one")
-    switch("--ip-masq", "masquerade traffic that leaves the pod network")
-    add("--version", action="version", version=f"flanneld (pyflannel) {version('pyflannel')}")
-    options = parser.parse_args(argv)
-    if options.kube_subnet_mgr == bool(options.nodes_file):
-        parser.error("choose one lease store: --kube-subnet-mgr or --nodes-file")
-    return options
-
-
-def _boolean(text: str) -> bool:
-    if text.lower() not in ("1", "t", "true", "0", "f", "false"):
-        raise argparse.ArgumentTypeError(f"{text!r} is not true or false")
-    return text.lower() in ("1", "t", "true")
+if __name__ == "__main__":
+    sys.exit(main())

@@ -7,15 +7,17 @@ from ipaddress import IPv4Network
 
 from cni.config import Field
 from flannel.errors import FlannelError, SetupError
-from flannel.lease import BACKEND_TYPE, Lease, Update, VtepData, parse_mac, published_mac
+from flannel.lease import Lease, Update, lease_for, parse_mac, published_mac
+from flannel.netconf import NetConf
 from flannel.reading import ipv4_address, ipv4_subnet, load_yaml, reading
+from vxlan.peers import Peer
 
 _POLL_SECONDS = 0.2
 _KEYS = ("name", "podCIDR", "publicIP", "vtepMAC")
 _MAC_PREFIX = bytes.fromhex("0a76")
 
 
-def load(path: str, vni: int) -> dict[str, Lease]:
+def load(path: str, config: NetConf) -> dict[str, Lease]:
     with reading(path):
         nodes = Field(load_yaml(path, as_text=True))["nodes"].required()
         leases: dict[str, Lease] = {}
@@ -23,17 +25,17 @@ def load(path: str, vni: int) -> dict[str, Lease]:
             name = entry["name"].required().text().strip()
             if name in leases:
                 raise entry["name"].error(f"{name!r} is listed twice")
-            leases[name] = _lease(entry, vni)
+            leases[name] = _lease(entry, config)
         return leases
 
 
-def _lease(entry: Field, vni: int) -> Lease:
+def _lease(entry: Field, config: NetConf) -> Lease:
     for key in entry.mapping():
         if key.lower() not in map(str.lower, _KEYS):
             raise entry.error(f"{key!r} is not one of {', '.join(_KEYS)}")
     subnet = ipv4_subnet(entry["podCIDR"])
     mac = parse_mac(entry["vtepMAC"]) if entry["vtepMAC"] else _default_mac(subnet)
-    return Lease(subnet, ipv4_address(entry["publicIP"]), BACKEND_TYPE, VtepData(vni, mac).render())
+    return lease_for(Peer(subnet, ipv4_address(entry["publicIP"]), mac), config)
 
 
 def _default_mac(subnet: IPv4Network) -> bytes:
@@ -44,11 +46,11 @@ def _default_mac(subnet: IPv4Network) -> bytes:
 class FileStore:
     is_read_only = True
 
-    def __init__(self, path: str, node: str, vni: int) -> None:
-        self._path, self._node, self._vni = path, node, vni
+    def __init__(self, path: str, node: str, config: NetConf) -> None:
+        self._path, self._node, self._config = path, node, config
 
     def listing(self) -> dict[str, Lease]:
-        leases = load(self._path, self._vni)
+        leases = load(self._path, self._config)
         if self._node not in leases:
             # Also what a file cut short by a save in progress can look like, so nothing is pruned.
             raise SetupError(f"{self._path} does not list this node, {self._node!r}")
@@ -70,10 +72,11 @@ class FileStore:
 
     def publish(self, lease: Lease) -> None:
         """Called only when the node differs from its entry, which only a person can change."""
-        mac = (published_mac(lease) or b"").hex(":")
+        mac = published_mac(lease)
+        lines = f"publicIP: {lease.public_ip}" + (f" and vtepMAC: {mac.hex(':')}" if mac else "")
         raise FlannelError(
             f"peers cannot reach this node until its entry in every copy of {self._path} has "
-            f"publicIP: {lease.public_ip} and vtepMAC: {mac} (if it has moved, restart flanneld)"
+            f"{lines} (if it has moved, restart flanneld)"
         )
 
     def announce_ready(self) -> None:

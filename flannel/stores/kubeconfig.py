@@ -12,19 +12,23 @@ from lightkube.config.client_adapter import user_auth
 
 from cni.config import Field
 from flannel.errors import SetupError
+from flannel.host_process import in_sandbox
 from flannel.reading import load_yaml, reading
 
 _TIMEOUT_SECONDS = 30
+_SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
 
 
 def connect(kubeconfig: str | None) -> httpx2.Client:
-    config = _from_file(kubeconfig) if kubeconfig else _in_cluster()
+    config = _from_file(in_sandbox(kubeconfig)) if kubeconfig else _in_cluster()
     try:
         return httpx2.Client(
             base_url=_server(config.cluster.server),
             verify=_tls(config),
             auth=user_auth(config.user),
             timeout=_TIMEOUT_SECONDS,
+            # A kept connection may have died while HNS rebuilt the host's link.
+            limits=httpx2.Limits(max_keepalive_connections=0),
             headers={"User-Agent": "pyflannel"},
         )
     except (OSError, ValueError, ImportError, httpx2.InvalidURL, lightkube.ConfigError) as error:
@@ -47,13 +51,14 @@ def _from_file(path: str) -> lightkube.SingleConfig:
     if config.user and config.user.token:
         config.user.token = config.user.token.strip()  # A YAML block ends in a newline.
     if config.user and config.user.token_file:
-        config.user.token_file = str(config.abs_file(config.user.token_file))
+        config.user.token_file = _located(config, config.user.token_file)
     return config
 
 
 def _in_cluster() -> lightkube.SingleConfig:
     try:
-        config = lightkube.KubeConfig.from_service_account().get()
+        directory = Path(in_sandbox(_SERVICE_ACCOUNT)).absolute()  # On Windows it needs a drive.
+        config = lightkube.KubeConfig.from_service_account(directory).get()
     except (KeyError, OSError, lightkube.ConfigError) as error:
         message = f"pass --kubeconfig-file, or run in a pod with a service account ({error})"
         raise SetupError(message) from error
@@ -90,4 +95,9 @@ def _tls(config: lightkube.SingleConfig) -> ssl.SSLContext:
 def _pem(config: lightkube.SingleConfig, inline: str | None, path: str | None) -> bytes:
     if inline:
         return base64.b64decode(inline)
-    return Path(config.abs_file(path)).read_bytes() if path else b""
+    return Path(_located(config, path)).read_bytes() if path else b""
+
+
+def _located(config: lightkube.SingleConfig, path: str) -> str:
+    mounted = in_sandbox(path)
+    return mounted if mounted != path else str(config.abs_file(path))

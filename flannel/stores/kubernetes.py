@@ -111,6 +111,7 @@ class KubernetesStore:
             with self._request(
                 "watch Nodes", "GET", _NODES, params=params, timeout=timeout
             ) as body:
+                yield Update({})  # The watch works.
                 for line in _lines(body.iter_bytes()):
                     event = msgspec.json.decode(line, type=_Event)
                     if event.type == "ERROR":  # As when `version` has expired: list again.

@@ -4,6 +4,7 @@ import ctypes
 import itertools
 from uuid import UUID
 
+from tests.simulator.iphelper_in_process import IpHelperDll
 from tests.simulator.model import EXPORT
 
 # Inputs: g GUID, h handle, s string. Outputs: H handle, S string, E error record.
@@ -16,6 +17,17 @@ SIGNATURES = {
     "Delete": "gE",
     "Close": "h",
 }
+VMCOMPUTE = {
+    "HNSCall": "sssS",
+    "HcsOpenComputeSystem": "sHE",
+    "HcsModifyComputeSystem": "hsE",
+    "HcsCloseComputeSystem": "h",
+}
+
+
+def loader(model):
+    dll, ip_helper = InProcessDll(model), IpHelperDll(model)
+    return lambda name: ip_helper if name == "iphlpapi.dll" else dll
 
 
 class InProcessDll:
@@ -25,8 +37,8 @@ class InProcessDll:
         self.CoTaskMemFree = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._free)
 
     def __getattr__(self, function):
-        if function == "HNSCall":
-            signature = "sssS"
+        if function in VMCOMPUTE:
+            signature = VMCOMPUTE[function]
         elif match := EXPORT.match(function):
             signature = "h" * (function == "HcnCreateEndpoint") + SIGNATURES[match[1]]
         else:

@@ -11,28 +11,33 @@ from ipaddress import ip_address, ip_network
 from typing import NamedTuple
 from uuid import UUID
 
-from tests.simulator import rules
+from tests.simulator import documents, rules, v1
+from tests.simulator.documents import (
+    ATTACHED,
+    BAD_ADDRESS,
+    BAD_JSON,
+    E_FAIL,
+    NO_CONTAINER,
+    NOT_FOUND,
+    OBJECT_EXISTS,
+    POLICY_EXISTS,
+    POLICY_MISSING,
+    PORT_EXISTS,
+    Refusal,
+    addresses,
+    gateways,
+    subnets,
+)
+from tests.simulator.host import ADDRESS, MemoryHost
 from tests.simulator.rules import Violation, require, validate
 
-E_FAIL = 0x80004005
-NOT_FOUND = 0x80070490
-RPC_UNAVAILABLE = 0x800706BA
-OBJECT_EXISTS = 0x80071392
-BAD_JSON = 0x803B001B
-MISSING = {"Network": 0x803B0001, "Endpoint": 0x803B0002, "Namespace": NOT_FOUND}
-POLICY_MISSING, POLICY_EXISTS, PORT_EXISTS = 0x803B0008, 0x803B0012, 0x803B0013
-ATTACHED, BAD_ADDRESS = 0x803B0014, 0x803B002F
-
-MANAGEMENT_IP = "192.0.2.10"
+MISSING = {"Network": 0x803B0001, "Endpoint": 0x803B0002}
+RPC_UNAVAILABLE = documents.RPC_UNAVAILABLE
+MANAGEMENT_IP = ADDRESS
 ROUTER_MAC = "00-15-5D-AA-BB-01"
-EXPORT = re.compile(
-    r"Hcn(Enumerate|Create|Open|Modify|Query|Delete|Close)(Network|Endpoint|Namespace)"
-)
-
-
-class Refusal(Exception):
-    def __init__(self, code, text="Refusé par le simulateur"):
-        self.code, self.text = code, text
+KINDS = ("Network", "Endpoint", "Namespace", "LoadBalancer")
+EXPORT = re.compile(f"Hcn(Enumerate|Create|Open|Modify|Query|Delete|Close)({'|'.join(KINDS)})")
+WRITE = re.compile("Hc[ns](Create|Modify|Delete)|HNSCall (POST|DELETE)")
 
 
 class Outcome(NamedTuple):
@@ -45,9 +50,12 @@ class Outcome(NamedTuple):
 class Hns:
     def __init__(self):
         self.version = {"Major": 13, "Minor": 3}
-        self.management_ip = MANAGEMENT_IP
+        self.host = MemoryHost()
+        self.router_mac = ROUTER_MAC
+        self.containers = set()
+        self.shorten_batch = lambda policies: policies
         self.queries_until_up = 2  # A new network has no address or MAC at first.
-        self.objects = {"Network": {}, "Endpoint": {}, "Namespace": {}}
+        self.objects = {kind: {} for kind in KINDS}
         self.calls = []
         self.handles = {}
         self.unfreed_strings = 0
@@ -61,8 +69,23 @@ class Hns:
 
     def load(self, state):
         self.version = state["version"]
+        self.containers = set(state["containers"])
         for kind, objects in self.objects.items():
-            objects.update({UUID(o["ID"]): copy.deepcopy(o) for o in state[f"{kind.lower()}s"]})
+            listed = state.get(f"{kind.lower()}s", [])
+            objects.update({UUID(each["ID"]): copy.deepcopy(each) for each in listed})
+
+    def restart(self):
+        """As the service might come back: with nothing, and a new MAC for the next overlay."""
+        with self.lock:
+            for kind in ("Network", "Endpoint", "LoadBalancer"):
+                self.objects[kind].clear()
+            self.router_mac = "00-15-5D-AA-BB-02"
+            self.follow()
+
+    def follow(self):
+        """Bring the host into line with the objects."""
+        with self.lock:
+            self.host.follow(self)
 
     def add(self, kind, document):
         with self.lock:
@@ -70,9 +93,15 @@ class Hns:
             self.objects[kind][object_id] = {**document, "ID": str(object_id).upper()}
             return self.objects[kind][object_id]
 
-    def add_network(self, name, kind, subnet="10.244.1.0/24"):
-        route = {"NextHop": str(ip_network(subnet)[1]), "DestinationPrefix": "0.0.0.0/0"}
-        ipams = [{"Type": "Static", "Subnets": [{"IpAddressPrefix": subnet, "Routes": [route]}]}]
+    def add_network(self, name, kind, *prefixes):
+        pools = [
+            {
+                "IpAddressPrefix": str(prefix),
+                "Routes": [v1.default_route(str(prefix[1]))],
+            }
+            for prefix in map(ip_network, prefixes or ["10.244.1.0/24"])
+        ]
+        ipams = [{"Type": "Static", "Subnets": pools}]
         network = self.add("Network", {"Name": name, "Type": kind, "Ipams": ipams})
         self._bring_up(network)
         return network
@@ -90,7 +119,7 @@ class Hns:
             return copy.deepcopy(list(self.objects[kind].values()))
 
     def writes(self):
-        return [call for call in self.calls if re.match("Hcn(Create|Modify|Delete)", call)]
+        return [call for call in self.calls if WRITE.match(call)] + self.host.writes
 
     def before(self, function, action, *, skip=0, times=1):
         """Run `action` before calls whose name matches, after letting `skip` of them by."""
@@ -121,10 +150,15 @@ class Hns:
     # What the DLL calls.
 
     def call(self, function, *args):
+        name = f"{function} {args[0]} {args[1]}" if function == "HNSCall" else function
         with self.lock:
-            self.calls.append(function)
+            self.calls.append(name)
             try:
+                if "Close" not in function:
+                    self._run_hooks(name)
                 outcome = self._dispatch(function, args)
+                if WRITE.match(name):
+                    self.follow()
             except Violation as violation:
                 self.violations.append(f"{function}: {violation}")
                 outcome = _refused(function, BAD_JSON, str(violation))
@@ -133,17 +167,39 @@ class Hns:
             self.unfreed_strings += (outcome.text is not None) + (outcome.error is not None)
             return outcome
 
+    def ip_helper(self, function, argument):
+        """One of IP Helper's writes. Returns a Windows error code."""
+        host = self.host
+        with self.lock:
+            host.writes.append(function)
+            try:
+                self._run_hooks(function)
+            except Refusal as refusal:
+                return refusal.code & 0xFFFF
+            routes = {"Create": host.add_route, "Delete": host.delete_route}
+            return routes.get(function[:6], host.set_forwarding)(argument)
+
     def string_freed(self):
         with self.lock:
             self.unfreed_strings -= 1
 
     def _dispatch(self, function, args):
-        if not function.startswith("HcnClose"):
-            self._run_hooks(function)
         if function == "HNSCall":
-            return Outcome(text=_dumps({"Success": True, "Output": self._v1(*args)}))
+            return Outcome(text=_dumps({"Success": True, "Output": v1.call(self, *args)}))
+        if function.startswith("Hcs"):
+            return self._compute(function, *args) or Outcome()
         verb, kind = EXPORT.match(function).groups()
         return getattr(self, f"_{verb.lower()}")(kind, *args) or Outcome()
+
+    def _compute(self, function, target, request=None):
+        if function == "HcsOpenComputeSystem":
+            if target not in self.containers:
+                raise Refusal(NO_CONTAINER)
+            return self._handle("System", target)
+        if function == "HcsCloseComputeSystem":
+            return self._close("System", target)
+        require(self.handles.get(target, (None,))[0] == "System", f"{target} is no open System")
+        return v1.modify_container(self, self.handles[target][1], request)
 
     def _run_hooks(self, function):
         for hook in self._hooks:
@@ -168,20 +224,35 @@ class Hns:
         *parent, object_id, settings = args
         require(object_id.int == 0, "HNS picks the ID")
         document = _parse(settings, rules.OBJECTS[kind])
+        created = self.create(kind, document, *(self._held("Network", each) for each in parent))
+        return self._open(kind, UUID(created["ID"]))
+
+    def create(self, kind, document, network=None):
         if kind == "Endpoint":
-            self._complete_endpoint(document, self._held("Network", *parent))
-        for subnet in _subnets(document):
-            require(_gateway(subnet), "a subnet needs a default route")
+            self._complete_endpoint(document, network)
+        for endpoint_id in document.get("HostComputeEndpoints", []):
+            self.existing("Endpoint", UUID(endpoint_id))
+        for subnet in subnets(document):
+            require(gateways(subnet), "a subnet needs a default route")
             require(document["Type"] != "Overlay" or subnet.get("Policies"), "no VSID")
-        object_id = UUID(self.add(kind, document)["ID"])
+        if kind == "Network" and documents.is_external(document):
+            named = (
+                each["NetworkAdapterName"]
+                for each in documents.settings(document, "NetAdapterName")
+            )
+            document["_address"] = self.host.address_of(next(named, None))
+        created = self.add(kind, document)
         if kind == "Network":
-            self._starting[object_id] = self.queries_until_up
-        return self._open(kind, object_id)
+            self._starting[UUID(created["ID"])] = self.queries_until_up
+        return created
 
     def _open(self, kind, object_id):
-        self._existing(kind, object_id)
+        self.existing(kind, object_id)
+        return self._handle(kind, object_id)
+
+    def _handle(self, kind, key):
         handle = 0x7F00_0000_0000 + next(self._numbers)  # Wider than 32 bits, like a real pointer.
-        self.handles[handle] = (kind, object_id)
+        self.handles[handle] = (kind, key)
         return Outcome(handle=handle)
 
     def _query(self, kind, handle, query):
@@ -192,84 +263,73 @@ class Hns:
             if self._starting[object_id] < 0:
                 del self._starting[object_id]
                 self._bring_up(found)
-        return Outcome(text=_dumps(found))
+                self.follow()
+        return Outcome(text=_dumps({k: v for k, v in found.items() if not k.startswith("_")}))
 
     def _modify(self, kind, handle, request):
         target, request = self._held(kind, handle), _parse(request, rules.MODIFY[kind])
         adding, settings = request["RequestType"] == "Add", request["Settings"]
         if kind == "Namespace":
-            self._move(self._existing("Endpoint", UUID(settings["EndpointId"])), target, adding)
+            self._move(self.existing("Endpoint", UUID(settings["EndpointId"])), target, adding)
             return
         held = target.setdefault("Policies", [])
-        for policy in map(_respelled, settings["Policies"]):
-            if adding and _identity(policy) in map(_identity, held):
+        taken = set(map(_identity, held))
+        for policy in map(_respelled, self.shorten_batch(settings["Policies"])):
+            if adding and _identity(policy) in taken:
                 raise Refusal(POLICY_EXISTS)
             if not adding and policy not in held:
                 raise Refusal(POLICY_MISSING)
             held.append(policy) if adding else held.remove(policy)
+            taken.add(_identity(policy))
 
-    def _delete(self, kind, object_id):
-        found = self._existing(kind, object_id)
+    def delete(self, kind, object_id):
+        found = self.existing(kind, object_id)
         namespace = UUID(found.get("HostComputeNamespace", str(UUID(int=0))))
         require(namespace not in self.objects["Namespace"], "it is still in its namespace")
         del self.objects[kind][object_id]
         for endpoint in self._endpoints_on(found):
             del self.objects["Endpoint"][UUID(endpoint["ID"])]
 
+    _delete = delete
+
     def _close(self, kind, handle):
         require(self.handles.pop(handle, (None,))[0] == kind, f"{handle} is no open {kind}")
 
-    def _v1(self, method, path, body):
-        require((method, body) == ("GET", ""), f"{method} {path} is not simulated")
-        if path == "/globals/version":
-            return self.version
-        require(path == "/endpoints/", f"{path} is not simulated")
-        return [
-            {
-                "ID": endpoint["ID"].lower(),
-                "Name": endpoint.get("Name", ""),
-                "VirtualNetwork": endpoint["HostComputeNetwork"].lower(),
-                "IPAddress": endpoint["IpConfigurations"][0]["IpAddress"],
-                **({"IsRemoteEndpoint": True} if endpoint.get("Flags", 0) & 1 else {}),
-            }
-            for endpoint in self.objects["Endpoint"].values()
-        ]
-
-    def _existing(self, kind, object_id):
+    def existing(self, kind, object_id):
         if object_id not in self.objects[kind]:
-            raise Refusal(MISSING[kind], "Element not found.")
+            raise Refusal(MISSING.get(kind, NOT_FOUND), "Element not found.")
         return self.objects[kind][object_id]
 
     def _held(self, kind, handle):
         require(self.handles.get(handle, (None,))[0] == kind, f"{handle} is no open {kind}")
-        return self._existing(*self.handles[handle])
+        return self.existing(*self.handles[handle])
 
     def _endpoints_on(self, network):
-        endpoints = self.objects["Endpoint"].values()
-        return [e for e in endpoints if UUID(e["HostComputeNetwork"]) == UUID(network["ID"])]
+        return [e for e in self.objects["Endpoint"].values() if documents.is_on(e, network)]
 
     def _bring_up(self, network):
-        filled = {"ProviderAddress": {"ProviderAddress": self.management_ip}}
+        filled = {"ProviderAddress": {"ProviderAddress": network.get("_address", ADDRESS)}}
         if network["Type"] == "Overlay":
-            filled["DrMacAddress"] = {"Address": ROUTER_MAC}
+            filled["DrMacAddress"] = {"Address": self.router_mac}
         policies = network.setdefault("Policies", [])
         policies += [{"Type": name, "Settings": settings} for name, settings in filled.items()]
 
     def _complete_endpoint(self, endpoint, network):
         require(UUID(endpoint["HostComputeNetwork"]) == UUID(network["ID"]), "the wrong network")
         endpoint["HostComputeNetwork"] = network["ID"]
-        subnet, others = _subnets(network)[0], self._endpoints_on(network)
-        prefix = ip_network(subnet["IpAddressPrefix"])
-        used = {other["IpConfigurations"][0]["IpAddress"] for other in others}
-        free = next(str(a) for a in itertools.islice(prefix, 100, None) if str(a) not in used)
-        (config,) = endpoint.setdefault("IpConfigurations", [{"IpAddress": free}])
-        if ip_address(config["IpAddress"]) not in prefix or config["IpAddress"] == _gateway(subnet):
-            raise Refusal(BAD_ADDRESS)
-        if config["IpAddress"] in used:
-            raise Refusal(OBJECT_EXISTS)
+        subnet, others = subnets(network)[0], self._endpoints_on(network)
+        used = {address for other in others for address in addresses(other)}
+        pool = itertools.islice(ip_network(subnet["IpAddressPrefix"]), 100, None)
+        if "IpConfigurations" not in endpoint:
+            free = next(str(address) for address in pool if str(address) not in used)
+            endpoint["IpConfigurations"] = [{"IpAddress": free}]
+        for config in endpoint["IpConfigurations"]:
+            if config["IpAddress"] in used:
+                raise Refusal(OBJECT_EXISTS)
+            if not endpoint.get("Flags", 0) & 1:  # A remote endpoint's address is another node's.
+                config["PrefixLength"] = _prefix_length(config["IpAddress"], network)
         if any(_host_ports(endpoint) & _host_ports(other) for other in others):
             raise Refusal(PORT_EXISTS)
-        config["PrefixLength"] = prefix.prefixlen
         endpoint.setdefault("Routes", copy.deepcopy(subnet["Routes"]))
         endpoint.setdefault("MacAddress", f"00-15-5D-00-00-{next(self._numbers) % 256:02X}")
 
@@ -307,22 +367,21 @@ def _parse(text, shape):
     return document
 
 
-def _subnets(network):
-    return [subnet for ipam in network.get("Ipams", []) for subnet in ipam["Subnets"]]
-
-
-def _gateway(subnet):
-    defaults = (r for r in subnet.get("Routes", []) if r["DestinationPrefix"] == "0.0.0.0/0")
-    return next((route.get("NextHop") for route in defaults), None)
+def _prefix_length(address, network):
+    for subnet in subnets(network):
+        prefix = ip_network(subnet["IpAddressPrefix"])
+        if ip_address(address) in prefix and address not in gateways(subnet):
+            return prefix.prefixlen
+    raise Refusal(BAD_ADDRESS)
 
 
 def _host_ports(endpoint):
-    mappings = (p["Settings"] for p in endpoint.get("Policies", []) if p["Type"] == "PortMapping")
-    return {(m["Protocol"], m["ExternalPort"], m.get("VIP")) for m in mappings}
+    mappings = documents.settings(endpoint, "PortMapping")
+    return {(m["Protocol"], m["ExternalPort"], m.get("VIP"), m.get("Flags")) for m in mappings}
 
 
 def _identity(policy):
-    return policy["Type"], policy["Settings"].get("DestinationPrefix", policy["Settings"])
+    return policy["Type"], policy["Settings"].get("DestinationPrefix", str(policy["Settings"]))
 
 
 def _respelled(policy):

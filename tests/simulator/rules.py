@@ -69,6 +69,12 @@ def policy(types):
     return check
 
 
+def v1_policy(body):
+    require(body["Type"] in V1_POLICIES, f"{body['Type']} is not a v1 policy type here")
+    validate(body, {"Type": str, **V1_POLICIES[body["Type"]]}, body["Type"])
+    return True
+
+
 ENDPOINT_POLICY = policy(
     {
         "OutBoundNAT": {
@@ -142,6 +148,18 @@ OBJECTS = {
         "Policies": [ENDPOINT_POLICY],
     },
     "Namespace": {"SchemaVersion": SCHEMA, "Type": one_of("Host", "Guest")},
+    "LoadBalancer": {
+        "SchemaVersion": SCHEMA,
+        "HostComputeEndpoints": [guid],
+        "SourceVIP": address,
+        "FrontendVIPs": [address],
+        "PortMappings": [
+            dict.fromkeys(
+                ("Protocol", "InternalPort", "ExternalPort", "DistributionType", "Flags"), u16
+            )
+        ],
+        "Flags": int,
+    },
 }
 QUERY = {"SchemaVersion": SCHEMA, "Flags": int, "Filter": str}
 MODIFY = {
@@ -155,4 +173,29 @@ MODIFY = {
         ("Endpoint", "Policy", {"Policies": [ENDPOINT_POLICY]}),
         ("Namespace", "Endpoint", {"EndpointId": guid}),
     ]
+}
+
+V1_POLICIES = {
+    "OutBoundNAT": {"ExceptionList": [prefix], "Destinations": [address], "VIP": address},
+    "ROUTE": {"DestinationPrefix": prefix, "NextHop": address, "NeedEncap": bool},
+    "PA": {"PA": address},
+    "NAT": {"Protocol": str, "InternalPort": u16, "ExternalPort": u16},
+}
+V1_NETWORK = {
+    **dict.fromkeys(("Name", "NetworkAdapterName", "DNSServerList"), str),
+    "Type": one_of("L2Bridge"),
+    "Subnets": [{"AddressPrefix": prefix, "GatewayAddress": address}],
+}
+V1_ENDPOINT = {
+    **dict.fromkeys(("Name", "DNSServerList", "DNSSuffix", "DNSDomain"), str),
+    **dict.fromkeys(("IPAddress", "IPv6Address", "GatewayAddress", "GatewayAddressV6"), address),
+    "VirtualNetwork": guid,
+    "MacAddress": mac,
+    "IsRemoteEndpoint": bool,
+    "Policies": [v1_policy],
+}
+HOT_ATTACH = {
+    "ResourceType": one_of("Network"),
+    "RequestType": one_of("Add", "Remove"),
+    "Settings": guid,
 }

@@ -12,7 +12,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from uuid import UUID
 
-PORT_VARIABLE = "HNS_SIMULATOR_PORT"
+from tests.simulator.host import Route
+from tests.simulator.model import Outcome
+
+PORT = 7070  # Fixed, as a service inherits no environment; each test host has its own loopback.
 DECODERS = {
     b"n": bytes.decode,
     b"s": lambda data: data.decode("utf-16-le"),
@@ -24,10 +27,35 @@ DECODERS = {
 
 
 def build_dlls(compiler, directory):
-    source = Path(__file__).with_name("shim.c")
-    build = [compiler, "-shared", "-Wall", "-Werror", source, "-lws2_32", "-lole32", "-luuid"]
-    subprocess.run([*build, "-o", directory / "computenetwork.dll"], check=True)
-    subprocess.run([*build, "-DVMCOMPUTE", "-o", directory / "vmcompute.dll"], check=True)
+    here = Path(__file__).parent
+    sources = {
+        "computenetwork": [here / "shim.c"],
+        "vmcompute": [here / "shim.c", "-DVMCOMPUTE"],
+        "iphelper_stand_in": [here / "iphelper.c", here / "iphelper.def"],
+    }
+    for name, inputs in sources.items():
+        options = ["-shared", "-static", "-Wall", "-Werror", f"-DPORT={PORT}"]
+        output = ["-lws2_32", "-lole32", "-luuid", "-o", directory / f"{name}.dll"]
+        subprocess.run([compiler, *options, *inputs, *output], check=True)
+
+
+def answer(model, function, *args):
+    match function, args:
+        case "Freed", _:
+            model.string_freed()
+            return Outcome()
+        case "AdapterName", [index]:
+            with model.lock:
+                name = model.host.names().get(index)
+                model.unfreed_strings += name is not None
+            return Outcome(text=name)
+        case "GetIpInterfaceEntry", [index]:
+            return Outcome(handle=model.host.forwards(index))
+        case "SetIpInterfaceEntry", [index]:
+            return Outcome(model.ip_helper(function, index))
+        case "CreateIpForwardEntry2" | "DeleteIpForwardEntry2", [index, prefix, length, *rest]:
+            return Outcome(model.ip_helper(function, Route(index, f"{prefix}/{length}", *rest)))
+    return model.call(function, *args)
 
 
 class Handler(socketserver.StreamRequestHandler):
@@ -36,18 +64,17 @@ class Handler(socketserver.StreamRequestHandler):
     def handle(self):
         with suppress(ConnectionError):
             while call := list(self.read_call()):
-                if call == ["Freed"]:
-                    self.server.model.string_freed()
-                    reply = struct.pack("<iQii", 0, 0, -1, -1)
-                else:
-                    hresult, handle, *strings = self.server.model.call(*call)
-                    reply = struct.pack("<iQ", hresult, handle) + b"".join(map(pack, strings))
-                self.wfile.write(reply)
+                hresult, handle, *strings = answer(self.server.model, *call)
+                self.wfile.write(struct.pack("<iQ", hresult, handle) + b"".join(map(pack, strings)))
 
     def read_call(self):
         while (kind := self.rfile.read(1)) not in (b"", b"\0"):
             length = int.from_bytes(self.rfile.read(4), "little")
             yield DECODERS[kind](self.rfile.read(length))
+
+
+class Server(socketserver.ThreadingTCPServer):
+    allow_reuse_address = daemon_threads = True
 
 
 def pack(text):
@@ -57,11 +84,10 @@ def pack(text):
 
 @contextmanager
 def serving(model, host):
-    """Yields the port, which is on the loopback interface of `host`."""
     with host.entered():
-        server = socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler)
-    server.daemon_threads, server.model = True, model
+        server = Server(("127.0.0.1", PORT), Handler)
+    server.model = model
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     with server:
-        yield server.server_address[1]
+        yield
         server.shutdown()

@@ -3,7 +3,6 @@
 #include <winsock2.h>
 #include <objbase.h>
 #include <stdarg.h>
-#include <stdlib.h>
 
 #define EXPORT __declspec(dllexport) HRESULT WINAPI
 
@@ -12,9 +11,19 @@ typedef HRESULT (*Forward)(const char *, HANDLE *, PWSTR *, PWSTR *, const char 
 #ifdef VMCOMPUTE
 
 /* A process can have only one malloc spy, so the other DLL does the work. */
+#define FORWARD ((Forward)(void *)GetProcAddress(LoadLibraryA("computenetwork"), "forward"))
+
 EXPORT HNSCall(PCWSTR method, PCWSTR path, PCWSTR body, PWSTR *response) {
-    Forward forward = (Forward)(void *)GetProcAddress(LoadLibraryA("computenetwork"), "forward");
-    return forward("HNSCall", NULL, response, NULL, "sss", method, path, body);
+    return FORWARD(__func__, NULL, response, NULL, "sss", method, path, body);
+}
+EXPORT HcsOpenComputeSystem(PCWSTR id, HANDLE *out, PWSTR *result) {
+    return FORWARD(__func__, out, NULL, result, "s", id);
+}
+EXPORT HcsModifyComputeSystem(HANDLE system, PCWSTR request, PWSTR *result) {
+    return FORWARD(__func__, NULL, NULL, result, "hs", system, request);
+}
+EXPORT HcsCloseComputeSystem(HANDLE system) {
+    return FORWARD(__func__, NULL, NULL, NULL, "h", system);
 }
 
 #else
@@ -110,7 +119,7 @@ static void dial(void) {
     BOOL on = TRUE;
     struct sockaddr_in address = {.sin_family = AF_INET};
     address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
-    address.sin_port = htons(atoi(getenv("HNS_SIMULATOR_PORT")));
+    address.sin_port = htons(PORT);
     WSAStartup(MAKEWORD(2, 2), &winsock);
     server = socket(AF_INET, SOCK_STREAM, 0);
     setsockopt(server, IPPROTO_TCP, TCP_NODELAY, (char *)&on, sizeof on);
@@ -139,11 +148,15 @@ static void dial(void) {
 EXPORTS(Network)
 EXPORTS(Endpoint)
 EXPORTS(Namespace)
+EXPORTS(LoadBalancer)
 
 EXPORT HcnCreateNetwork(const GUID *id, PCWSTR settings, HANDLE *out, PWSTR *error) {
     return forward(__func__, out, NULL, error, "gs", id, settings);
 }
 EXPORT HcnCreateNamespace(const GUID *id, PCWSTR settings, HANDLE *out, PWSTR *error) {
+    return forward(__func__, out, NULL, error, "gs", id, settings);
+}
+EXPORT HcnCreateLoadBalancer(const GUID *id, PCWSTR settings, HANDLE *out, PWSTR *error) {
     return forward(__func__, out, NULL, error, "gs", id, settings);
 }
 EXPORT HcnCreateEndpoint(HANDLE network, const GUID *id, PCWSTR settings, HANDLE *out, PWSTR *error) {

@@ -1,13 +1,14 @@
 """Machines made of namespaces, on a LAN that is itself the test run's private namespace."""
 
 import ctypes
+import http.client
 import json
 import os
 import shlex
 import socket
 import subprocess
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 from tests.support import calls
 from tests.support.tools import GO_PLUGINS, OUR_BIN, PATH, ROOT, eventually, lacking, program
@@ -254,3 +255,14 @@ def source_seen(client, server, *, via=None, port=0, kind=socket.SOCK_STREAM):
             listener.sendto(message, source)
         assert caller.recv(5) == b"hello"
         return source[0]
+
+
+def http_get(host, port, path):
+    """The status and body of an answer from the host's loopback."""
+    with host.entered():
+        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=10)
+        connection.connect()
+    with closing(connection):
+        connection.request("GET", path)
+        response = connection.getresponse()
+        return response.status, response.read().decode()

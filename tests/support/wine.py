@@ -1,5 +1,6 @@
 """A Windows node: Windows CPython under Wine, with our wheel installed by its own pip."""
 
+import json
 import shutil
 from subprocess import DEVNULL
 
@@ -10,13 +11,21 @@ from tests.support.tools import eventually, installed, program
 
 PYTHON = r"C:\py\python.exe"
 SCRIPTS = r"C:\py\Scripts"
+KUBERNETES = ("--kube-subnet-mgr", r"--kubeconfig-file=C:\etc\kubeconfig")
+
+# Wine's iphlpapi.dll lacks the write calls, and other DLLs of its own need it where it is.
+SITECUSTOMIZE = """
+import ctypes
+real = ctypes.WinDLL
+ctypes.WinDLL = lambda name, **how: real(name.replace("iphlpapi", "iphelper_stand_in"), **how)
+"""
 
 
 class Windows:
     def __init__(self, host, wheel):
         self.host = host
         self._wine, self._server = program("wine64", "wine"), program("wineserver64", "wineserver")
-        compiler, python = program("x86_64-w64-mingw32-gcc"), installed("windows-python")
+        self.compiler, python = program("x86_64-w64-mingw32-gcc"), installed("windows-python")
         prefix = host.directory / "wine"
         self.drive = prefix / "drive_c"
         self.env = {
@@ -31,7 +40,7 @@ class Windows:
         self._boot()
         (prefix / "dosdevices/z:").unlink()  # Or /run/flannel would mean the Linux host's.
         self.run("winecfg", "-v", "win10")
-        server.build_dlls(compiler, self.drive / "windows/system32")
+        server.build_dlls(self.compiler, self.drive / "windows/system32")
         self._install(python, wheel)
 
     def command(self, *arguments):
@@ -53,12 +62,15 @@ class Windows:
         self.path(windows_path).parent.mkdir(parents=True, exist_ok=True)
         self.path(windows_path).write_bytes(content.encode())
 
+    def status(self):
+        return json.loads(self.path("C:/run/flannel/subnet.status.json").read_text())
+
     def state_files(self):
         paths = (path for top in ("var", "run") for path in (self.drive / top).rglob("*"))
         return {
             f"C:/{path.relative_to(self.drive)}": path.read_bytes().decode()
             for path in paths
-            if path.is_file() and path.name != "lock"
+            if path.is_file() and not path.name.endswith(("lock", ".json"))
         }
 
     def forget_state(self):
@@ -86,3 +98,4 @@ class Windows:
         shutil.copy(wheel, self.drive / "wheels")
         install = ["-m", "pip", "install", "--no-index", r"--find-links=C:\wheels"]
         self.run(PYTHON, *install, rf"C:\wheels\{wheel.name}", timeout=600)
+        (home / "Lib/site-packages/sitecustomize.py").write_text(SITECUSTOMIZE)

@@ -1,6 +1,10 @@
+import time
+from functools import partial
+
 import pytest
 
 from tests.support.calls import environment, in_process
+from tests.support.windows_node import Node
 
 
 @pytest.fixture
@@ -15,3 +19,18 @@ def on_hns(sim, client):
         return in_process(config["type"], env, config, client)
 
     return call
+
+
+@pytest.fixture
+def start(sim, client, tmp_path):
+    """Starts the Windows daemon's backend, on an HNS whose networks come up at once."""
+    sim.queries_until_up = 0
+    return partial(Node, client, tmp_path)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """`clock(seconds)` moves the monotonic clock on."""
+    real, skipped = time.monotonic, []
+    monkeypatch.setattr(time, "monotonic", lambda: real() + sum(skipped))
+    return skipped.append

@@ -10,6 +10,7 @@ from flannel.cli import flanneld
 from flannel.errors import SetupError
 from flannel.lease import Lease
 from flannel.stores import file, kubeconfig
+from tests.support.windows_node import OVERLAY
 from vxlan.adapters import Adapter
 
 NETWORK = IPv4Network("10.244.0.0/16")
@@ -45,14 +46,17 @@ def net_conf(**backend):
         ({}, False, (1, 0, 0, "flannel.1")),
         ({"Type": "VXLAN"}, True, (4096, 4789, 0, "flannel.4096")),
         ({"vni": "4096", "port": 4789, "MTU": 9000}, False, (4096, 4789, 9000, "flannel.4096")),
+        (
+            {"Type": "host-gw", "DNSServerList": "10.96.0.10, 10.96.0.11"},
+            True,
+            (0, 0, 0, "cbr0", "host-gw", ("10.96.0.10", "10.96.0.11")),
+        ),
         ({"name": "vxlan0"}, True, (4096, 4789, 0, "vxlan0")),
     ],
 )
 def test_net_conf_defaults_are_upstreams_for_each_system(saved, backend, windows, expected):
-    assert netconf.load(saved(net_conf(**backend), "utf-16"), windows=windows) == (
-        NETWORK,
-        *expected,
-    )
+    loaded = netconf.load(saved(net_conf(**backend), "utf-16"), windows=windows)
+    assert loaded == netconf.NetConf(NETWORK, *expected)
 
 
 @pytest.mark.parametrize(
@@ -70,6 +74,7 @@ def test_net_conf_defaults_are_upstreams_for_each_system(saved, backend, windows
         (net_conf(VNI=16000000), False, "too long"),
         (net_conf(VNI=1), True, 'not 1; give every node, Linux too, "VNI": 4096'),
         (net_conf(VNI=70000), True, "4096 to 65535"),
+        (net_conf(Type="host-gw", DNSServerList="<dns>"), True, "DNSServerList: '<dns>'"),
         (net_conf(Port=8472), True, "only 4789"),
     ],
 )
@@ -89,7 +94,7 @@ def test_a_bad_net_conf_names_the_file_and_the_field(saved, config, windows, pro
 def test_a_node_list_entry_becomes_a_lease(saved, line, mac):
     data = f'{{"VNI":4096,"VtepMAC":"{mac}"}}'
     lease = Lease(IPv4Network("10.244.1.0/24"), IPv4Address("192.0.2.11"), "vxlan", data)
-    assert file.load(saved(NODE + line, "utf-8-sig"), 4096) == {"n1": lease}
+    assert file.load(saved(NODE + line, "utf-8-sig"), OVERLAY) == {"n1": lease}
 
 
 @pytest.mark.parametrize(
@@ -107,7 +112,7 @@ def test_a_node_list_entry_becomes_a_lease(saved, line, mac):
 )
 def test_a_bad_node_list_names_the_file_and_the_field(saved, content, problem):
     with pytest.raises(SetupError, match=f"input.*{problem}"):
-        file.FileStore(saved(content), "n1", 4096).listing()
+        file.FileStore(saved(content), "n1", OVERLAY).listing()
 
 
 @pytest.mark.parametrize(

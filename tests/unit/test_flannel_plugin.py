@@ -180,3 +180,27 @@ def test_an_executed_plugins_failure_is_relayed_and_undone(
     assert message == "recorder: no luck at all"
     assert [command for command, _ in recorded()] == ["ADD", "DEL"]
     assert left_behind(sim, tmp_path) == []
+
+
+def test_a_subnet_env_from_before_a_reboot_gives_no_address(on_hns, sim, tmp_path):
+    (tmp_path / "subnet.env").write_text(SUBNET_ENV)
+    here = {"dataDir": str(tmp_path / "state")}
+    config = {"cniVersion": "1.1.0", "name": "net", "type": "flannel", "ipam": here, **here}
+    config["subnetFile"] = str(tmp_path / "subnet.env")
+    assert "no network named 'net'" in on_hns("STATUS", config).error(50)
+    sim.add_network("net", "L2Bridge", "10.244.7.0/24")
+    for command, code in (("ADD", 11), ("STATUS", 50)):
+        assert "has 10.244.1.0/24, and the HNS network 10.244.7.0/24" in on_hns(
+            command, config
+        ).error(code)
+    assert (sim.writes(), (tmp_path / "state/net").exists()) == ([], False)
+
+
+@pytest.mark.parametrize(
+    ("status", "said"),
+    [('{"error": "no podCIDR"}', "flanneld last reported: no podCIDR"), ("{", "see its log")],
+)
+def test_a_missing_subnet_env_comes_with_the_daemons_last_error(on_hns, tmp_path, status, said):
+    (tmp_path / "subnet.status.json").write_text(status)
+    config = {"name": "net", "type": "flannel", "subnetFile": str(tmp_path / "subnet.env")}
+    assert said in on_hns("ADD", config).error(11)

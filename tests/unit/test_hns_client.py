@@ -8,7 +8,8 @@ import pytest
 import hns
 from hns.errors import check
 from tests.simulator import model
-from tests.simulator.in_process import InProcessDll
+from tests.simulator.host import Adapter
+from tests.simulator.in_process import loader
 
 ACL = hns.Policy("ACL", {"Action": "Block", "Direction": "In"})
 
@@ -32,6 +33,17 @@ def lifecycle(client):
     assert client.network(network.id).provider_address == ip_address(model.MANAGEMENT_IP)
     assert [each.id for each in client.namespaces()] == [namespace.id]
     assert client.version() == (13, 3)
+    port = hns.LoadBalancerPort(protocol=6, internal_port=80, external_port=8080)
+    vips = [ip_address("10.96.0.5")]
+    wanted = hns.LoadBalancer(endpoint_ids=[endpoint.id], frontend_vips=vips, ports=[port])
+    balancer = client.create_load_balancer(wanted)
+    assert (balancer.endpoint_ids, balancer.frontend_vips, balancer.ports) == (
+        [endpoint.id],
+        vips,
+        [port],
+    )
+    assert client.load_balancers() == [client.load_balancer(balancer.id)]
+    client.delete_load_balancer(balancer.id)
     client.delete_endpoint(endpoint.id)
     client.delete_namespace(namespace.id)
     client.delete_network(network.id)
@@ -47,9 +59,8 @@ def test_a_failure_at_any_call_is_raised_and_leaks_nothing(client, sim):
     for skip in range(sum(not call.startswith("HcnClose") for call in sim.calls)):
         faulty = model.Hns()
         faulty.fail("", model.RPC_UNAVAILABLE, skip=skip)
-        dll = InProcessDll(faulty)
         with pytest.raises(hns.UnavailableError):
-            lifecycle(hns.Client(lambda name, dll=dll: dll))
+            lifecycle(hns.Client(loader(faulty)))
         assert faulty.leaks() == []
 
 
@@ -125,6 +136,32 @@ def test_without_windows_the_error_names_the_dll():
 def test_dsr_follows_the_backports():
     versions = [(9, 2), (9, 3), (10, 1), (10, 2), (13, 3)]
     assert [hns.Version(*each).has_dsr for each in versions] == [False, True, False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("feature", "has", "lacks"),
+    [
+        ("DualStack", [(11, 10), (13, 3)], [(9, 5), (11, 9)]),
+        ("L4Proxy", [(9, 5), (10, 5), (12, 1), (13, 1)], [(9, 4), (10, 4), (11, 10), (13, 0)]),
+        ("NetworkACL", [(15, 0)], [(13, 3)]),
+    ],
+)
+def test_features_by_version(feature, has, lacks):
+    assert [each for each in has + lacks if hns.Version(*each).supports(feature)] == has
+
+
+def test_a_trace_has_every_request_and_reply(sim):
+    lines = []
+    with pytest.raises(hns.NotFoundError):
+        hns.Client(loader(sim), trace=lines.append).network(UUID(int=7))
+    request, reply = lines
+    assert request == f"HNS > HcnOpenNetwork {UUID(int=7)}"
+    assert reply.startswith('HNS < 0x803B0001 {"Success": false')
+
+
+def test_adapters_beyond_the_first_buffer_are_listed(client, sim):
+    sim.host.adapters = {n: Adapter(f"vEthernet ({n})", [f"10.0.{n}.1"]) for n in range(1, 99)}
+    assert client.host.adapter_with(ip_address("10.0.98.1")).name == "vEthernet (98)"
 
 
 def test_the_simulator_notices_bad_requests_and_leaks():

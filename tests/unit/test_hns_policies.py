@@ -1,6 +1,9 @@
+from ipaddress import ip_network
+
 import pytest
 
-from hns.policies import to_v2
+import hns
+from hns.policies import to_v1, to_v2
 from tests.support.calls import v2
 
 NET = "10.96.0.0/12"
@@ -54,3 +57,51 @@ def test_either_spelling_becomes_v2(written, expected):
 def test_what_cannot_be_translated_is_refused(written, problem):
     with pytest.raises(ValueError, match=problem):
         to_v2(written)
+
+
+def test_a_built_policy_is_spelt_as_hns_wants():
+    acl = hns.policy(
+        "ACL",
+        Action="Block",
+        Protocols=["tcp", 17],
+        RemoteAddresses=[ip_network("10.0.0.0/8"), "192.0.2.1"],
+        LocalPorts=80,
+        Id=None,
+    )
+    assert acl.settings == {
+        "Action": "Block",
+        "Protocols": "6,17",
+        "RemoteAddresses": "10.0.0.0/8,192.0.2.1",
+        "LocalPorts": "80",
+    }
+    nat = hns.policy("OutBoundNAT", Exceptions=ip_network("10.0.0.0/8"))
+    assert nat.settings == {"Exceptions": ["10.0.0.0/8"]}
+
+
+@pytest.mark.parametrize(
+    ("policy_type", "settings", "named"),
+    [
+        ("Acl", {}, "'Acl' is not one of ACL"),
+        ("OutBoundNAT", {"ExceptionList": []}, "has no ExceptionList; it has Exceptions"),
+        ("ACL", {"Action": "Deny"}, "ACL.Action: 'Deny' is not one of"),
+        ("RemoteSubnetRoute", {"IsolationId": 70000}, "IsolationId: 70000 is not from 0"),
+        ("SDNRoute", {"NeedEncap": "yes"}, "NeedEncap: 'yes' is not of type bool"),
+    ],
+)
+def test_a_mistake_in_a_built_policy_is_named(policy_type, settings, named):
+    with pytest.raises(ValueError, match=named):
+        hns.policy(policy_type, **settings)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"Type": "OutBoundNAT", "ExceptionList": ["10.0.0.0/8"], "VIP": "192.0.2.1"},
+        {"Type": "NAT", "Protocol": "sctp", "InternalPort": 1, "ExternalPortReserved": True},
+        {"Type": "ACL", "Protocols": "6", "LocalPorts": "80,443", "Action": "Allow"},
+        {"Type": "PROXY", "Port": "80", "ExceptionList": ["10.0.0.1"], "OutboundNat": True},
+        {"Type": "QOS", "MaximumOutgoingBandwidthInBytes": 9},
+    ],
+)
+def test_a_v1_policy_survives_the_round_trip(body):
+    assert to_v1(to_v2(body)) == body

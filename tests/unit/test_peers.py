@@ -2,7 +2,7 @@ from ipaddress import IPv4Address, IPv4Network
 
 import pytest
 
-from flannel.agent import Inbox
+from flannel.follower import Inbox
 from flannel.lease import Lease, Update
 from flannel.netconf import NetConf
 from flannel.peers import PeerTable
@@ -101,6 +101,6 @@ def test_the_inbox_holds_one_lease_a_node_and_a_listing_replaces_it_all():
     inbox.put(Update({"n3": None}))
     assert inbox.take(0) == Update({"n2": lease(), "n3": None}, is_complete=True)
     assert inbox.take(0) == Update({})
-    inbox.crash(KeyError("a bug"))
+    inbox.interrupt(KeyError("a bug"))
     with pytest.raises(KeyError):
         inbox.take(0)

@@ -106,6 +106,32 @@ def test_policies_sent(on_hns, sim, bridge, keys, expected):
     assert sent_policies(sim) == expected
 
 
+@pytest.mark.parametrize(
+    ("written", "sent", "warning"),
+    [
+        (model.MANAGEMENT_IP, [], b""),
+        ("192.0.2.99", [], b"192.0.2.99 is not this node's; using 192.0.2.10"),
+        ("192.0.2.77", ["192.0.2.77"], b"is 192.0.2.77, but HNS has 192.0.2.10"),
+    ],
+)
+def test_a_provider_address_that_the_node_lacks_gives_way(
+    on_hns, sim, overlay, written, sent, warning
+):
+    sim.host.adapters[2].addresses.append("192.0.2.77")
+    answer = on_hns("ADD", overlay | {"policies": policies({"Type": "PA", "PA": written})})
+    assert sent_policies(sim) == [
+        *(v2("ProviderAddress", ProviderAddress=a) for a in sent),
+        PROVIDER,
+    ]
+    assert (warning in answer.stderr, bool(answer.stderr)) == (True, bool(warning))
+
+
+def test_sparing_the_nodes_lan_is_honoured_with_a_warning(on_hns, sim, overlay):
+    answer = on_hns("ADD", overlay | {"policies": policies(nat("192.0.2.0/24"))})
+    assert sent_policies(sim)[0] == nat("192.0.2.0/24")
+    assert b"hosts in 192.0.2.0/24 need a route back to pods" in answer.stderr
+
+
 def test_loopback_dsr_is_skipped_with_a_warning_on_an_old_hns(on_hns, sim, bridge):
     sim.version = {"Major": 9, "Minor": 2}
     assert b"HNS 9.2 does not have DSR" in on_hns("ADD", bridge | {"loopbackDSR": True}).stderr
@@ -148,7 +174,7 @@ def test_the_runtimes_dns_overrides_field_by_field(on_hns, sim, overlay):
         ({"ipam": {"type": "nope"}}, 4, "no plugin 'nope'"),
         ({"prevResult": {"ips": [{"address": "x"}]}}, 7, "prevResult.ips[0].address"),
         ({"name": "absent"}, 11, "no network named 'absent'"),
-        ({"apiVersion": 1}, 2, "apiVersion"),
+        ({"apiVersion": 1}, 4, "apiVersion 1 needs Docker's"),
     ],
 )
 def test_bad_configs_change_nothing(on_hns, sim, overlay, store, keys, code, named):
@@ -160,7 +186,9 @@ def test_del_works_with_the_config_that_add_refused(on_hns, overlay):
     assert on_hns("DEL", overlay | {"policies": policies(nat("<service cidr>"))}).ok() is None
 
 
-@pytest.mark.parametrize("netns", ["none", str(UUID(int=7))])
+@pytest.mark.parametrize(
+    "netns", ["/run/netns/pod1", "container:../x", "container:gone", str(UUID(int=7))]
+)
 def test_an_unusable_namespace_changes_nothing(on_hns, sim, overlay, store, netns):
     assert "CNI_NETNS" in on_hns("ADD", overlay, CNI_NETNS=netns).error(4)
     assert (sim.writes(), store.exists()) == ([], False)

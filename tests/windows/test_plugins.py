@@ -21,7 +21,10 @@ from tests.support.hosts import Daemon
 from tests.support.tools import corpus_files
 from tests.support.wine import PYTHON, SCRIPTS
 
-NETWORK_TYPES = {"win-overlay": "Overlay", "win-bridge": "L2Bridge", "win-l2bridge": "L2Bridge"}
+NETWORK_TYPES = {
+    **dict.fromkeys(("win-overlay", "sdnoverlay"), "Overlay"),
+    **dict.fromkeys(("win-bridge", "win-l2bridge", "sdnbridge"), "L2Bridge"),
+}
 STORE = "C:/var/lib/cni/networks/net"
 IPAM = {"type": "host-local", "subnet": "10.244.1.0/24"}
 HOST_LOCAL = {"cniVersion": "1.0.0", "name": "net", "type": "host-local", "ipam": IPAM}
@@ -39,12 +42,13 @@ while not os.path.exists("C:/run/release") and time.monotonic() < deadline:
 """
 
 
-@pytest.mark.parametrize("plugin", ["flannel", "win-overlay", "win-bridge"])
+@pytest.mark.parametrize("plugin", ["flannel", "win-overlay", "win-bridge", "sdnoverlay"])
 def test_a_pods_life(windows, sim, plugin):
     sim.add_network("net", NETWORK_TYPES.get(plugin, "L2Bridge"))
     windows.write("C:/run/flannel/subnet.env", SUBNET_ENV)
     nat = v2("OutBoundNAT", Exceptions=["10.244.0.0/16"])
-    keys = {} if plugin == "flannel" else {"ipam": IPAM, "policies": policies(nat)}
+    key = "AdditionalArgs" if plugin == "sdnoverlay" else "policies"
+    keys = {} if plugin == "flannel" else {"ipam": IPAM, key: policies(nat)}
     config, netns = (
         {"cniVersion": "1.1.0", "name": "net", "type": plugin, **keys},
         sim.add_namespace(),
@@ -69,6 +73,33 @@ def test_an_hns_failure_arrives_whole_and_is_undone(windows, sim):
     message = windows.plugin(HOST_LOCAL | {"type": "win-overlay"}, env).error(11)
     assert "HcnModifyNamespace failed with 0x800706BA: Refusé par le simulateur" in message
     assert (sim.all("Endpoint"), reservations(windows.path(STORE))) == ([], {})
+
+
+def test_the_debug_setting_logs_each_request_and_reply(windows, sim):
+    env = environment("ADD", netns=sim.add_namespace(), PYFLANNEL_HNS_DEBUG="1")
+    lines = windows.plugin(HOST_LOCAL | {"type": "win-overlay"}, env).stderr.decode().splitlines()
+    assert [line.split()[2] for line in lines] == [
+        "HcnOpenNamespace",
+        "0x00000000",
+        "HcnEnumerateNetworks",
+        "0x00000000",
+    ]
+
+
+def test_an_attachments_lock_is_seen_by_another_process(windows):
+    lock = "store.attachment_lock('C:/var/lib/cni/networks', 'net', sys.argv[1], wait=False)"
+    take = f"import sys, time; from cni.ipam import store\nwith {lock}: print('locked', flush=True)"
+    release = "import os\n while not os.path.exists('C:/run/release'): time.sleep(0.02)"
+    holding = take.replace(": print", ":\n print") + f"\n {release}"
+    holder = windows.host.daemon(windows.command(PYTHON, "-c", holding, "pod1"), windows.env)
+    holder.says("locked")
+    refused, other = (windows.run(PYTHON, "-c", take, pod, check=False) for pod in ("pod1", "pod2"))
+    windows.write("C:/run/release", "")
+    assert (b"BlockingIOError" in refused.stderr, other.returncode, holder.exit_code()) == (
+        True,
+        0,
+        0,
+    )
 
 
 def test_a_missing_subnet_env_is_code_11_with_its_path(windows):
@@ -119,17 +150,19 @@ def test_the_dll_reports_a_string_that_is_not_freed(windows, sim):
 )
 def test_shipped_configs_attach_a_pod(windows, sim, path):
     config, netns = first_plugin(path), sim.add_namespace()
-    subnet = config.get("ipam", IPAM)["subnet"]
-    sim.add_network(config["name"], NETWORK_TYPES[plugin_type(path)], subnet)
+    ipam = config.get("ipam", IPAM)
+    subnets = [each[0]["subnet"] for each in ipam.get("ranges", [[ipam]])]
+    sim.add_network(config["name"], NETWORK_TYPES[plugin_type(path)], *subnets)
     windows.write("C:/run/flannel/subnet.env", SUBNET_ENV)
 
     address = windows.plugin(config, environment("ADD", netns=netns)).address()
 
     (endpoint,) = sim.all("Endpoint")
     assert endpoint["IpConfigurations"][0]["IpAddress"] == address
+    assert len(endpoint["IpConfigurations"]) == len(subnets)
     assert endpoint["HostComputeNamespace"] == netns.upper()
     sent = json.dumps(endpoint["Policies"])
-    for prefix in re.findall(r'"([\d.]+/\d+|127\.0\.0\.0)"', path.read_text()):
-        assert prefix == subnet or prefix in sent
+    for prefix in re.findall(r'"([\da-f:.]+/\d+|127\.0\.0\.0)"', path.read_text()):
+        assert prefix in subnets or prefix in sent
     windows.plugin(config, environment("DEL", netns=netns)).ok()
     assert sim.all("Endpoint") == []

@@ -1,12 +1,15 @@
 """Replays what upstream's plugins were recorded doing, and compares what is left in HNS."""
 
 import json
+import re
 
 import pytest
 
+from tests.simulator import documents
 from tests.support.calls import v2
 from tests.support.tools import corpus_files
 
+RECORD = "C:/var/lib/cni/flannel/pod1"
 CLUSTER_AND_SERVICES = ["10.244.0.0/16", "10.96.0.0/12"]
 TCP = v2("PortMapping", InternalPort=80, ExternalPort=8080, Protocol=6, VIP="")
 UDP = v2("PortMapping", InternalPort=53, ExternalPort=5353, Protocol=17, VIP="192.0.2.10")
@@ -23,6 +26,15 @@ REAL_DSR_ADDRESS = {
     "with": [v2("OutBoundNAT", Destinations=["10.244.1.100"])],
 }
 RUNTIME_DNS_OPTIONS = {"dns_options": ["ndots:2"]}
+V1_MAPPINGS = [
+    {"Type": "NAT", "InternalPort": inner, "ExternalPort": outer, "Protocol": protocol}
+    for inner, outer, protocol in [(80, 8080, "tcp"), (53, 5353, "udp"), (9000, 9000, "sctp")]
+]
+
+
+def v1_nat(*exceptions):
+    return {"Type": "OutBoundNAT", "ExceptionList": list(exceptions)}
+
 
 # Each is a row of "Differences from upstream" in docs/plugins.md.
 DIFFERENCES = {
@@ -50,6 +62,34 @@ DIFFERENCES = {
     "bridge-v2-add-gateway-clash": {"as_in": "bridge-v2-add-gateway-clash-retry"},
     "bridge-v2-add-repeat": {"as_in": "bridge-v2-add-repeat-tolerated"},
     "overlay-v2-add-repeat": {"as_in": "overlay-v2-add-repeat-tolerated"},
+    "overlay-v2-add-pa-different": {
+        "without": [v2("ProviderAddress", ProviderAddress="192.0.2.99")]
+    },
+    "overlay-v1-add-pa-different": {"without": [{"Type": "PA", "PA": "192.0.2.99"}]},
+    "bridge-v1-add-gateway-clash": {"as_in": "bridge-v1-add-gateway-clash-retry"},
+    "bridge-v1-add-ipmasq-unlisted": {
+        "without": [v1_nat(*CLUSTER_AND_SERVICES), v1_nat("10.245.0.0/16")],
+        "with": [v1_nat(*CLUSTER_AND_SERVICES, "10.245.0.0/16")],
+    },
+    "bridge-v1-add-runtimeconfig": {"with": V1_MAPPINGS[2:]},
+    "flannel-bridge-v1-add": {"with": V1_MAPPINGS[2:]},
+    "overlay-v1-add-runtimeconfig": {"with": V1_MAPPINGS},
+    "flannel-overlay-v1-add": {"without": [v1_nat("10.244.1.0/24")], "with": V1_MAPPINGS},
+    "bridge-v1-add-no-ipam": {
+        "without": [{"Type": "OutBoundNAT", "Destinations": ["<nil>"]}],
+        "with": REAL_DSR_ADDRESS["with"],
+    },
+    # Upstream frees the address and leaves the endpoint that has it.
+    "bridge-v1-del-empty-netns": {"as_in": "bridge-v1-del"},
+    "overlay-v1-del-empty-netns": {"as_in": "overlay-v1-del"},
+    # Upstream loses the sandbox's record with the workload, and then leaks the sandbox.
+    "flannel-del-workload-first": {"keeps": "C:/var/lib/cni/flannel/pod1"},
+    "flannel-del-sandbox-after-workload": {"leaves_nothing": True},
+    "flannel-add-defaults-ipmasq-false": {
+        "without": [v1_nat("10.244.0.0/16")],
+        "address": "10.244.1.3",
+    },
+    "flannel-add-user-ipam": {"address": "10.244.1.10"},
     "bridge-v2-check": {"exit_code": 1},
     "overlay-v2-status-no-ipam": {"exit_code": 0},
 }
@@ -61,32 +101,63 @@ CODES = {
     "wrong-type": 7,
     "bad-macprefix": 7,
     "check": 100,
+    "no-container": 4,
+    "no-subnet-env": 11,
+    "ipv6-only": 2,
 }
+# Upstream refuses these, and we attach the pod.
+ACCEPTED = ("guid-netns", "overlay-v1-add-no-ipam")
+
+
+def policies_of(endpoint):
+    return endpoint.setdefault("_v1Policies" if "_v1Policies" in endpoint else "Policies", [])
 
 
 def comparable(endpoint):
-    """Without what HNS itself chooses, and with policies in a fixed order."""
-    kept = {key: value for key, value in endpoint.items() if key != "ID"}
+    """Without what HNS itself chooses, and with policies in a fixed order and case."""
+    kept = {key: value for key, value in endpoint.items() if key not in ("ID", "_v1Policies")}
     if kept["MacAddress"].startswith("00-15-5D"):
         del kept["MacAddress"]
-    policies = sorted(json.dumps(policy, sort_keys=True) for policy in kept.get("Policies", []))
-    return kept | {"Policies": policies}
+    policies = [*endpoint.get("Policies", []), *endpoint.get("_v1Policies", [])]
+    spelt = (json.dumps(policy, sort_keys=True).replace('"UDP"', '"udp"') for policy in policies)
+    return kept | {"Policies": sorted(spelt), "_attached": endpoint.get("_attached", [])}
 
 
 def apply(difference, recording):
+    if address := difference.get("address"):  # Upstream offers the gateway's, .2.
+        text = re.sub(
+            r'(?<!NextHop": )(?<!gateway": )(["/])10\.244\.1\.2\b',
+            rf"\g<1>{address}",
+            json.dumps(recording),
+        )
+        recording.update(json.loads(text))
+        del recording["files_after"][RECORD]  # It has ipMasq or the top-level ipam, as ours should.
+    dns = (recording["stdout"] or {}).get("dns", {})
     for endpoint in recording["hns_after"]["endpoints"]:
         for policy in difference.get("without", []):
-            endpoint["Policies"].remove(policy)
-        endpoint.setdefault("Policies", []).extend(difference.get("with", []))
+            policies_of(endpoint).remove(policy)
+        policies_of(endpoint).extend(difference.get("with", []))
         if options := difference.get("dns_options"):
-            endpoint["Dns"]["Options"] = recording["stdout"]["dns"]["options"] = options
+            endpoint["Dns"]["Options"] = dns["options"] = options
         if gateway := difference.get("gateway"):
             endpoint["Routes"] = [{"NextHop": gateway, "DestinationPrefix": "0.0.0.0/0"}]
+        written = recording["stdin"].get("delegate", recording["stdin"]).get("dns", {})
+        if "domain" in written and not recording["hns_before"]["endpoints"]:  # v1 has one too.
+            endpoint["Dns"]["Domain"] = dns["domain"] = written["domain"]
+    for key in [key for key in dns if dns[key] == [""]]:  # Upstream splits an empty text.
+        del dns[key]
+    if kept := difference.get("keeps"):
+        recording["files_after"][kept] = recording["files_before"][kept]
+    if difference.get("leaves_nothing"):
+        recording["hns_after"]["endpoints"].clear()
+        del recording["files_after"]["C:/var/lib/cni/networks/cbr0/10.244.1.2"]
     if "exit_code" in difference:
         recording.update(exit_code=difference["exit_code"], stdout="")
 
 
 def without_macs_from_hns(result):
+    if result and not result.get("dns"):
+        result.pop("dns", None)
     for interface in (result or {}).get("interfaces", []):
         if interface["mac"].startswith("00-15-5D"):
             del interface["mac"]
@@ -97,21 +168,40 @@ def without_cursor(files):
     return {path: content for path, content in files.items() if "last_reserved_ip" not in path}
 
 
-@pytest.mark.parametrize(
-    "path", corpus_files("recorded/windows/*-v2-*.json", lambda p: "dual-stack" not in p.name)
-)
+def is_plugins(path):
+    return not path.name.startswith(("flanneld", "host-local"))
+
+
+@pytest.mark.parametrize("path", corpus_files("recorded/windows/*.json", is_plugins))
 def test_leaves_what_upstream_leaves(windows, sim, path):
     recording = json.loads(path.read_text())
     sim.load(recording["hns_before"])
     for name, content in recording["files_before"].items():
         windows.write(name, content)
     if path.stem.endswith("create-fails"):
-        sim.fail("HcnCreateEndpoint")
+        sim.fail("HcnCreateEndpoint|HNSCall POST")
+    mappings = recording["stdin"].get("runtimeConfig", {}).get("portMappings", [])
+    if mappings and (recording["env"]["CNI_COMMAND"], recording["env"]["CNI_NETNS"]) == (
+        "ADD",
+        "none",
+    ):
+        # Upstream drops the hostIP, and so opens the port on every address.
+        assert "hostIP" in windows.plugin(recording["stdin"], recording["env"]).error(2)
+        assert sim.writes() == []
+        for name in set(windows.state_files()) - set(recording["files_before"]):
+            windows.path(name).unlink()
+        del mappings[1]["hostIP"]
+        if record := recording["files_after"].get(RECORD):
+            recording["files_after"][RECORD] = record.replace('"hostIP":"192.0.2.10",', "")
 
     answer = windows.plugin(recording["stdin"], recording["env"])
 
     difference = DIFFERENCES.get(path.stem, {})
-    expected = json.loads(path.with_stem(difference.get("as_in", path.stem)).read_text())
+    if path.stem.endswith(ACCEPTED):
+        assert list(map(documents.addresses, sim.all("Endpoint"))) == [[answer.address()]]
+        return
+    twin = difference.get("as_in")
+    expected = json.loads(path.with_stem(twin).read_text()) if twin else recording
     apply(difference, expected)
     endpoints = expected["hns_after"]["endpoints"]
     assert list(map(comparable, sim.all("Endpoint"))) == list(map(comparable, endpoints))
@@ -121,4 +211,7 @@ def test_leaves_what_upstream_leaves(windows, sim, path):
         assert without_cursor(windows.state_files()) == without_cursor(expected["files_after"])
     else:
         assert without_macs_from_hns(answer.ok()) == without_macs_from_hns(expected["stdout"])
-        assert windows.state_files() == expected["files_after"]
+        files = windows.state_files()
+        if "address" in difference:
+            del files[RECORD]
+        assert files == expected["files_after"]

@@ -1,0 +1,92 @@
+"""host-gw through HNS: an L2Bridge network, the host as its pods' gateway, and a route a peer."""
+
+import logging
+import time
+from contextlib import suppress
+from dataclasses import replace
+from ipaddress import IPv4Address, IPv4Network
+
+import hns
+from flannel.backends.windows.network import described, gateway_name, id_of
+from flannel.errors import FlannelError, SetupError, check_writes
+from flannel.netconf import NetConf
+from vxlan.peers import Peer
+
+log = logging.getLogger(__name__)
+
+_ATTACH_SECONDS = 30
+
+
+class Bridge:
+    def __init__(self, config: NetConf, client: hns.Client) -> None:
+        self._config, self._client, self._host = config, client, client.host
+        self._ifindex = 0
+        self._attaching_since: float | None = None
+
+    def wanted(self, subnet: IPv4Network, adapter: str) -> hns.Network:
+        network = described(self._config.name, "L2Bridge", subnet, adapter)
+        return replace(network, dns=hns.Dns(servers=list(self._config.dns_servers)))
+
+    def check_version(self) -> None:
+        if (version := self._client.version()) < (9, 2):
+            raise SetupError(f"host-gw needs HNS 9.2 (Windows Server 2019) or later, not {version}")
+
+    def create(self, network: hns.Network) -> None:
+        self._client.v1.create_network(network)  # Upstream's requests here are all v1.
+
+    def prepare(self, network: hns.Network, adapter: hns.Adapter, subnet: IPv4Network) -> bytes:
+        self._ifindex = adapter.ifindex
+        gateway = self._attached(self._gateway(network, subnet[2]), subnet[2])
+        for each in (adapter, gateway):
+            if self._host.enable_forwarding(each.ifindex):
+                log.info("enabled forwarding on %s", each.name)
+        return b""
+
+    def sync(self, peers: list[Peer]) -> int:
+        wanted = {hns.HostRoute(peer.subnet, peer.public_ip, self._ifindex) for peer in peers}
+        held = {
+            route._replace(metric=0)
+            for route in self._host.routes()
+            if route.next_hop and self._config.is_leasable(route.destination)
+        }
+        writes = [(self._host.delete_route, route) for route in held - wanted]
+        writes += [(self._host.add_route, route) for route in wanted - held]
+        failures = []
+        for write, route in writes:
+            try:
+                write(route)
+            except OSError as error:
+                failures.append(f"{route}: {error}")
+        check_writes(len(writes), failures)
+        return len(writes)
+
+    def _gateway(self, network: hns.Network, address: IPv4Address) -> hns.EndpointSummary:
+        name = gateway_name(network.name)
+        for found in self._client.endpoint_summaries():
+            if found.name == name and (found.network_id, found.ipv4) == (network.id, address):
+                return found
+            if found.name == name:
+                log.warning("replacing the endpoint %s, which has %s", name, found.ipv4)
+                self._client.v1.delete_endpoint(id_of(found))
+        log.info("creating the pods' gateway %s at %s", name, address)
+        self._attaching_since = None
+        configs = [hns.IpConfig(address=address)]
+        return self._client.v1.create_endpoint(
+            hns.Endpoint(name=name, network_id=network.id, ip_configs=configs)
+        )
+
+    def _attached(self, gateway: hns.EndpointSummary, address: IPv4Address) -> hns.Adapter:
+        adapter = self._host.adapter_with(address)
+        if adapter is None:
+            self._attaching_since = self._attaching_since or time.monotonic()
+            # After a reboot HNS can hold an endpoint that it will neither attach nor show.
+            if time.monotonic() - self._attaching_since > _ATTACH_SECONDS:
+                self._client.v1.delete_endpoint(id_of(gateway))
+                raise FlannelError(f"{gateway.name} did not attach to the host; making it anew")
+            with suppress(hns.AlreadyExistsError):
+                self._client.v1.attach_to_host(id_of(gateway))
+            adapter = self._host.adapter_with(address)
+        if adapter is None:
+            raise FlannelError(f"waiting for the host's adapter for {gateway.name} ({address})")
+        self._attaching_since = None
+        return adapter

@@ -1,0 +1,138 @@
+"""The node's HNS network: adopted, replaced or created, and then waited for.
+
+The first such network builds a virtual switch, and deleting the last takes it down. Either cuts
+the host off for up to 25 s, moves its address to another adapter, and can lose its routes.
+"""
+
+import logging
+from collections.abc import Callable
+from ipaddress import IPv4Address, IPv4Network
+from typing import Protocol
+from uuid import UUID
+
+import hns
+from flannel.backends.windows.host_routes import SavedRoutes
+from flannel.errors import FlannelError, SetupError
+
+log = logging.getLogger(__name__)
+
+
+class Kind(Protocol):
+    def wanted(self, subnet: IPv4Network, adapter: str) -> hns.Network: ...
+
+    def check_version(self) -> None: ...
+
+    def create(self, network: hns.Network) -> None: ...
+
+
+class NodeNetwork:
+    def __init__(
+        self,
+        name: str,
+        client: hns.Client,
+        kind: Kind,
+        saved_routes: SavedRoutes,
+        on_link_back: Callable[[], None],
+    ) -> None:
+        self._name, self._client, self._kind = name, client, kind
+        self._saved_routes, self._on_link_back = saved_routes, on_link_back
+        self._link: tuple[UUID | None, int] | None = None
+        self._was_cut = False
+
+    def ensure(self, address: IPv4Address, subnet: IPv4Network) -> tuple[hns.Network, hns.Adapter]:
+        """The network and the host's adapter on it. Raises until both are there; call again."""
+        self._saved_routes.restore()
+        network = self._adopt(address, subnet) or self._create(address, subnet)
+        management = network.provider_address
+        adapter = management and self._client.host.adapter_with(management)
+        if not adapter:
+            self._was_cut = True
+            lack = f"no adapter has {management}" if management else "it has no management address"
+            raise FlannelError(f"waiting for HNS to bring up the network {self._name}: {lack}")
+        self._saved_routes.settle()
+        link = (network.id, adapter.ifindex)
+        if link != self._link and management != address:
+            log.warning("%s is bound to %s, but peers send to %s", self._name, management, address)
+        if self._was_cut or self._link not in (None, link):
+            log.info("the host is on %s (index %d)", adapter.name, adapter.ifindex)
+            self._on_link_back()
+        self._link, self._was_cut = link, False
+        return network, adapter
+
+    def _adopt(self, address: IPv4Address, subnet: IPv4Network) -> hns.Network | None:
+        wanted, found = self._kind.wanted(subnet, ""), self._client.networks(self._name)
+        if match := next((network for network in found if _matches(network, wanted)), None):
+            return match
+        for network in found:
+            mismatch = f"the HNS network {self._name} is {_shown(network)}, not {_shown(wanted)}"
+            if live := self._live_endpoints(network):
+                advice = "so drain the node, stop kube-proxy and delete the network"
+                raise SetupError(f"{mismatch}; it has {live} endpoints, {advice}")
+            self._kind.check_version()
+            self._before_cut(address)
+            log.warning("%s; replacing it", mismatch)
+            self._client.delete_network(id_of(network))
+        return None
+
+    def _create(self, address: IPv4Address, subnet: IPv4Network) -> hns.Network:
+        self._kind.check_version()
+        adapter = self._before_cut(address)
+        log.info("creating the HNS network %s for %s on %s", self._name, subnet, adapter.name)
+        self._kind.create(self._kind.wanted(subnet, adapter.name))
+        for network in self._client.networks(self._name):
+            return network
+        raise FlannelError(f"HNS created the network {self._name}, and does not list it")
+
+    def _before_cut(self, address: IPv4Address) -> hns.Adapter:
+        adapter = self._client.host.adapter_with(address)
+        if adapter is None:
+            raise FlannelError(f"waiting for an adapter to have this node's address, {address}")
+        self._saved_routes.save(adapter, address)
+        self._was_cut = True
+        return adapter
+
+    def _live_endpoints(self, network: hns.Network) -> int:
+        return sum(
+            each.network_id == network.id and each.name != gateway_name(self._name)
+            for each in self._client.endpoint_summaries()
+            if not each.is_remote
+        )
+
+
+def described(
+    name: str, network_type: str, subnet: IPv4Network, adapter: str, *policies: hns.Policy
+) -> hns.Network:
+    """A network with one subnet, whose policies these are."""
+    pods = hns.Subnet(prefix=subnet, routes=[hns.Route.default(subnet[1])], policies=[*policies])
+    return hns.Network(
+        name=name,
+        type=network_type,
+        ipams=[hns.Ipam(subnets=[pods])],
+        policies=[hns.policy("NetAdapterName", NetworkAdapterName=adapter)],
+    )
+
+
+def gateway_name(network: str) -> str:
+    return f"{network}_ep"
+
+
+def id_of(found: hns.Network | hns.EndpointSummary) -> UUID:
+    if found.id is None:
+        raise FlannelError(f"HNS gave {found.name} no ID")
+    return found.id
+
+
+def _matches(network: hns.Network, wanted: hns.Network) -> bool:
+    (pods,) = wanted.subnets
+    return network.type.lower() == wanted.type.lower() and any(
+        held.prefix == pods.prefix and held.gateway == pods.gateway and held.vni in (None, pods.vni)
+        for held in network.subnets
+    )
+
+
+def _shown(network: hns.Network) -> str:
+    subnets = (
+        f"{each.prefix} via {each.gateway}" + (f", VNI {each.vni}" if each.vni else "")
+        for each in network.subnets
+    )
+    return f"{network.type} ({'; '.join(subnets)})"

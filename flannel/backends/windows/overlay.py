@@ -1,0 +1,127 @@
+"""VXLAN through HNS: an Overlay network, with one RemoteSubnetRoute policy for each peer."""
+
+import logging
+from dataclasses import replace
+from ipaddress import IPv4Network
+from uuid import UUID
+
+import hns
+from cni.config import Field
+from cni.errors import CniError
+from flannel.backends.windows.network import described, id_of
+from flannel.errors import FlannelError, SetupError, check_writes
+from flannel.lease import parse_mac
+from flannel.netconf import NetConf
+from flannel.reading import ipv4_address, ipv4_subnet
+from hns.client import RequestType
+from vxlan.peers import Peer
+
+log = logging.getLogger(__name__)
+
+NON_PERSISTENT = 8
+_ROUTE = "RemoteSubnetRoute"
+_BATCH_SIZE = 500
+
+
+class Overlay:
+    def __init__(self, config: NetConf, client: hns.Client, *, batches: bool) -> None:
+        self._config, self._client, self._batches = config, client, batches
+        self._network = hns.Network()
+        self._refused_host_route: UUID | None = None
+
+    def wanted(self, subnet: IPv4Network, adapter: str) -> hns.Network:
+        vsid = hns.policy("VSID", IsolationId=self._config.vni)
+        network = described(self._config.name, "Overlay", subnet, adapter, vsid)
+        return replace(network, flags=NON_PERSISTENT)
+
+    def check_version(self) -> None:
+        if not (version := self._client.version()).supports(_ROUTE):
+            raise SetupError(f"VXLAN needs HNS 9.2 (Windows Server 2019) or later, not {version}")
+
+    def create(self, network: hns.Network) -> None:
+        self._client.create_network(network)
+
+    def prepare(self, network: hns.Network, adapter: hns.Adapter, subnet: IPv4Network) -> bytes:
+        self._network = network
+        if not network.router_mac:
+            raise FlannelError(f"waiting for HNS to give the network {network.name} its MAC")
+        if not network.policies_of("HostRoute") and self._refused_host_route != network.id:
+            for failure in self._send_singly("Add", [hns.policy("HostRoute")]):
+                log.warning("the host may not reach pods: HNS refused HostRoute: %s", failure)
+                self._refused_host_route = network.id
+        return parse_mac(Field(network.router_mac, "DrMacAddress"))
+
+    def sync(self, peers: list[Peer]) -> int:
+        changes = self._changes(peers)
+        writes, failures = sum(map(len, changes.values())), []
+        for action in list(changes):
+            while self._batches and len(changes[action]) > 1:
+                changes = self._send_batch(action, changes, peers)
+            failures += self._send_singly(action, changes[action])
+        check_writes(writes, failures)
+        return writes
+
+    def _changes(self, peers: list[Peer]) -> dict[RequestType, list[hns.Policy]]:
+        missing, stale = set(peers), []
+        for policy in self._network.policies_of(_ROUTE):
+            if (peer := self._peer_in(policy)) in missing:
+                missing.remove(peer)
+            else:
+                stale.append(policy)
+        return {"Remove": stale, "Add": list(map(self._policy_for, sorted(missing)))}
+
+    def _send_batch(
+        self, action: RequestType, before: dict[RequestType, list[hns.Policy]], peers: list[Peer]
+    ) -> dict[RequestType, list[hns.Policy]]:
+        """Returns the changes that are left. What real HNS does with a batch is unconfirmed."""
+        batch = before[action][:_BATCH_SIZE]
+        problem = self._send(action, batch)
+        self._network = self._client.network(id_of(self._network))
+        after = self._changes(peers)
+        # One that took the place of earlier policies leaves more to add, and so counts as partial.
+        done = len(before[action]) - len(after[action])
+        if problem or done < len(batch):
+            reason = problem or f"HNS applied {max(done, 0)} of {len(batch)}"
+            log.warning("sending policies singly from now on, since a batch failed: %s", reason)
+            self._batches = False
+        return after
+
+    def _send_singly(self, action: RequestType, policies: list[hns.Policy]) -> list[str]:
+        """A refusal stops no other."""
+        return [
+            f"{action} {policy.settings.get('DestinationPrefix', policy.type)}: {problem}"
+            for policy in policies
+            if (problem := self._send(action, [policy]))
+        ]
+
+    def _send(self, action: RequestType, policies: list[hns.Policy]) -> str:
+        """Returns HNS's refusal, if any."""
+        try:
+            self._client.modify_network(id_of(self._network), action, policies)
+        except hns.UnavailableError:
+            raise
+        except hns.HnsError as error:
+            return str(error)
+        return ""
+
+    def _policy_for(self, peer: Peer) -> hns.Policy:
+        settings = {
+            "DestinationPrefix": str(peer.subnet),
+            "IsolationId": self._config.vni,
+            "ProviderAddress": str(peer.public_ip),
+            "DistributedRouterMacAddress": peer.mac.hex(":"),
+        }
+        return hns.Policy(_ROUTE, settings)
+
+    def _peer_in(self, policy: hns.Policy) -> Peer | None:
+        """Compared as values, since HNS may spell a MAC its own way."""
+        settings = Field(policy.settings)
+        try:
+            peer = Peer(
+                ipv4_subnet(settings["DestinationPrefix"]),
+                ipv4_address(settings["ProviderAddress"]),
+                parse_mac(settings["DistributedRouterMacAddress"]),
+            )
+        except CniError:
+            return None
+        return peer if settings["IsolationId"].value == self._config.vni else None

@@ -1,0 +1,103 @@
+"""flanneld as a Windows service."""
+
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from flannel.errors import SetupError
+
+assert sys.platform == "win32"
+
+import pywintypes  # noqa: E402
+import servicemanager  # noqa: E402
+import win32service  # noqa: E402
+import win32serviceutil  # noqa: E402
+import winerror  # noqa: E402
+
+NAME = "flanneld"
+
+_RESTART = {
+    "ResetPeriod": 3600,
+    "RebootMsg": None,
+    "Command": None,
+    # The last stands for every failure after it.
+    "Actions": [(win32service.SC_ACTION_RESTART, delay) for delay in (1000, 5000, 15000)],
+}
+
+
+def register(arguments: list[str]) -> None:
+    """Create the service, or give the one that exists these arguments."""
+    # Not flanneld.exe: pip's launcher would be the process that the service manager watches.
+    command = [sys.executable, "-P", "-m", "flannel.cli.flanneld", *arguments]
+    settings = (
+        win32service.SERVICE_WIN32_OWN_PROCESS,
+        win32service.SERVICE_AUTO_START,
+        win32service.SERVICE_ERROR_NORMAL,
+        subprocess.list2cmdline(command),
+        *(None, 0, None, None, None),  # No dependency on hns, whose restart would stop this.
+    )
+    with _explained("register"):
+        manager = win32service.OpenSCManager(None, None, win32service.SC_MANAGER_ALL_ACCESS)
+        access = win32service.SERVICE_ALL_ACCESS
+        try:
+            service = win32service.CreateService(manager, NAME, NAME, access, *settings)
+        except pywintypes.error as error:
+            if error.winerror != winerror.ERROR_SERVICE_EXISTS:
+                raise
+            service = win32service.OpenService(manager, NAME, access)
+            win32service.ChangeServiceConfig(service, *settings, None)
+        change = win32service.ChangeServiceConfig2
+        change(service, win32service.SERVICE_CONFIG_DESCRIPTION, "Pod networking (pyflannel)")
+        change(service, win32service.SERVICE_CONFIG_FAILURE_ACTIONS, _RESTART)
+        # Or only a crash would count as a failure, and not an exit with an error.
+        change(service, win32service.SERVICE_CONFIG_FAILURE_ACTIONS_FLAG, True)
+    print(f"Registered the service {NAME}. Start or restart it to use these flags.")
+
+
+def unregister() -> None:
+    with _explained("unregister"):
+        with suppress(pywintypes.error):  # It may not be running.
+            win32serviceutil.StopService(NAME)
+        try:
+            win32serviceutil.RemoveService(NAME)
+        except pywintypes.error as error:
+            if error.winerror != winerror.ERROR_SERVICE_DOES_NOT_EXIST:
+                raise
+
+
+def run(serve: Callable[[threading.Event], int]) -> None:
+    """Hand this process to the service manager. `serve` returns an exit code once told to stop."""
+    stop = threading.Event()
+
+    class Service(win32serviceutil.ServiceFramework):  # type: ignore[misc]
+        _svc_name_ = NAME
+
+        def SvcDoRun(self) -> None:
+            if code := serve(stop):
+                raise SetupError(f"flanneld exited with {code}; see its log")  # Shows as a failure.
+
+        def SvcStop(self) -> None:
+            self.ReportServiceStatus(win32service.SERVICE_STOP_PENDING, waitHint=10_000)
+            stop.set()
+
+        SvcShutdown = SvcStop
+
+    with _explained("run"):
+        servicemanager.Initialize(NAME)
+        servicemanager.PrepareToHostSingle(Service)
+        servicemanager.StartServiceCtrlDispatcher()
+
+
+@contextmanager
+def _explained(verb: str) -> Iterator[None]:
+    try:
+        yield
+    except pywintypes.error as error:
+        hints = {
+            winerror.ERROR_ACCESS_DENIED: " Run this as Administrator.",
+            winerror.ERROR_FAILED_SERVICE_CONTROLLER_CONNECT: " Leave out --run-service.",
+        }
+        hint = hints.get(error.winerror, "")
+        raise SetupError(f"cannot {verb} the service {NAME}: {error.strerror}{hint}") from error

@@ -1,0 +1,79 @@
+"""How the daemon is doing, for the status document and the probes, even while a pass hangs."""
+
+import json
+import logging
+import os
+import threading
+import time
+from typing import Any
+
+from cni import files
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+_SLOW_SECONDS = 30  # Building a virtual switch can take 25.
+_STUCK_SECONDS = 180
+
+
+class Health:
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._lock = threading.RLock()
+        self._problems = {"pass": "starting: waiting for the first list of leases"}
+        self._details: dict[str, Any] = {}
+        self._pass_began: float | None = None
+        self._written: bytes | None = None
+        self._is_writable = True
+
+    def report(self, source: str, problem: str) -> None:
+        """Set one source's problem; an empty one clears it."""
+        with self._lock:
+            self._problems = {**self._problems, source: problem}
+            self.publish()
+
+    def begin_pass(self) -> None:
+        self._pass_began = time.monotonic()
+
+    def end_pass(self, problem: str, details: dict[str, Any]) -> None:
+        with self._lock:
+            self._pass_began, self._details = None, details
+            self.report("pass", problem)
+
+    @property
+    def is_alive(self) -> bool:
+        """False only when a restart could help."""
+        return self._pass_seconds() < _STUCK_SECONDS
+
+    def problems(self) -> list[str]:
+        """Root causes first. The node is ready when there are none."""
+        hung = f"a call to the OS has not returned in {_SLOW_SECONDS} s"
+        known = self._problems
+        ordered = (
+            known.get("exit"),
+            self._pass_seconds() >= _SLOW_SECONDS and hung,
+            known.get("store"),
+            known.get("pass"),
+        )
+        return [problem for problem in ordered if problem]
+
+    def publish(self) -> None:
+        """Write the document if it has changed. A failure is tried again at the next call."""
+        with self._lock:
+            error = next(iter(self.problems()), "")
+            document = {"format": FORMAT, "ready": not error, "error": error, **self._details}
+            content = json.dumps(document, indent=1).encode()
+            if content == self._written and os.path.exists(self._path):
+                return
+            try:
+                os.makedirs(os.path.dirname(self._path) or ".", exist_ok=True)
+                files.replace(self._path, content, 0o644)
+                self._written, self._is_writable = content, True
+            except OSError as failure:
+                if self._is_writable:
+                    log.warning("cannot write %s: %s", self._path, failure)
+                self._is_writable = False
+
+    def _pass_seconds(self) -> float:
+        began = self._pass_began
+        return 0 if began is None else time.monotonic() - began

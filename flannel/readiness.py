@@ -1,0 +1,67 @@
+"""Whether pods can attach now. On Windows subnet.env survives a reboot, so HNS decides."""
+
+import time
+from collections.abc import Callable
+from ipaddress import IPv4Network
+from typing import NamedTuple
+
+import hns
+from cni import daemon_status, subnet_env
+from cni.config import Prefix
+from cni.errors import CniError
+from flannel.backends.windows.network import gateway_name
+from flannel.errors import MAY_PASS, FlannelError
+
+_POLL_SECONDS = 0.5
+
+
+class Ready(NamedTuple):
+    subnet: Prefix
+    network: hns.Network | None  # On Windows.
+
+
+def check(subnet_file: str, client: hns.Client | None, name: str | None = None) -> Ready:
+    """Raises FlannelError with the reason. Without a name, the network is known by its subnet."""
+    try:
+        subnet = _leased(subnet_file)
+        return Ready(subnet, _live_network(client, subnet, name) if client else None)
+    except MAY_PASS as error:
+        reasons = (str(error), daemon_status.last_error(subnet_file))
+        raise FlannelError("; ".join(filter(None, reasons))) from error
+
+
+def wait(probe: Callable[[], Ready], seconds: float, report: Callable[[str], None]) -> Ready:
+    """Zero seconds is no limit. Each new reason is reported once."""
+    began, reason = time.monotonic(), ""
+    while True:
+        try:
+            return probe()
+        except FlannelError as error:
+            if seconds and time.monotonic() - began >= seconds:
+                raise FlannelError(f"not ready after {seconds:g} s: {error}") from error
+            if str(error) != reason:
+                report(reason := str(error))
+        time.sleep(_POLL_SECONDS)
+
+
+def _leased(subnet_file: str) -> Prefix:
+    try:
+        return subnet_env.load(subnet_file).subnets[0]
+    except (OSError, CniError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise FlannelError(f"cannot use {subnet_file}: {reason}") from error
+
+
+def _live_network(client: hns.Client, subnet: Prefix, name: str | None) -> hns.Network:
+    for network in client.networks(name):
+        kind = network.type.lower()
+        if kind in ("overlay", "l2bridge") and any(s.prefix == subnet for s in network.subnets):
+            break
+    else:
+        raise FlannelError(f"HNS has no network {f'{name} ' if name else ''}for {subnet}")
+    if not network.provider_address or not client.host.adapter_with(network.provider_address):
+        raise FlannelError(f"the host has no address on the HNS network {network.name} yet")
+    is_bridge = kind == "l2bridge" and isinstance(subnet, IPv4Network)
+    if is_bridge and not client.host.adapter_with(subnet[2]):
+        raise FlannelError(f"the gateway {gateway_name(network.name)} is not attached to the host")
+    return network

@@ -1,0 +1,114 @@
+"""iphlpapi.dll in this process. It packs by the SDK's offsets, not the product's structures."""
+
+import ctypes
+import struct
+from ipaddress import ip_address, ip_network
+
+from tests.simulator.host import INVALID_PARAMETER, Route
+
+BUFFER_OVERFLOW = 111
+LOCAL, STATIC, PREFERRED = 2, 3, 4
+ROW = struct.Struct("=8xI28sB3x28s12xII12x")  # Index, prefix, length, next hop, metric, protocol.
+ADAPTER = struct.Struct("=4xIQ8xQ40xQ16xI348x")  # Index, next, addresses, name, MTU.
+UNICAST = struct.Struct("=8xQQ16xI20x28s4x")  # Next, sockaddr's address, DAD state; the sockaddr.
+NAME_BYTES = 256
+
+
+class IpHelperDll:
+    def __init__(self, model):
+        self._model, self._tables = model, {}
+
+    def __getattr__(self, function):
+        if not function[0].isupper() or not hasattr(type(self), f"_{function}"):
+            raise AttributeError(function)
+        method = getattr(self, f"_{function}")
+        arguments = [ctypes.c_void_p] * (method.__code__.co_argcount - 1)
+
+        def call(*args):
+            with self._model.lock:
+                return method(*args) or 0
+
+        return ctypes.CFUNCTYPE(ctypes.c_uint32, *arguments)(call)
+
+    def _GetAdaptersAddresses(self, family, flags, reserved, buffer, size):
+        adapters, packed = self._model.host.adapters, b""
+        for count, (index, (name, addresses)) in enumerate(adapters.items(), 1):
+            name_at = buffer + len(packed) + ADAPTER.size
+            starts = [name_at + NAME_BYTES + n * UNICAST.size for n in range(len(addresses) + 1)]
+            following = starts[-1] if count < len(adapters) else 0
+            starts[-1] = 0
+            packed += ADAPTER.pack(index, following, starts[0], name_at, 1500)
+            packed += name.encode("utf-16-le").ljust(NAME_BYTES, b"\0")
+            for n, address in enumerate(addresses):
+                packed += UNICAST.pack(starts[n + 1], starts[n] + 64, PREFERRED, sockaddr(address))
+        room = ctypes.c_uint32.from_address(size)
+        if len(packed) > room.value:
+            room.value = len(packed)
+            return BUFFER_OVERFLOW
+        ctypes.memmove(buffer, packed, len(packed))
+        return 0 if packed else 232
+
+    def _GetBestInterface(self, address, out):
+        defaults = [r.ifindex for r in self._model.host.routes if r.destination == "0.0.0.0/0"]
+        ctypes.c_uint32.from_address(out).value = next(iter(defaults), 0)
+        return 0 if defaults else 1231
+
+    def _GetIpForwardTable2(self, family, out):
+        host = self._model.host
+        own = [
+            Route(i, f"{a}/32", "0.0.0.0") for i, x in host.adapters.items() for a in x.addresses
+        ]
+        rows = [row(route, LOCAL) for route in own] + [row(route, STATIC) for route in host.routes]
+        table = ctypes.create_string_buffer(struct.pack("=I4x", len(rows)) + b"".join(rows))
+        self._tables[ctypes.addressof(table)] = table
+        self._model.handles[ctypes.addressof(table)] = ("MibTable", None)
+        ctypes.c_void_p.from_address(out).value = ctypes.addressof(table)
+
+    def _FreeMibTable(self, table):
+        del self._tables[table], self._model.handles[table]
+
+    def _InitializeIpForwardEntry(self, address):
+        ctypes.memset(address, 0, ROW.size)
+
+    def _CreateIpForwardEntry2(self, address):
+        return self._model.ip_helper("CreateIpForwardEntry2", route_at(address))
+
+    def _DeleteIpForwardEntry2(self, address):
+        return self._model.ip_helper("DeleteIpForwardEntry2", route_at(address))
+
+    def _GetIpInterfaceEntry(self, address):
+        index = ctypes.c_uint32.from_address(address + 16).value
+        ctypes.c_uint8.from_address(address + 41).value = self._model.host.forwards(index)
+        ctypes.c_uint32.from_address(address + 144).value = 64
+
+    def _SetIpInterfaceEntry(self, address):
+        family, index, is_on, site = struct.unpack(
+            "=H14xI21xB102xI", ctypes.string_at(address, 148)
+        )
+        if (family, is_on, site) != (2, 1, 0):
+            return INVALID_PARAMETER
+        return self._model.ip_helper("SetIpInterfaceEntry", index)
+
+
+def sockaddr(text):
+    packed = ip_address(text).packed
+    return (
+        struct.pack("=H2x4s20x", 2, packed)
+        if len(packed) == 4
+        else struct.pack("=H6x16s4x", 23, packed)
+    )
+
+
+def address_in(data):
+    return str(ip_address(data[4:8] if data[0] == 2 else data[8:24]))
+
+
+def row(route, protocol):
+    prefix = ip_network(route.destination)
+    where = (sockaddr(prefix.network_address), prefix.prefixlen, sockaddr(route.next_hop))
+    return ROW.pack(route.ifindex, *where, route.metric, protocol)
+
+
+def route_at(address):
+    index, prefix, length, next_hop, metric, _ = ROW.unpack(ctypes.string_at(address, ROW.size))
+    return Route(index, f"{address_in(prefix)}/{length}", address_in(next_hop), metric)

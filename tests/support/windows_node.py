@@ -1,0 +1,50 @@
+"""The Windows daemon's parts, in this process, on the simulator."""
+
+from ipaddress import IPv4Address, IPv4Network
+
+from flannel.backends.windows import Options, WindowsBackend
+from flannel.backends.windows.host_routes import SavedRoutes
+from flannel.netconf import NetConf
+from flannel.underlay import Underlay
+from tests.simulator import documents, model
+from vxlan.peers import Peer
+
+OVERLAY = NetConf(IPv4Network("10.244.0.0/16"), 4096, 4789, 0, "flannel.4096")
+BRIDGE = NetConf(OVERLAY.network, 0, 0, 0, "cbr0", "host-gw")
+SUBNET = IPv4Network("10.244.1.0/24")
+ADDRESS = IPv4Address(model.MANAGEMENT_IP)
+UNDERLAY = Underlay("eth0", 2, 1500, ADDRESS, ADDRESS)
+
+
+def peer(number, host=None):
+    public_ip = IPv4Address(f"192.0.2.{host or 10 * number}")
+    return Peer(IPv4Network(f"10.244.{number}.0/24"), public_ip, bytes([10, 0, 0, 0, 0, number]))
+
+
+class Node:
+    """A daemon that has just started."""
+
+    def __init__(self, client, directory, config=OVERLAY, **options):
+        self.redials = 0
+        self.routes_file, self.store = directory / "routes.json", directory / config.name
+        self.saved = SavedRoutes(str(self.routes_file), client.host, config.is_leasable)
+        options = Options(ipam_directory=str(directory), **options)
+        self.backend = WindowsBackend(config, client, options, self.saved, self._redial)
+
+    def reconcile(self, *peers, subnet=SUBNET):
+        mac = self.backend.prepare(UNDERLAY, subnet, None, force_mac=False)
+        self.backend.sync(list(peers))
+        self.backend.prepare_for_pods(subnet)
+        return mac
+
+    def _redial(self):
+        self.redials += 1
+
+
+def remote_subnets(sim):
+    networks = sim.all("Network")
+    return [each for n in networks for each in documents.settings(n, "RemoteSubnetRoute")]
+
+
+def routes(sim):
+    return {each["DestinationPrefix"]: each["ProviderAddress"] for each in remote_subnets(sim)}

@@ -1,0 +1,158 @@
+"""The daemon's threads and its status document, with the Windows backend."""
+
+import json
+import queue
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+
+from flannel import agent
+from flannel.errors import FlannelError
+from flannel.follower import Follower
+from flannel.health import Health
+from flannel.lease import Lease, Update, lease_for
+from flannel.reconcile import Reconciler, Settings
+from flannel.retries import Retries
+from tests.simulator import model
+from tests.support.calls import reservations
+from tests.support.tools import eventually
+from tests.support.windows_node import OVERLAY, SUBNET, UNDERLAY, peer, routes
+
+
+class Store:
+    is_read_only = False
+
+    def __init__(self):
+        self.leases, self.watches = {"win1": Lease(SUBNET)}, []
+
+    def watch(self):
+        self.watches.append(changes := queue.Queue())
+        yield Update(dict(self.leases), is_complete=True)
+        yield Update({})
+        while True:
+            change = changes.get()
+            if isinstance(change, Exception):
+                raise change
+            yield Update(change)
+
+    def publish(self, lease):
+        self.leases["win1"] = lease
+
+    def announce_ready(self):
+        pass
+
+
+@pytest.fixture
+def daemon(start, tmp_path):
+    store, stop, node = Store(), threading.Event(), start()
+    health = Health(str(tmp_path / "status.json"))
+    follower = Follower(store, health)
+    settings = Settings("win1", OVERLAY, str(tmp_path / "subnet.env"), ip_masq=True)
+    reconciler = Reconciler(settings, UNDERLAY, store, node.backend)
+
+    def status():
+        path = tmp_path / "status.json"
+        return json.loads(path.read_text()) if path.exists() else {}
+
+    with ThreadPoolExecutor() as pool:
+
+        def run():
+            running = pool.submit(agent.run, follower, reconciler, health, stop)
+            eventually(lambda: status().get("ready"), explain=status)
+            return running
+
+        yield SimpleNamespace(
+            run=run, store=store, stop=stop, status=status, health=health, follower=follower
+        )
+        stop.set()
+
+
+def test_subnet_env_waits_for_the_source_vip(daemon, sim, tmp_path):
+    (obstacle := tmp_path / "flannel.4096").touch()
+    with ThreadPoolExecutor() as pool:
+        starting = pool.submit(daemon.run)
+        eventually(lambda: "flannel.4096" in daemon.status().get("error", ""))
+        assert not (tmp_path / "subnet.env").exists()
+        obstacle.unlink()
+        starting.result()
+    assert reservations(obstacle) == {"10.244.1.2": "kube-proxy"}
+    assert (tmp_path / "subnet.env").exists()
+
+
+def test_status_names_each_peer_that_is_not_programmed(daemon, sim):
+    daemon.store.leases |= {
+        "good": lease_for(peer(2), OVERLAY),
+        "linux": lease_for(peer(3), OVERLAY._replace(vni=1)),
+        "starting": lease_for(peer(4)._replace(mac=b""), OVERLAY),
+    }
+    daemon.run()
+    assert daemon.status()["peers"] == {
+        "programmed": 1,
+        "pending": 1,
+        "faulty": 1,
+        "pendingNodes": ["starting"],
+        "faults": {"linux": "its VNI is 1, and ours 4096"},
+    }
+    garbled = daemon.store.leases["good"]._replace(backend_data="null")
+    changes = {"good": garbled, "linux": None, "starting": lease_for(peer(4), OVERLAY)}
+    daemon.store.watches[-1].put(changes)
+    eventually(lambda: list(daemon.status()["peers"]["faults"]) == ["good"])
+    assert list(routes(sim)) == ["10.244.2.0/24", "10.244.4.0/24"]
+    assert daemon.status()["peers"]["pending"] == 0
+
+
+def test_a_hung_call_stops_neither_status_nor_shutdown(daemon, sim, clock, monkeypatch):
+    monkeypatch.setattr(agent, "_LAST_PASS_SECONDS", 0.1)
+    running, hanging, released = daemon.run(), threading.Event(), threading.Event()
+    sim.before("HcnEnumerateNetworks", lambda: (hanging.set(), released.wait(30)))
+    daemon.store.watches[-1].put({"n2": lease_for(peer(2), OVERLAY)})
+    assert hanging.wait(30)
+    clock(31)
+    eventually(lambda: "has not returned" in daemon.status()["error"])
+    assert daemon.health.is_alive
+    clock(150)
+    assert not daemon.health.is_alive
+    daemon.stop.set()
+    running.result(10)
+    released.set()
+    eventually(lambda: daemon.status()["ready"])
+
+
+def test_hns_errors_are_reported_and_retried(daemon, sim):
+    daemon.run()
+    errors = []
+    sim.fail("HcnEnumerateNetworks", model.RPC_UNAVAILABLE, times=3)
+    sim.before("HcnModifyNetwork", lambda: errors.append(daemon.status()["error"]))
+    daemon.store.watches[-1].put({"n2": lease_for(peer(2), OVERLAY)})
+    eventually(lambda: routes(sim) and daemon.status()["ready"])
+    assert "0x800706BA" in errors[0]
+
+
+def test_a_watch_that_was_abandoned_is_not_heard(daemon, sim):
+    daemon.run()
+    daemon.follower.dial()
+    eventually(lambda: len(daemon.store.watches) == 2)
+    old, new = daemon.store.watches
+    old.put({"n2": lease_for(peer(2), OVERLAY)})
+    eventually(old.empty)
+    new.put({"n3": lease_for(peer(3), OVERLAY)})
+    assert list(eventually(lambda: routes(sim))) == ["10.244.3.0/24"]
+
+
+def test_a_bug_in_either_thread_ends_the_daemon(daemon):
+    running = daemon.run()
+    daemon.store.watches[-1].put(KeyError("a bug"))
+    with pytest.raises(KeyError):
+        running.result(10)
+
+
+def test_back_off_doubles_to_a_limit_and_starts_afresh_only_after_a_lasting_success(clock):
+    retries, error = Retries(), FlannelError("down")
+    assert [retries.failed(error) for _ in range(8)] == [0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 5, 5]
+    retries.succeeded()
+    assert retries.failed(error) == 5
+    retries.succeeded()
+    clock(6)
+    assert retries.failed(error) == 0.1

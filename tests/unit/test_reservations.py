@@ -1,0 +1,185 @@
+"""The source VIP, and the sweep for leaked addresses."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from ipaddress import IPv4Network
+
+import pytest
+
+from cni.ipam import store
+from tests.simulator import model
+from tests.support.calls import keeping, reservations
+
+RKE2, K3S = "kube-proxy\r\nsource-vip", "dummy\r\ndummy"
+
+
+@pytest.fixture
+def config(tmp_path):
+    ipam = {"type": "host-local", "subnet": "10.244.1.0/24", "dataDir": str(tmp_path)}
+    return {"cniVersion": "1.1.0", "name": "flannel.4096", "type": "win-overlay", "ipam": ipam}
+
+
+@pytest.fixture
+def reserve(tmp_path):
+    def write(address, owner, network="flannel.4096"):
+        (tmp_path / network).mkdir(exist_ok=True)
+        (tmp_path / network / address).write_bytes(owner.encode())
+
+    return write
+
+
+@pytest.fixture
+def sweep(clock):
+    def twice(node):
+        for _ in range(2):
+            clock(61)
+            node.reconcile()
+
+    return twice
+
+
+def source_vip(node):
+    node.reconcile()
+    return node.backend.status()["sourceVip"]
+
+
+def test_the_source_vip_is_reserved_as_rke2_would_and_once(start):
+    node = start()
+    assert source_vip(start()) == source_vip(node) == "10.244.1.2"
+    assert (node.store / "10.244.1.2").read_bytes() == RKE2.encode()
+    assert len(reservations(node.store)) == 1
+
+
+@pytest.mark.parametrize(
+    ("owner", "network"), [(RKE2, "flannel.4096"), (K3S, "flannel.4096"), (K3S, "vxlan0")]
+)
+def test_an_existing_one_is_adopted_and_no_pod_or_sweep_takes_it(
+    start, sim, on_hns, config, reserve, sweep, owner, network
+):
+    reserve("10.244.1.4", owner, network)
+    node = start()
+    assert source_vip(node) == "10.244.1.4"
+    config["ipam"]["rangeEnd"] = "10.244.1.5"
+    given = [on_hns("ADD", config, pod).address() for pod in "abc"]
+    assert sorted(given) == ["10.244.1.2", "10.244.1.3", "10.244.1.5"]
+    assert "no IP addresses" in on_hns("ADD", config, "d").error(11)
+    on_hns("GC", config | keeping()).ok()
+    sweep(node)
+    assert list(reservations(node.store)) == ["10.244.1.4"]
+
+
+def test_no_pod_gets_a_vip_that_k3s_reserves_later(start, on_hns, config, reserve):
+    start().reconcile()
+    reserve("10.244.1.3", K3S, "vxlan0")
+    assert on_hns("ADD", config).address() == "10.244.1.4"
+
+
+def test_it_is_no_address_that_a_pod_or_an_endpoint_has(start, sim, reserve):
+    sim.add_endpoint("", sim.add_network("flannel.4096", "Overlay"), "10.244.1.3")
+    reserve("10.244.1.2", "pod1\r\neth0")
+    reserve("10.244.1.2", K3S, "vxlan0")
+    assert source_vip(start()) == "10.244.1.4"
+
+
+def test_it_keeps_its_address_if_the_store_is_wiped(start, sim):
+    node = start()
+    node.reconcile()
+    sim.add_endpoint("", sim.all("Network")[0], "10.244.1.2")  # kube-proxy's.
+    (node.store / "10.244.1.2").unlink()
+    assert source_vip(node) == "10.244.1.2"
+    assert reservations(node.store) == {"10.244.1.2": "kube-proxy"}
+
+
+def test_it_follows_the_node_to_another_subnet(start):
+    node = start()
+    node.reconcile()
+    node.reconcile(subnet=IPv4Network("10.244.7.0/24"))
+    assert reservations(node.store) == {"10.244.7.2": "kube-proxy"}
+
+
+def test_addresses_without_an_endpoint_are_freed_at_the_second_sweep(
+    start, sim, on_hns, config, reserve, clock
+):
+    node = start()
+    node.reconcile()
+    for pod in ("live", "dead"):
+        on_hns("ADD", config, pod).ok()
+    sim.objects["Endpoint"].popitem()
+    sim.add_endpoint("renamed", sim.all("Network")[0], "10.244.1.8")
+    for address in ("10.244.1.8", "10.244.1.9"):
+        reserve(address, "")
+    reserve("fd00::3", "live\r\neth0")
+    before = reservations(node.store)
+    clock(61)
+    node.reconcile()
+    assert reservations(node.store) == before
+    assert node.backend.status()["lostPods"] == {"dead": "10.244.1.4"}
+    clock(61)
+    node.reconcile()
+    assert before.keys() - reservations(node.store).keys() == {"10.244.1.4", "10.244.1.9"}
+
+
+def test_a_lost_pod_is_named_at_once_and_until_its_del(
+    start, sim, reserve, sweep, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("cni.plugins.flannel.DEFAULT_DIRECTORY", str(tmp_path))
+    node = start()
+    node.reconcile()
+    reserve("10.244.1.3", "pod1\r\neth0")
+    (tmp_path / "pod1").touch()
+    sim.restart()
+    node.reconcile()
+    assert node.backend.status()["lostPods"] == {"pod1": "10.244.1.3"}
+    sweep(node)
+    assert node.backend.status()["lostPods"] == {"pod1": "10.244.1.3"}
+    (tmp_path / "pod1").unlink()
+    node.reconcile()
+    assert node.backend.status()["lostPods"] == {}
+
+
+def test_an_add_in_progress_keeps_its_address(start, sim, on_hns, config, sweep, monkeypatch):
+    node, reserved, swept = start(), threading.Event(), threading.Event()
+    node.reconcile()
+    create = sim.call
+
+    def slow(function, *args):
+        if function == "HcnCreateEndpoint":
+            reserved.set()
+            assert swept.wait(30)
+        return create(function, *args)
+
+    monkeypatch.setattr(sim, "call", slow)
+    with ThreadPoolExecutor() as pool:
+        add = pool.submit(on_hns, "ADD", config)
+        assert reserved.wait(30)
+        sweep(node)
+        swept.set()
+        assert reservations(node.store)[add.result().address()] == "pod1"
+    assert node.backend.status()["lostPods"] == {}
+
+
+def test_an_attachments_lock_holds_up_no_other(on_hns, sim, config, tmp_path):
+    sim.add_network("flannel.4096", "Overlay")
+    with ThreadPoolExecutor() as pool:
+        with store.attachment_lock(str(tmp_path), "flannel.4096", "held"):
+            blocked = pool.submit(on_hns, "DEL", config, "held")
+            for pod in "abc":
+                on_hns("ADD", config, pod).ok()
+            assert not blocked.done()
+        blocked.result().ok()
+
+
+def test_nothing_is_freed_while_hns_cannot_say_what_exists(start, sim, reserve, sweep, caplog):
+    node = start()
+    node.reconcile()
+    reserve("10.244.1.3", "pod1\r\neth0")
+    sim.fail("HNSCall GET /endpoints", model.RPC_UNAVAILABLE, times=9)
+    sweep(node)
+    assert "10.244.1.3" in reservations(node.store)
+    assert "cannot look for leaked addresses" in caplog.text
+
+
+def test_the_sweep_can_be_turned_off(start, reserve, sweep):
+    reserve("10.244.1.3", "pod1\r\neth0")
+    sweep(node := start(sweep_seconds=0))
+    assert "10.244.1.3" in reservations(node.store)
