@@ -14,7 +14,7 @@ from functools import partial
 
 from cni import daemon_status
 from flannel import agent, netconf, probes, underlay
-from flannel.cli import flags
+from flannel.cli import flags, use_utf8
 from flannel.errors import SetupError
 from flannel.follower import Follower
 from flannel.health import Health
@@ -30,6 +30,7 @@ _LINK_SECONDS = 60
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    use_utf8()
     options = flags.parse(argv)
     try:
         _start_logging(None if options.register_service else options.log_file)

@@ -11,6 +11,7 @@ import hns
 from cni import subnet_env
 from cni.ipam import store
 from flannel import kube_proxy, readiness
+from flannel.cli import use_utf8
 from flannel.errors import MAY_PASS, FlannelError
 
 _LINK_WARNING = """\
@@ -19,6 +20,7 @@ about 25 s, up to four times, and end remote sessions. Routes that are lost are 
 
 
 def main(argv: Sequence[str] | None = None, *, client: hns.Client | None = None) -> int:
+    use_utf8()
     options = _parser().parse_args(argv)
     options.client = client or (hns.Client() if sys.platform == "win32" else None)
     try:

@@ -1,5 +1,6 @@
 """flanneld as a Windows service."""
 
+import os
 import subprocess
 import sys
 import threading
@@ -51,8 +52,6 @@ def register(arguments: list[str]) -> None:
         change = win32service.ChangeServiceConfig2
         change(service, win32service.SERVICE_CONFIG_DESCRIPTION, "Pod networking (pyflannel)")
         change(service, win32service.SERVICE_CONFIG_FAILURE_ACTIONS, _RESTART)
-        # Or only a crash would count as a failure, and not an exit with an error.
-        change(service, win32service.SERVICE_CONFIG_FAILURE_ACTIONS_FLAG, True)
     print(f"Registered the service {NAME}. Start or restart it to use these flags.")
 
 
@@ -76,7 +75,7 @@ def run(serve: Callable[[threading.Event], int]) -> None:
 
         def SvcDoRun(self) -> None:
             if code := serve(stop):
-                raise SetupError(f"flanneld exited with {code}; see its log")  # Shows as a failure.
+                os._exit(code)  # The manager restarts only a service that dies unannounced.
 
         def SvcStop(self) -> None:
             self.ReportServiceStatus(win32service.SERVICE_STOP_PENDING, waitHint=10_000)

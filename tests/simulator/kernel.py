@@ -5,7 +5,6 @@ own IP Helper reads the namespace. HNS's real datapath is a virtual switch, and 
 """
 
 import itertools
-import json
 from ipaddress import ip_network
 
 from tests.simulator import host as windows
@@ -35,7 +34,9 @@ class KernelHost:
         self.tamper = lambda network: None
         self._uplink, self._is_down = "eth0", False
         self._links, self._applied = {}, {}
+        # In this namespace alone: the daemon must turn forwarding on, and a switch does no NAT.
         self._shell("echo 0 >/proc/sys/net/ipv4/ip_forward")
+        self._shell("f=/proc/sys/net/bridge/bridge-nf-call-iptables; ! [ -e $f ] || echo 0 >$f")
 
     def close(self):
         self._apply({})
@@ -103,7 +104,11 @@ class KernelHost:
         subnet, switch = subnets(network)[0], self._link(network, "br")
         length = ip_network(subnet["IpAddressPrefix"]).prefixlen
         yield f"ip link add {switch} up type bridge", f"ip link del {switch}"
-        if network["Type"] == "Overlay" and settings(network, "DrMacAddress"):
+        if (
+            network["Type"] == "Overlay"
+            and settings(network, "DrMacAddress")
+            and settings(subnet, "VSID")
+        ):
             yield f"ip addr add {gateways(subnet)[0]}/{length} dev {switch}", ""
             yield from self._overlay(network, subnet, switch)
         for endpoint in endpoints:
@@ -130,7 +135,7 @@ class KernelHost:
                 f"ip route {{}} {prefix} via {hop} dev {vtep} onlink",
             ]
             script = "; ".join(entries)
-            yield script.replace("{}", "replace"), script.replace("{}", "del")
+            yield f"{script}  # after: {made}".replace("{}", "replace"), script.replace("{}", "del")
 
     def _endpoint(self, endpoint, address, switch):
         outer, inner = self._link(endpoint, "p"), self._link(endpoint, "ep")
@@ -181,8 +186,8 @@ class KernelHost:
         return self._route("del", route, {b"No such process": windows.NOT_FOUND})
 
     def forwards(self, ifindex):
-        listed = json.loads(self._host.text(f"ip -json -4 netconf show dev {self._name(ifindex)}"))
-        return listed[0]["forwarding"]
+        setting = f"/proc/sys/net/ipv4/conf/{self._name(ifindex)}/forwarding"
+        return self._host.text(f"cat {setting}").strip() == "1"
 
     def set_forwarding(self, ifindex):
         self._shell(_forward(self._name(ifindex)))

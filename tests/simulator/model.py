@@ -73,6 +73,8 @@ class Hns:
         for kind, objects in self.objects.items():
             listed = state.get(f"{kind.lower()}s", [])
             objects.update({UUID(each["ID"]): copy.deepcopy(each) for each in listed})
+        for network in self.objects["Network"].values():
+            network["Policies"] = list(map(_respelled, network["Policies"]))
 
     def restart(self):
         """As the service might come back: with nothing, and a new MAC for the next overlay."""

@@ -8,6 +8,7 @@ import socketserver
 import struct
 import subprocess
 import threading
+import traceback
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from uuid import UUID
@@ -75,6 +76,9 @@ class Handler(socketserver.StreamRequestHandler):
 
 class Server(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
+
+    def handle_error(self, request, client_address):
+        self.model.violations.append(traceback.format_exc())
 
 
 def pack(text):

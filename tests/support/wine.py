@@ -85,7 +85,8 @@ class Windows:
         self.host.cleanup.callback(self.host.run, [self._server, "-k"], env=self.env, check=False)
         # Not by asking Wine: two of its programs starting at once can each make a server directory.
         eventually(lambda: self.host.text("ss --unix --listening --no-header src socket"))
-        boot = start([*self.host.prefix, self._wine, "wineboot", "-i"], self.env, **quiet)
+        # Any first program boots the prefix. `wineboot -i` would start a second service manager.
+        boot = start([*self.host.prefix, self._wine, "cmd", "/c", "exit"], self.env, **quiet)
         assert boot.wait(300) == 0
 
     def _install(self, python, wheel):

@@ -26,3 +26,7 @@ def test_the_library_examples_run(sim, client, tmp_path, monkeypatch, capsys):
         exec(example, {})
     assert capsys.readouterr().out == "10.244.1.2/24\nflannel.4096 Overlay\nweb 10.244.1.7\n"
     assert reservations(tmp_path / "networks/cbr0") == {"10.244.1.2": "pod1"}
+    (web, remote), (balancer,) = sim.all("Endpoint"), sim.all("LoadBalancer")
+    assert web["Policies"][0]["Settings"]["LocalPorts"] == "22"
+    assert balancer["HostComputeEndpoints"] == [web["ID"].lower()]
+    assert (remote["Flags"], remote["IpConfigurations"]) == (1, [{"IpAddress": "10.244.3.7"}])

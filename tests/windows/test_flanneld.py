@@ -88,7 +88,7 @@ def test_three_hundred_peers_take_under_a_hundred_calls_and_a_restart_no_write(s
 @pytest.mark.parametrize("name", ["Ethernet0 2", "イーサネット"])
 def test_the_adapter_is_chosen_by_its_exact_name(windows, sim, kernel, start, name):
     kernel.nic_name = name
-    start(f"--iface={name}").ready()
+    start(f"--iface={name}").ready().says(f"over {name}")
     named = documents.settings(sim.all("Network")[0], "NetAdapterName")
     assert named == [{"NetworkAdapterName": name}]
 
@@ -130,7 +130,8 @@ def test_after_hns_restarts_all_is_restored_and_lost_pods_are_named(windows, sim
     expected = annotations(windows.host.address, "00:15:5d:aa:bb:02")
     daemon.until(lambda: cluster.published("win1") == expected)
     daemon.until(lambda: windows.status()["lostPods"] == {"pod1": address})
-    daemon.says(f"freed {address}")
+    nudges = (cluster.add_node(f"nudge{n}") for n in range(1000))  # Sooner than the timer.
+    daemon.until(lambda: f"freed {address}" in daemon.log() or next(nudges))
     assert reservations(windows.path(STORE)) == {"10.244.1.2": "kube-proxy"}
 
 

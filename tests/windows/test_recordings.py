@@ -168,6 +168,12 @@ def without_cursor(files):
     return {path: content for path, content in files.items() if "last_reserved_ip" not in path}
 
 
+def restore(windows, recording):
+    windows.forget_state()
+    for name, content in recording["files_before"].items():
+        windows.write(name, content)
+
+
 def is_plugins(path):
     return not path.name.startswith(("flanneld", "host-local"))
 
@@ -176,8 +182,7 @@ def is_plugins(path):
 def test_leaves_what_upstream_leaves(windows, sim, path):
     recording = json.loads(path.read_text())
     sim.load(recording["hns_before"])
-    for name, content in recording["files_before"].items():
-        windows.write(name, content)
+    restore(windows, recording)
     if path.stem.endswith("create-fails"):
         sim.fail("HcnCreateEndpoint|HNSCall POST")
     mappings = recording["stdin"].get("runtimeConfig", {}).get("portMappings", [])
@@ -188,8 +193,7 @@ def test_leaves_what_upstream_leaves(windows, sim, path):
         # Upstream drops the hostIP, and so opens the port on every address.
         assert "hostIP" in windows.plugin(recording["stdin"], recording["env"]).error(2)
         assert sim.writes() == []
-        for name in set(windows.state_files()) - set(recording["files_before"]):
-            windows.path(name).unlink()
+        restore(windows, recording)
         del mappings[1]["hostIP"]
         if record := recording["files_after"].get(RECORD):
             recording["files_after"][RECORD] = record.replace('"hostIP":"192.0.2.10",', "")

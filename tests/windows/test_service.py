@@ -11,7 +11,6 @@ from tests.support.wine import PYTHON, SCRIPTS
 FLANNELD = rf"{SCRIPTS}\flanneld.exe"
 LOG = "C:/var/log/flanneld/flanneld.log"
 STOPPED, RUNNING = 1, 4
-SERVICE_SPECIFIC_ERROR = 1066
 # Wine accepts failure actions and forgets them, so they are noted on their way in.
 REGISTER = """
 import json, sys, win32service
@@ -80,9 +79,11 @@ def test_a_failure_is_one_that_the_manager_is_told_to_restart(windows, service):
     windows.write("C:/etc/kube-flannel/net-conf.json", "{}")
     service.control("StartService")
     service.says("ERROR")
-    assert service.ended() == SERVICE_SPECIFIC_ERROR
-    actions, on_any_failure = service.settings["2"]["Actions"], service.settings["4"]
-    assert (actions, on_any_failure) == ([[1, 1000], [1, 5000], [1, 15000]], True)
+    # It must die without reporting that it has stopped. Wine, unlike Windows, then does nothing.
+    eventually(lambda: b"python" not in windows.run("tasklist").stdout)
+    assert service.control("QueryServiceStatus")[1] == RUNNING
+    assert "Backend.Type" in windows.status()["error"]
+    assert service.settings["2"]["Actions"] == [[1, 1000], [1, 5000], [1, 15000]]
 
 
 def test_it_stops_while_an_hns_call_hangs(service, sim):
