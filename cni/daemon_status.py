@@ -12,6 +12,11 @@ def path_beside(subnet_file: str) -> str:
     return f"{os.path.splitext(subnet_file)[0]}.status.json"
 
 
+def lock_beside(subnet_file: str) -> str:
+    """The daemon holds this for as long as it runs."""
+    return f"{os.path.splitext(subnet_file)[0]}.lock"
+
+
 def last_error(subnet_file: str) -> str:
     """A sentence for whoever finds the network unready, or nothing."""
     path = path_beside(subnet_file)

@@ -3,10 +3,13 @@
 import logging
 import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
 from flannel.errors import MAY_PASS, SetupError
-from flannel.follower import Follower, Inbox
+from flannel.follower import Follower
 from flannel.health import Health
 from flannel.lease import Update
 from flannel.reconcile import Reconciler
@@ -17,59 +20,96 @@ log = logging.getLogger(__name__)
 RESYNC_SECONDS = 10.0
 _TICK_SECONDS = 0.5
 _LAST_PASS_SECONDS = 3
+# Our own writes come back as events too, and another program may undo them as fast as we write.
+_SECONDS_BETWEEN_REPAIRS = 0.25
 
 
 class _Stopped(Exception):
     pass
 
 
-def run(follower: Follower, reconciler: Reconciler, health: Health, stop: threading.Event) -> None:
-    """Reconcile on every change, and on a timer, until `stop` is set. Stopping removes nothing."""
-    failures: list[BaseException] = []
+class Agent:
+    def __init__(
+        self, follower: Follower, reconciler: Reconciler, health: Health, stop: threading.Event
+    ) -> None:
+        self._follower, self._inbox = follower, follower.inbox
+        self._reconciler, self._health, self._stop = reconciler, health, stop
+        self._has_drifted, self._has_ended = threading.Event(), threading.Event()
+        self._retries = Retries()
+        self._has_been_ready = False
+        self._failures: list[BaseException] = []
 
-    def work() -> None:
+    def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
+        """Reconcile on every change, and on a timer, until told to stop, which removes nothing."""
+        self._follower.dial()
+        worker = self._start("reconcile", partial(self._reconcile_forever, on_ready))
+        for family in self._reconciler.families:
+            self._start("drift", partial(self._relay, family.backend.drift()))
         try:
-            _reconcile_forever(follower.inbox, reconciler, health)
-        except _Stopped:
-            pass
-        except BaseException as error:
-            failures.append(error)
-            stop.set()
+            while not self._failures and not self._stop.wait(_TICK_SECONDS):
+                self._health.publish()
+        finally:
+            self._has_ended.set()
+            self._follower.hang_up()
+            self._inbox.interrupt(_Stopped())
+            worker.join(_LAST_PASS_SECONDS)
+            if worker.is_alive():
+                log.warning("not waiting for the pass that is still running")
+        if self._failures and not self._stop.is_set():
+            raise self._failures[0]
 
-    worker = threading.Thread(target=work, name="reconcile", daemon=True)
-    follower.dial()
-    worker.start()
-    try:
-        while not stop.wait(_TICK_SECONDS):
-            health.publish()
-    finally:
-        follower.inbox.interrupt(_Stopped())
-        worker.join(_LAST_PASS_SECONDS)
-        if worker.is_alive():
-            log.warning("not waiting for the pass that is still running")
-    if failures:
-        raise failures[0]
-
-
-def _reconcile_forever(inbox: Inbox, reconciler: Reconciler, health: Health) -> NoReturn:
-    update = Update({})
-    while not update.is_complete:
-        update = inbox.take(RESYNC_SECONDS)
-    retries, has_been_ready, due = Retries(), False, 0.0
-    while True:
-        if reconciler.observe(update) or time.monotonic() >= due:
-            health.begin_pass()
+    def _start(self, name: str, work: Callable[[], None]) -> threading.Thread:
+        def guarded() -> None:
             try:
-                reconciler.reconcile()
-            except MAY_PASS as error:
-                if isinstance(error, SetupError) and not has_been_ready:
-                    raise
-                due = time.monotonic() + retries.failed(error)
-            else:
-                retries.succeeded()
-                due = time.monotonic() + RESYNC_SECONDS
-            health.end_pass(retries.problem, reconciler.status())
-            if not has_been_ready and not retries.problem:
-                log.info("ready")
-                has_been_ready = True
-        update = inbox.take(due - time.monotonic())
+                with suppress(_Stopped):
+                    work()
+            except BaseException as error:
+                self._failures.append(error)
+
+        thread = threading.Thread(target=guarded, name=name, daemon=True)
+        thread.start()
+        return thread
+
+    def _relay(self, drift: Iterator[bool]) -> None:
+        for has_drifted in drift:
+            if self._has_ended.is_set():
+                return
+            if has_drifted:
+                self._has_drifted.set()
+                self._inbox.wake()
+
+    def _reconcile_forever(self, on_ready: Callable[[], None]) -> NoReturn:
+        update = Update({})
+        while not update.is_complete:
+            update = self._inbox.take(None)
+        due = last = 0.0
+        while True:
+            has_news = self._reconciler.observe(update)
+            if self._has_drifted.is_set():
+                due = min(due, last + _SECONDS_BETWEEN_REPAIRS)
+            if has_news or time.monotonic() >= due:
+                self._has_drifted.clear()
+                delay = self._pass(is_repair=self._has_been_ready and not has_news)
+                last = time.monotonic()
+                due = last + delay
+                if not self._has_been_ready and not self._retries.problem:
+                    log.info("ready")
+                    self._has_been_ready = True
+                    on_ready()
+            update = self._inbox.take(due - time.monotonic())
+
+    def _pass(self, *, is_repair: bool) -> float:
+        """Returns the seconds until the next one."""
+        writes, delay = self._reconciler.writes, RESYNC_SECONDS
+        self._health.begin_pass()
+        try:
+            self._reconciler.reconcile()
+        except MAY_PASS as error:
+            if isinstance(error, SetupError) and not self._has_been_ready:
+                raise
+            delay = self._retries.failed(error)
+        else:
+            self._retries.succeeded()
+        repairs = (self._reconciler.writes - writes) * is_repair
+        self._health.end_pass(self._retries.problem, self._reconciler.status(), repairs)
+        return delay

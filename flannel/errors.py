@@ -14,6 +14,10 @@ class SetupError(FlannelError):
     """Something that only the operator can put right. At start-up it ends the daemon."""
 
 
+class FatalError(Exception):
+    """Something after which the daemon must not go on."""
+
+
 MAY_PASS = (FlannelError, HnsError, CniError, OSError)
 
 

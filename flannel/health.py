@@ -8,6 +8,7 @@ import time
 from typing import Any
 
 from cni import files
+from flannel.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -17,33 +18,45 @@ _STUCK_SECONDS = 180
 
 
 class Health:
-    def __init__(self, path: str) -> None:
-        self._path = path
+    def __init__(self, path: str, metrics: Metrics) -> None:
+        self._path, self._metrics = path, metrics
+        metrics.ready.set_function(lambda: not self.problems())
         self._lock = threading.RLock()
-        self._problems = {"pass": "starting: waiting for the first list of leases"}
+        self._problems = {"reconcile": "starting: waiting for the first list of leases"}
         self._details: dict[str, Any] = {}
-        self._pass_began: float | None = None
+        self._pass_began = 0.0
+        self._busy_since: float | None = None
         self._written: bytes | None = None
         self._is_writable = True
 
     def report(self, source: str, problem: str) -> None:
         """Set one source's problem; an empty one clears it."""
+        if problem and source != "exit":
+            self._metrics.errors.labels(source).inc()
         with self._lock:
             self._problems = {**self._problems, source: problem}
             self.publish()
 
     def begin_pass(self) -> None:
-        self._pass_began = time.monotonic()
+        self._pass_began = self._busy_since = time.monotonic()
 
-    def end_pass(self, problem: str, details: dict[str, Any]) -> None:
+    def hns_call_returned(self, function: str, seconds: float) -> None:
+        """A pass that makes many slow calls is not one that hangs."""
+        self._metrics.time_hns_call(function, seconds)
+        self._busy_since = self._busy_since and time.monotonic()
+
+    def end_pass(self, problem: str, details: dict[str, Any], repairs: int) -> None:
+        self._metrics.passes.observe(time.monotonic() - self._pass_began)
+        self._metrics.repairs.inc(repairs)
+        self._metrics.count_peers(details["peers"])
         with self._lock:
-            self._pass_began, self._details = None, details
-            self.report("pass", problem)
+            self._busy_since, self._details = None, details
+            self.report("reconcile", problem)
 
     @property
     def is_alive(self) -> bool:
         """False only when a restart could help."""
-        return self._pass_seconds() < _STUCK_SECONDS
+        return self._busy_seconds() < _STUCK_SECONDS
 
     def problems(self) -> list[str]:
         """Root causes first. The node is ready when there are none."""
@@ -51,9 +64,9 @@ class Health:
         known = self._problems
         ordered = (
             known.get("exit"),
-            self._pass_seconds() >= _SLOW_SECONDS and hung,
+            self._busy_seconds() >= _SLOW_SECONDS and hung,
             known.get("store"),
-            known.get("pass"),
+            known.get("reconcile"),
         )
         return [problem for problem in ordered if problem]
 
@@ -74,6 +87,6 @@ class Health:
                     log.warning("cannot write %s: %s", self._path, failure)
                 self._is_writable = False
 
-    def _pass_seconds(self) -> float:
-        began = self._pass_began
+    def _busy_seconds(self) -> float:
+        began = self._busy_since
         return 0 if began is None else time.monotonic() - began

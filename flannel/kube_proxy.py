@@ -5,7 +5,6 @@ import os
 import stat
 from collections.abc import Mapping
 from contextlib import suppress
-from ipaddress import IPv4Network
 from typing import Any
 
 import yaml
@@ -24,7 +23,7 @@ def settings(ready: Ready, client: hns.Client, ipam_directory: str) -> dict[str,
     """The `winkernel` keys. The VIP is reserved here if the daemon, being Go's, has not done it."""
     network, subnet = ready.network, ready.subnet
     assert network is not None
-    if network.type.lower() != "overlay" or not isinstance(subnet, IPv4Network):
+    if network.type.lower() != "overlay":
         return {"networkName": network.name}
     address = reserve_source_vip(client, ipam_directory, network.name, subnet)
     return {"networkName": network.name, "sourceVip": str(address)}

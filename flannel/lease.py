@@ -1,13 +1,13 @@
 """What stores and backends exchange, without knowing of each other."""
 
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from ipaddress import IPv4Address, IPv4Network
 from typing import Any, NamedTuple, Protocol
 
 import netaddr
 
-from cni.config import Field
+from cni.config import Address, Field, Prefix
 from cni.errors import CniError
 from cni.text import parse_json
 from flannel.netconf import MAX_VNI, NetConf
@@ -15,13 +15,27 @@ from flannel.underlay import Underlay
 from vxlan.peers import Peer
 
 
-class Lease(NamedTuple):
-    """A node's entry as its store has it: whatever is unset or unreadable is None or empty."""
+class Claim(NamedTuple):
+    """A node's share of one address family. Whatever is unset or unreadable is None or empty."""
 
-    subnet: IPv4Network | None
-    public_ip: IPv4Address | None = None
-    backend_type: str = ""
+    subnet: Prefix | None = None
+    public_ip: Address | None = None
     backend_data: str = ""
+    # An operator's wishes, which only the node itself reads: an address to use in place of the
+    # public IP's flag, and one to publish whatever it uses.
+    preferred_ip: Address | None = None
+    overwrite_ip: Address | None = None
+
+
+class Lease(NamedTuple):
+    """A node's entry as its store has it. The backend is empty until the node has published."""
+
+    ipv4: Claim = Claim()
+    ipv6: Claim = Claim()
+    backend_type: str = ""
+
+    def claim(self, version: int) -> Claim:
+        return self.ipv4 if version == 4 else self.ipv6
 
 
 class VtepData(NamedTuple):
@@ -32,7 +46,7 @@ class VtepData(NamedTuple):
 
     @classmethod
     def parse(cls, backend_data: str) -> "VtepData":
-        data = Field(parse_json(backend_data.encode(), "its backend data"))
+        data = Field(parse_json(backend_data.encode(errors="replace"), "its backend data"))
         vni = data["VNI"].number(0, MAX_VNI) if data["VNI"] else None
         return cls(vni, parse_mac(data["VtepMAC"]) if data["VtepMAC"] else None)
 
@@ -42,10 +56,10 @@ class VtepData(NamedTuple):
         return json.dumps(data, separators=(",", ":"))
 
 
-def lease_for(peer: Peer, config: NetConf) -> Lease:
+def claim_for(peer: Peer, config: NetConf) -> Claim:
     """What a node publishes."""
     data = VtepData(config.vni, peer.mac).render() if config.is_vxlan else "null"
-    return Lease(peer.subnet, peer.public_ip, config.backend, data)
+    return Claim(peer.subnet, peer.public_ip, data)
 
 
 def parse_mac(field: Field) -> bytes:
@@ -56,9 +70,9 @@ def parse_mac(field: Field) -> bytes:
     return mac
 
 
-def published_mac(lease: Lease) -> bytes | None:
+def published_mac(claim: Claim) -> bytes | None:
     try:
-        return VtepData.parse(lease.backend_data).mac
+        return VtepData.parse(claim.backend_data).mac
     except CniError:
         return None
 
@@ -68,28 +82,46 @@ class Update(NamedTuple):
     is_complete: bool = False  # If so, nodes that it leaves out have gone too.
 
 
-class Store(Protocol):
-    is_read_only: bool  # If so, this node must match its lease, since it cannot change it.
+class Store(ABC):
+    """Where leases are kept. Raise FlannelError or OSError for a failure worth retrying."""
 
+    is_read_only = False  # If so, this node must match its lease, since it cannot change it.
+
+    @abstractmethod
     def watch(self) -> Iterator[Update]:
-        """A complete listing, then changes, which may be empty, until it fails."""
+        """A complete listing, oldest lease first, then changes. If it ends, it is called again.
 
-    def publish(self, lease: Lease) -> None: ...
+        An empty update says that the watch is alive.
+        """
 
-    def announce_ready(self) -> None: ...
+    @abstractmethod
+    def publish(self, node: str, lease: Lease) -> None:
+        """Store what this node has set up. Called only when that differs from the store's."""
+
+    def announce_ready(self, node: str) -> None:  # noqa: B027
+        """Called after every pass that leaves the node ready for pods."""
 
 
 class Backend(Protocol):
+    """One address family on one system."""
+
+    @property
+    def writes(self) -> int:
+        """To the OS, so far."""
+
     def prepare(
-        self, underlay: Underlay, subnet: IPv4Network, mac: bytes | None, *, force_mac: bool
+        self, underlay: Underlay, subnet: Prefix, mac: bytes | None, *, force_mac: bool
     ) -> bytes:
         """Create, adopt or repair this end, with `mac` if it can. Returns its MAC, if any."""
 
-    def sync(self, peers: list[Peer], /) -> int:
-        """After `prepare`, make the OS hold exactly these peers. Returns the number of writes."""
+    def sync(self, peers: list[Peer], /) -> None:
+        """After `prepare`, make the OS hold exactly these peers."""
 
-    def prepare_for_pods(self, subnet: IPv4Network) -> None:
+    def prepare_for_pods(self, subnet: Prefix) -> None:
         """After `prepare`, whatever else must hold before subnet.env lets pods start."""
+
+    def drift(self) -> Iterator[bool]:
+        """Yields every second or so, and with True as soon as the OS may need repair."""
 
     def status(self) -> dict[str, Any]:
         """More keys for the status document."""

@@ -1,29 +1,29 @@
-"""/healthz and /readyz."""
+"""/healthz, /readyz and /metrics."""
 
 import socket
 import socketserver
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
+import prometheus_client
+
 from flannel.errors import SetupError
 from flannel.health import Health
+from flannel.metrics import Metrics
 
 
-def serve(health: Health, address: str, port: int) -> None:
-    """Answer in the background for as long as the process lives."""
-
+@contextmanager
+def serving(health: Health, metrics: Metrics, address: str, port: int) -> Iterator[None]:
     class Handler(BaseHTTPRequestHandler):
         timeout = 10
 
         def do_GET(self) -> None:
-            problems = health.problems()
-            verdicts = {"/healthz": health.is_alive, "/readyz": not problems}
-            verdict = verdicts.get(self.path.partition("?")[0])
-            lines = problems or ["ok"] if verdict is not None else [f"try {', '.join(verdicts)}"]
-            body = "".join(f"{line}\n" for line in lines).encode(errors="replace")
-            self.send_response({True: 200, False: 503, None: 404}[verdict])
-            self.send_header("Content-Type", "text/plain; charset=utf-8")
+            code, body = _answer(self.path.partition("?")[0], health, metrics)
+            self.send_response(code)
+            self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
             self.wfile.write(body)
@@ -37,8 +37,27 @@ def serve(health: Health, address: str, port: int) -> None:
         allow_reuse_address = not hasattr(socket, "SO_EXCLUSIVEADDRUSE")  # On Windows it steals.
         daemon_threads = True
 
+        def handle_error(self, request: Any, client_address: Any) -> None:
+            """A prober that hangs up early is no news."""
+
     try:
         server = Server((address, port), Handler)
     except OSError as error:
         raise SetupError(f"cannot listen on {address} port {port}: {error}") from error
     threading.Thread(target=server.serve_forever, name="probes", daemon=True).start()
+    with server:
+        try:
+            yield
+        finally:
+            server.shutdown()
+
+
+def _answer(path: str, health: Health, metrics: Metrics) -> tuple[int, bytes]:
+    if path == "/metrics":
+        return 200, prometheus_client.generate_latest(metrics.registry)
+    if path not in ("/healthz", "/readyz"):
+        return 404, b"try /healthz, /readyz or /metrics\n"
+    problems = health.problems()
+    is_good = health.is_alive if path == "/healthz" else not problems
+    body = "".join(f"{line}\n" for line in problems or ["ok"])
+    return 200 if is_good else 503, body.encode(errors="replace")

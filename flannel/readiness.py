@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from ipaddress import IPv4Network
 from typing import NamedTuple
 
 import hns
@@ -53,15 +52,20 @@ def _leased(subnet_file: str) -> Prefix:
 
 
 def _live_network(client: hns.Client, subnet: Prefix, name: str | None) -> hns.Network:
-    for network in client.networks(name):
-        kind = network.type.lower()
-        if kind in ("overlay", "l2bridge") and any(s.prefix == subnet for s in network.subnets):
-            break
-    else:
+    found = [
+        network
+        for network in client.networks(name)
+        if network.type.lower() in ("overlay", "l2bridge")
+        if any(each.prefix == subnet for each in network.subnets)
+    ]
+    if not found:
         raise FlannelError(f"HNS has no network {f'{name} ' if name else ''}for {subnet}")
+    if len(found) > 1:
+        names = " and ".join(network.name for network in found)
+        raise FlannelError(f"{names} both have {subnet}; pass --network-name")
+    (network,) = found
     if not network.provider_address or not client.host.adapter_with(network.provider_address):
         raise FlannelError(f"the host has no address on the HNS network {network.name} yet")
-    is_bridge = kind == "l2bridge" and isinstance(subnet, IPv4Network)
-    if is_bridge and not client.host.adapter_with(subnet[2]):
+    if network.type.lower() == "l2bridge" and not client.host.adapter_with(subnet[2]):
         raise FlannelError(f"the gateway {gateway_name(network.name)} is not attached to the host")
     return network

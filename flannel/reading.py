@@ -1,18 +1,16 @@
 """Reading the daemon's files, with errors that name the file."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from ipaddress import IPv4Address, IPv4Network
+from contextlib import contextmanager, suppress
+from ipaddress import IPv4Address, ip_address
 from typing import Any
 
 import yaml
 
 from cni import text
-from cni.config import Field
+from cni.config import Address, Field, Prefix
 from cni.errors import CniError, ConfigError
 from flannel.errors import SetupError
-
-LONGEST_PREFIX = 30  # Leaves room for a gateway and a pod.
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TEXT_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
@@ -57,9 +55,23 @@ def ipv4_address(field: Field) -> IPv4Address:
     return address
 
 
-def ipv4_subnet(field: Field) -> IPv4Network:
-    """A network with room for a gateway and a pod."""
+def address_or_none(text: str, version: int) -> Address | None:
+    with suppress(ValueError):
+        if text and "%" not in text and (address := ip_address(text.strip())).version == version:
+            return address
+    return None
+
+
+def has_room(subnet: Prefix) -> bool:
+    """For a gateway and a pod."""
+    return subnet.max_prefixlen - subnet.prefixlen >= 2
+
+
+def pod_network(field: Field, version: int) -> Prefix:
     subnet = field.subnet()
-    if not isinstance(subnet, IPv4Network) or not 0 < subnet.prefixlen <= LONGEST_PREFIX:
-        raise field.error(f"{subnet} is not an IPv4 network of /30 or larger, like 10.244.0.0/16")
+    if subnet.version != version or not subnet.prefixlen or not has_room(subnet):
+        example = "10.244.0.0/16" if version == 4 else "fd00:10:244::/56"
+        raise field.error(
+            f"{subnet} is not an IPv{version} network with room for pods, like {example}"
+        )
     return subnet

@@ -4,130 +4,117 @@ import logging
 import os
 import time
 from collections import deque
-from ipaddress import IPv4Network
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 from cni import files
 from cni.cleanup import attempt_all
 from cni.subnet_env import SubnetEnv
-from flannel.errors import FlannelError, SetupError
-from flannel.lease import Backend, Lease, Store, Update, lease_for, published_mac
-from flannel.netconf import NetConf
-from flannel.peers import PeerTable
-from flannel.reading import LONGEST_PREFIX
-from flannel.underlay import Underlay, refreshed
+from flannel.errors import FlannelError
+from flannel.family import Family, Place
+from flannel.follower import LeaseTable
+from flannel.lease import Lease, Store, Update
+from flannel.options import Options
 from vxlan.peers import Peer
 
 log = logging.getLogger(__name__)
 
-_MOST_PUBLICATIONS, _IN_SECONDS = 3, 30
-
-
-class Settings(NamedTuple):
-    node: str
-    config: NetConf
-    subnet_file: str
-    ip_masq: bool
+_MOST_REPEATS, _IN_SECONDS = 3, 30
+_MOST_NAMED = 100  # In the status document, which stays small.
 
 
 class Reconciler:
-    def __init__(
-        self, settings: Settings, underlay: Underlay, store: Store, backend: Backend
-    ) -> None:
-        self._settings, self._underlay = settings, underlay
-        self._store, self._backend = store, backend
-        self._published_at: deque[float] = deque(maxlen=_MOST_PUBLICATIONS)
-        self._leases: dict[str, Lease] = {}
-        self._table = PeerTable(settings.config)
+    def __init__(self, node: str, store: Store, families: list[Family], options: Options) -> None:
+        self._node, self._store, self.families, self._options = node, store, families, options
+        self._published: deque[tuple[Lease, float]] = deque(maxlen=_MOST_REPEATS)
+        self._known = LeaseTable()
+
+    @property
+    def writes(self) -> int:
+        return sum(family.backend.writes for family in self.families)
 
     def observe(self, update: Update) -> bool:
-        """Returns whether any lease changed. Most updates are heartbeats, which change none."""
-        gone = dict.fromkeys(self._leases) if update.is_complete else {}
-        changed = {
-            node: lease
-            for node, lease in {**gone, **update.leases}.items()
-            if lease != self._leases.get(node)
-        }
-        for node, lease in changed.items():
-            if lease is None:
-                del self._leases[node]
-            else:
-                self._leases[node] = lease
-        self._table.update({n: lease for n, lease in changed.items() if n != self._settings.node})
+        """Returns whether any lease changed."""
+        changed = self._known.apply(update)
+        for family in self.families:
+            family.table.update({n: lease for n, lease in changed.items() if n != self._node})
         return bool(changed)
 
     def reconcile(self) -> None:
         """Call only after a complete listing, since it prunes whatever no lease explains."""
-        lease, subnet = self._own_lease()
-        mac, is_fixed = published_mac(lease), self._store.is_read_only
-        try:
-            mac = self._backend.prepare(self._underlay, subnet, mac, force_mac=is_fixed)
-        except Exception:
-            self._underlay = refreshed(self._underlay)
-            raise
-        own = Peer(subnet, self._underlay.public_ip, mac)
-        # One peer that the OS refuses must not keep this node from coming up, nor the reverse.
-        attempt_all([lambda: self._sync_peers(own), lambda: self._come_up(own)])
+        lease = self._known.leases.get(self._node)
+        if lease is None:
+            raise FlannelError(f"waiting for the node {self._node!r} to exist; is NODE_NAME right?")
+        ends: dict[Family, tuple[Place, Peer]] = {}
+
+        def program(family: Family) -> None:
+            place = family.place(self._node, lease)
+            ends[family] = place, family.set_up(place, lease, is_fixed=self._store.is_read_only)
+            family.sync_peers(*ends[family])
+
+        def come_up() -> None:
+            if len(ends) == len(self.families):
+                self._come_up(lease, ends)
+
+        # Neither one family's trouble nor a peer that the OS refuses holds up the rest.
+        attempt_all([*(partial(program, family) for family in self.families), come_up])
 
     def status(self) -> dict[str, Any]:
-        node, config = self._settings.node, self._settings.config
-        own = self._leases.get(node)
+        tables, config = [family.table for family in self.families], self.families[0].config
+        own = self._known.leases.get(self._node, Lease())
+        subnets = (own.claim(family.version).subnet for family in self.families)
+        pending = {node for table in tables for node in table.pending}
+        faults = {node: why for table in reversed(tables) for node, why in table.faults.items()}
         return {
-            "node": node,
+            "node": self._node,
             "backend": config.backend,
             "network": config.name,
-            "subnet": str(own.subnet or "") if own else "",
-            "peers": self._table.status(),
-            **self._backend.status(),
+            "subnets": [str(subnet) for subnet in subnets if subnet],
+            "peers": {
+                "programmed": len(set().union(*(table.programmed for table in tables))),
+                "pending": len(pending),
+                "faulty": len(faults),
+                "pendingNodes": sorted(pending)[:_MOST_NAMED],
+                "faults": dict(sorted(faults.items())[:_MOST_NAMED]),
+            },
+            **self.families[0].backend.status(),
         }
 
-    def _own_lease(self) -> tuple[Lease, IPv4Network]:
-        node, network = self._settings.node, self._settings.config.network
-        own = self._leases.get(node)
-        if own is None:
-            raise FlannelError(f"waiting for the node {node!r} to exist; is NODE_NAME right?")
-        if own.subnet is None:
-            hint = "kube-controller-manager needs --allocate-node-cidrs and --cluster-cidr"
-            raise FlannelError(f"waiting for the node {node} to get an IPv4 podCIDR; {hint}")
-        if not own.subnet.subnet_of(network):
-            raise SetupError(f"{node}'s podCIDR {own.subnet} is outside the Network {network}")
-        if own.subnet.prefixlen > LONGEST_PREFIX:
-            raise SetupError(f"{node}'s podCIDR {own.subnet} is too small for a gateway and a pod")
-        if (address := self._underlay.address) in own.subnet:
-            raise SetupError(f"{node}'s podCIDR {own.subnet} holds the host's address {address}")
-        if not self._settings.config.is_vxlan and self._underlay.public_ip != address:
-            public_ip = self._underlay.public_ip
-            raise SetupError(f"host-gw cannot cross NAT, and {public_ip} is not {address}")
-        return own, own.subnet
+    def _come_up(self, stored: Lease, ends: dict[Family, tuple[Place, Peer]]) -> None:
+        # The node's own rules do not wait for a store that is down.
+        steps = [partial(f.backend.prepare_for_pods, own.subnet) for f, (_, own) in ends.items()]
+        attempt_all([partial(self._publish, stored, ends), *steps])
+        first, (place, _) = next(iter(ends.items()))
+        env = SubnetEnv(
+            [family.config.network for family in ends],
+            [own.subnet for _, own in ends.values()],
+            first.config.pod_mtu(place.underlay.mtu),
+            self._options.ip_masq,
+        )
+        if files.read(path := self._options.subnet_file) != env.render():
+            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+            files.replace(path, env.render(), 0o644, durable=True)
+            log.info("wrote %s", path)
+        self._store.announce_ready(self._node)
 
-    def _sync_peers(self, own: Peer) -> None:
-        peers = self._table.peers(own, self._underlay.address)
-        if writes := self._backend.sync(peers):
-            log.info("peers programmed: %d, writes made: %d", len(peers), writes)
-
-    def _come_up(self, own: Peer) -> None:
-        self._publish(own)
-        self._backend.prepare_for_pods(own.subnet)
-        settings = self._settings
-        mtu = settings.config.pod_mtu(self._underlay.mtu)
-        env = SubnetEnv([settings.config.network], [own.subnet], mtu, settings.ip_masq)
-        if files.read(settings.subnet_file) != env.render():
-            os.makedirs(os.path.dirname(settings.subnet_file) or ".", exist_ok=True)
-            files.replace(settings.subnet_file, env.render(), 0o644, durable=True)
-            log.info("wrote %s", settings.subnet_file)
-        self._store.announce_ready()
-
-    def _publish(self, own: Peer) -> None:
-        node = self._settings.node
-        lease, stored = lease_for(own, self._settings.config), self._leases[node]
+    def _publish(self, stored: Lease, ends: dict[Family, tuple[Place, Peer]]) -> None:
+        # A family that is no longer enabled is withdrawn.
+        claims = {v: stored.claim(v)._replace(public_ip=None, backend_data="") for v in (4, 6)}
+        for family, (_, own) in ends.items():
+            claims[family.version] = family.published(own, stored.claim(family.version))
+        lease = Lease(claims[4], claims[6], self.families[0].config.backend)
         if lease == stored:
             return
         # Two daemons with one name would otherwise overwrite each other as fast as they can.
-        recent = sum(time.monotonic() - at < _IN_SECONDS for at in self._published_at)
-        if recent == _MOST_PUBLICATIONS:
-            message = f"{node}'s lease keeps being overwritten, now with the IP {stored.public_ip}"
+        now = time.monotonic()
+        if (
+            sum(old == lease and now - at < _IN_SECONDS for old, at in self._published)
+            == _MOST_REPEATS
+        ):
+            found = stored.ipv4.public_ip or stored.ipv6.public_ip
+            message = f"{self._node}'s lease keeps being overwritten, now with the IP {found}"
             raise FlannelError(f"{message}; does another flanneld have this NODE_NAME?")
-        self._store.publish(lease)
-        self._published_at.append(time.monotonic())
-        self._leases[node] = lease
-        log.info("published %s", own)
+        self._store.publish(self._node, lease)
+        self._published.append((lease, now))
+        self._known.leases[self._node] = lease
+        log.info("published %s", " and ".join(str(own) for _, own in ends.values()))

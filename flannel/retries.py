@@ -11,10 +11,10 @@ _LAST_SECONDS = 5.0
 
 
 class Retries:
-    """Logs a failure once, however often it repeats. `on_change` gets it too, or an empty text."""
+    """Logs a failure once, however often it repeats. `report` gets each, then an empty text."""
 
-    def __init__(self, on_change: Callable[[str], None] = lambda problem: None) -> None:
-        self._on_change = on_change
+    def __init__(self, report: Callable[[str], None] = lambda problem: None) -> None:
+        self._report = report
         self._delay = self._cleared_at = 0.0
         self.problem = ""
 
@@ -26,12 +26,12 @@ class Retries:
         if str(error) != self.problem:
             self.problem = str(error)
             log.warning("%s", error)
-            self._on_change(self.problem)
+        self._report(self.problem)
         self._delay = min(2 * self._delay or _FIRST_SECONDS, _LAST_SECONDS)
         return self._delay
 
     def succeeded(self) -> None:
         if self.problem:
             log.info("cleared: %s", self.problem)
-            self._on_change("")
+            self._report("")
             self._cleared_at, self.problem = time.monotonic(), ""

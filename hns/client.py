@@ -9,7 +9,7 @@ from uuid import UUID
 from hns.document import decode
 from hns.errors import NotFoundError
 from hns.iphelper import IpHelper
-from hns.native import DllLoader, Native, Trace, load_system_dll
+from hns.native import DllLoader, Native, Timer, Trace, load_system_dll
 from hns.schema import Endpoint, EndpointSummary, LoadBalancer, Namespace, Network, Policy
 from hns.v1 import V1
 from hns.version import Version
@@ -47,13 +47,17 @@ class Client:
     """The host's HNS.
 
     `load_dll` maps a DLL's name to an object that has its exports. `trace` gets a line for every
-    request and every reply.
+    request and every reply, and `timer` each call's name and seconds.
     """
 
     def __init__(
-        self, load_dll: DllLoader = load_system_dll, *, trace: Trace | None = None
+        self,
+        load_dll: DllLoader = load_system_dll,
+        *,
+        trace: Trace | None = None,
+        timer: Timer | None = None,
     ) -> None:
-        self._native = Native(load_dll, trace)
+        self._native = Native(load_dll, trace, timer)
         self.v1 = V1(self._native)
         self.host = IpHelper(load_dll)
 

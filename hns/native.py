@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+import time
 from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any
@@ -11,6 +12,7 @@ from hns.errors import E_NOTIMPL, HnsError, check
 
 DllLoader = Callable[[str], Any]
 Trace = Callable[[str], object]
+Timer = Callable[[str, float], object]
 
 _LOAD_LIBRARY_SEARCH_SYSTEM32 = 0x800
 _COM_DLL = "api-ms-win-core-com-l1-1-0.dll"
@@ -59,8 +61,8 @@ def load_system_dll(name: str) -> Any:
 class Native:
     """Calls exports by name. Each is bound on first use, since Windows builds differ."""
 
-    def __init__(self, load_dll: DllLoader, trace: Trace | None) -> None:
-        self._load_dll, self._trace = load_dll, trace
+    def __init__(self, load_dll: DllLoader, trace: Trace | None, timer: Timer | None) -> None:
+        self._load_dll, self._trace, self._timer = load_dll, trace, timer
         self._exports: dict[str, Any] = {}
 
     def call(self, function: str, *inputs: str | UUID | int) -> Any:
@@ -73,8 +75,11 @@ class Native:
         handle = outputs.get(_Arg.OUT_HANDLE)
         if self._trace:  # Before the call, so that one which hangs is on record.
             self._trace(f"HNS > {function} {' '.join(map(str, inputs))}".rstrip())
+        began = time.perf_counter()
         try:
             hresult = export(*map(_marshal, inputs), *map(ctypes.byref, outputs.values()))
+            if self._timer:
+                self._timer(function, time.perf_counter() - began)
             reply, error = read_utf16(text), read_utf16(record)
             if self._trace:
                 self._trace(f"HNS < 0x{hresult & 0xFFFFFFFF:08X} {reply}{error}".rstrip())

@@ -9,6 +9,7 @@ import hns  # noqa: E402
 from tests.simulator.in_process import loader  # noqa: E402
 from tests.simulator.model import Hns  # noqa: E402
 from tests.support import hosts, kubernetes, tools  # noqa: E402
+from tests.support.etcd import Etcd  # noqa: E402
 
 
 @pytest.fixture
@@ -33,8 +34,8 @@ def lan():
 def make_host(lan, tmp_path):
     with ExitStack() as cleanup:
 
-        def make(name, last_byte):
-            host = hosts.Host(name, f"192.0.2.{last_byte}", tmp_path / name)
+        def make(name, last_byte, kind=hosts.Host):
+            host = kind(name, f"192.0.2.{last_byte}", tmp_path / name)
             cleanup.enter_context(host.cleanup)
             return host
 
@@ -56,6 +57,12 @@ def running_cluster(lan, tmp_path_factory):
 def cluster(running_cluster):
     yield running_cluster
     running_cluster.request("DELETE", "/api/v1/nodes")
+
+
+@pytest.fixture
+def etcd(lan, tmp_path):
+    with ExitStack() as cleanup:
+        yield Etcd(tmp_path, cleanup)
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,12 @@
 """The host's network interfaces."""
 
-from ipaddress import IPv4Address
-from socket import AF_INET
 from typing import NamedTuple
 
 from pyroute2 import IPRoute
 
+from vxlan import links
+from vxlan.links import FAMILIES, Address
+from vxlan.netlink import Socket
 from vxlan.routes import MAIN_TABLE
 
 
@@ -13,24 +14,25 @@ class Adapter(NamedTuple):
     name: str
     ifindex: int
     mtu: int
-    addresses: list[IPv4Address]
+    addresses: list[Address]
 
 
 def adapters() -> list[Adapter]:
-    with IPRoute(groups=0) as ip:
+    """With the addresses that a node can be known by. Every pass reads this."""
+    with Socket() as socket:
         found = {
-            link["index"]: Adapter(link.get("ifname"), link["index"], link.get("mtu"), [])
-            for link in ip.get_links()
+            link.ifindex: Adapter(link.name, link.ifindex, link.mtu, [])
+            for link in links.every(socket)
         }
-        for row in ip.get_addr(family=AF_INET):
-            if adapter := found.get(row["index"]):
-                adapter.addresses.append(IPv4Address(row.get("local")))
+        for ifindex, address in links.lasting_addresses(socket):
+            if ifindex in found:
+                found[ifindex].addresses.append(address)
     return list(found.values())
 
 
-def default_route_ifindex() -> int | None:
+def default_route_ifindex(version: int) -> int | None:
     with IPRoute(groups=0) as ip:
-        defaults = ip.get_default_routes(family=AF_INET, table=MAIN_TABLE)
+        defaults = ip.get_default_routes(family=FAMILIES[version], table=MAIN_TABLE)
     for route in sorted(defaults, key=lambda route: route.get("priority") or 0):
         hops = route.get("multipath")
         if ifindex := route.get("oif") or (hops and hops[0]["oif"]):

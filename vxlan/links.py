@@ -2,7 +2,15 @@
 
 import errno
 import struct
-from ipaddress import IPv4Interface, IPv6Interface, ip_interface
+from ipaddress import (
+    IPv4Address,
+    IPv4Interface,
+    IPv4Network,
+    IPv6Address,
+    IPv6Interface,
+    IPv6Network,
+    ip_interface,
+)
 from typing import NamedTuple
 
 from vxlan.netlink import (
@@ -19,6 +27,8 @@ from vxlan.netlink import (
     u32_attribute,
 )
 
+Address = IPv4Address | IPv6Address
+Prefix = IPv4Network | IPv6Network
 InterfaceAddress = IPv4Interface | IPv6Interface
 
 FAMILIES = {4: 2, 6: 10}  # AF_INET and AF_INET6, by IP version
@@ -35,6 +45,7 @@ _VETH_INFO_PEER = 1
 _IFLA_BRPORT_MODE = 4
 _IFA_ADDRESS, _IFA_LOCAL, _IFA_BROADCAST = 1, 2, 4
 _IFA_F_NODAD = 2
+_IFA_F_TEMPORARY, _IFA_F_TENTATIVE = 0x01, 0x40  # In IPv4 the first marks a secondary address.
 _SCOPE_GLOBAL = 0
 
 
@@ -65,20 +76,37 @@ def get(socket: Socket, name: str) -> Link:
     raise OSError(errno.ENODEV, f"link {name} has vanished")
 
 
+def every(socket: Socket) -> list[Link]:
+    return list(map(_parse_link, socket.dump(Message(_GETLINK, 0, _header(), "list links"))))
+
+
 def veths(socket: Socket) -> list[Link]:
-    rows = socket.dump(Message(_GETLINK, 0, _header(), "list links"))
-    return [link for link in map(_parse_link, rows) if link.kind == "veth"]
+    return [link for link in every(socket) if link.kind == "veth"]
 
 
 def addresses(socket: Socket, link: Link | None = None) -> list[InterfaceAddress]:
     """The addresses of global scope, on one link or on any."""
+    listed = _global_addresses(socket)
+    return [address for ifindex, _, address in listed if link is None or ifindex == link.ifindex]
+
+
+def lasting_addresses(socket: Socket) -> list[tuple[int, Address]]:
+    """With each one's link, and without IPv6's temporary and tentative ones."""
+    return [
+        (ifindex, address.ip)
+        for ifindex, flags, address in _global_addresses(socket)
+        if address.version == 4 or not flags & (_IFA_F_TEMPORARY | _IFA_F_TENTATIVE)
+    ]
+
+
+def _global_addresses(socket: Socket) -> list[tuple[int, int, InterfaceAddress]]:
     found = []
     for row in socket.dump(Message(_GETADDR, 0, bytes(_IFADDR.size), "list addresses")):
-        _, prefix_length, _, scope, ifindex = _IFADDR.unpack_from(row)
-        if scope == _SCOPE_GLOBAL and (link is None or ifindex == link.ifindex):
+        _, prefix_length, flags, scope, ifindex = _IFADDR.unpack_from(row)
+        if scope == _SCOPE_GLOBAL:
             fields = attributes(row, _IFADDR.size)
             packed = fields.get(_IFA_LOCAL) or fields[_IFA_ADDRESS]
-            found.append(ip_interface((packed, prefix_length)))
+            found.append((ifindex, flags, ip_interface((packed, prefix_length))))
     return found
 
 

@@ -1,14 +1,14 @@
-"""NAT rules: the node's masquerade, and each pod's own.
+"""nftables rules: the node's masquerade and forwarding, and each pod's own NAT.
 
 A pod's rules are base chains of its own in one shared table, so that adding or removing a pod is
 one transaction that touches no other pod's rules.
 """
 
 from collections.abc import Collection, Iterator
-from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
+from ipaddress import IPv4Address, IPv6Address
 from typing import NamedTuple
 
-from vxlan.links import InterfaceAddress
+from vxlan.links import InterfaceAddress, Prefix
 from vxlan.nftables import Chain, Table
 
 NODE_TABLE = Table("pyflannel")
@@ -29,23 +29,33 @@ class Forward(NamedTuple):
     host_ip: IPv4Address | IPv6Address | None
 
 
-def node_chains(network: IPv4Network, subnet: IPv4Network) -> dict[str, Chain]:
+def node_chain_names(version: int) -> tuple[str, str]:
+    return ("postrouting", "forward") if version == 4 else ("postrouting6", "forward6")
+
+
+def masquerading(network: Prefix, subnet: Prefix, randomises_ports: bool) -> Chain:
+    ip, action = _IP[network.version], "masquerade" + " fully-random" * randomises_ports
     rules = [
         _LEAVE_TO_KUBE_PROXY,
-        f"ip saddr {network} ip daddr {network} return",
-        f"ip saddr {network} ip daddr != {_MULTICAST[4]} masquerade fully-random",
+        f"{ip} saddr {network} {ip} daddr {network} return",
+        f"{ip} saddr {network} {ip} daddr != {_MULTICAST[network.version]} {action}",
         # Local pods see their outside clients' addresses.
-        f"ip daddr {subnet} return",
+        f"{ip} daddr {subnet} return",
         # A remote pod's reply has to come back through this node.
-        f"ip daddr {network} masquerade fully-random",
+        f"{ip} daddr {network} {action}",
     ]
-    return {"postrouting": Chain("postrouting", _SRCNAT, rules)}
+    return Chain("postrouting", _SRCNAT, rules)
+
+
+def forwarding(network: Prefix) -> Chain:
+    rules = [f"{_IP[network.version]} {end} {network} accept" for end in ("saddr", "daddr")]
+    return Chain("forward", 0, rules, "filter")
 
 
 def pod_chains(
     key: str,
     addresses: Collection[InterfaceAddress],
-    exceptions: Collection[IPv4Network | IPv6Network] | None,
+    exceptions: Collection[Prefix] | None,
     forwards: Collection[Forward],
 ) -> dict[str, Chain]:
     """One pod's chains, named `<key>-<hook>`. With `exceptions` None it is not masqueraded."""
@@ -85,9 +95,7 @@ def _hairpin(address: InterfaceAddress, forward: Forward) -> str:
     return f"{ip} saddr {address.network} {ip} daddr {address.ip} {port} ct status dnat masquerade"
 
 
-def _masquerade(
-    address: InterfaceAddress, exceptions: Collection[IPv4Network | IPv6Network]
-) -> Iterator[str]:
+def _masquerade(address: InterfaceAddress, exceptions: Collection[Prefix]) -> Iterator[str]:
     ip = _IP[address.version]
     from_pod = f"{ip} saddr {address.ip}"
     yield f"{from_pod} {_LEAVE_TO_KUBE_PROXY}"

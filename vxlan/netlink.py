@@ -74,9 +74,11 @@ def as_text(payload: bytes | None) -> str:
 class Socket:
     """Talks to the network namespace that the thread was in when the socket was opened."""
 
-    def __init__(self, protocol: int = ROUTE) -> None:
+    def __init__(self, protocol: int = ROUTE, *, groups: int = 0) -> None:
         self._socket = socket.socket(_AF_NETLINK, socket.SOCK_RAW, protocol)
         self._sequence = 0
+        if groups:
+            self._socket.bind((0, groups))
         for option in (_CAP_ACK, _EXT_ACK):
             with suppress(OSError):  # Old kernels give no reasons.
                 self._socket.setsockopt(_SOL_NETLINK, option, 1)
@@ -129,6 +131,14 @@ class Socket:
                 return rows
         raise OSError(errno.EAGAIN, f"cannot {message.purpose}: the list keeps changing")
 
+    def events(self, timeout: float) -> list[tuple[int, bytes]]:
+        """The kinds and bodies in the next packet from our groups; none if the time runs out."""
+        self._socket.settimeout(timeout)
+        try:
+            return [(kind, body) for _, kind, _, body in _messages(self._socket.recv(65536))]
+        except TimeoutError:
+            return []
+
     def _exchange(
         self, batch: Sequence[Message], last_flags: int
     ) -> Iterator[tuple[int, int, int, bytes]]:
@@ -142,12 +152,17 @@ class Socket:
             packed.append(message.body)
         self._socket.send(b"".join(packed))
         while True:
-            data, offset = self._socket.recv(65536), 0
-            while offset < len(data):
-                length, kind, flags, sequence, _ = _HEADER.unpack_from(data, offset)
+            for sequence, kind, flags, body in _messages(self._socket.recv(65536)):
                 if first <= sequence <= last:
-                    yield sequence - first, kind, flags, data[offset + 16 : offset + length]
-                offset += (length + 3) & ~3
+                    yield sequence - first, kind, flags, body
+
+
+def _messages(data: bytes) -> Iterator[tuple[int, int, int, bytes]]:
+    offset = 0
+    while offset < len(data):
+        length, kind, flags, sequence, _ = _HEADER.unpack_from(data, offset)
+        yield sequence, kind, flags, data[offset + 16 : offset + length]
+        offset += (length + 3) & ~3
 
 
 def _failure(message: Message, flags: int, body: bytes) -> OSError | None:

@@ -16,21 +16,28 @@ _NO_NFTABLES = (errno.EPROTONOSUPPORT, errno.EINVAL, errno.EOPNOTSUPP)
 
 
 class Chain(NamedTuple):
-    """A NAT base chain."""
+    """A base chain."""
 
     hook: str
     priority: int
     rules: Sequence[str]
+    kind: str = "nat"
 
 
-def find_nft() -> str:
+def find_program(name: str) -> str | None:
     import shutil  # Slow to import, and most pods need no rules.
 
     # Runtimes often start plugins with a PATH that lacks the sbin directories.
     search_path = os.pathsep.join([os.environ.get("PATH") or os.defpath, "/usr/sbin", "/sbin"])
-    if nft := shutil.which("nft", path=search_path):
+    return shutil.which(name, path=search_path)
+
+
+def find_nft() -> str:
+    if nft := find_program("nft"):
         return nft
-    raise OSError(errno.ENOENT, "NAT needs the nft program: install the nftables package")
+    raise OSError(
+        errno.ENOENT, "NAT and forward rules need the nft program: install the nftables package"
+    )
 
 
 class Table(NamedTuple):
@@ -50,7 +57,7 @@ class Table(NamedTuple):
         commands = [f"add table inet {self.name}"]
         for name, chain in chains.items():
             target = f"inet {self.name} {name}"
-            hook = f"type nat hook {chain.hook} priority {chain.priority};"
+            hook = f"type {chain.kind} hook {chain.hook} priority {chain.priority};"
             commands += [f"add chain {target} {{ {hook} }}", f"flush chain {target}"]
             commands += [f"add rule {target} {rule}" for rule in chain.rules]
         _run(commands)

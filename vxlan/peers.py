@@ -8,17 +8,17 @@ Each costs three kernel entries, and nothing is learned or flooded. For a peer w
 """
 
 from collections.abc import Collection
-from ipaddress import IPv4Address, IPv4Network
 from typing import NamedTuple
 
 from vxlan import routes
+from vxlan.links import Address, Prefix
 from vxlan.netlink import Message, Socket
-from vxlan.routes import ARP, FDB, MAIN_TABLE, Neighbour, Route
+from vxlan.routes import FDB, MAIN_TABLE, NEIGHBOURS, Neighbour, Route
 
 
 class Peer(NamedTuple):
-    subnet: IPv4Network
-    public_ip: IPv4Address
+    subnet: Prefix
+    public_ip: Address
     mac: bytes  # Empty without a tunnel.
 
     def __str__(self) -> str:
@@ -34,38 +34,40 @@ class Entries(NamedTuple):
 def wanted_entries(peers: Collection[Peer]) -> Entries:
     wanted = Entries(set(), set(), set())
     for peer in peers:
-        next_hop = peer.subnet.network_address.packed
-        wanted.routes.add(Route(next_hop, peer.subnet.prefixlen, next_hop, onlink=True))
-        wanted.neighbours.add(Neighbour(next_hop, peer.mac))
+        route = routes.via(peer.subnet, peer.subnet.network_address, onlink=True)
+        wanted.routes.add(route)
+        wanted.neighbours.add(Neighbour(route.gateway, peer.mac))
         wanted.fdb.add(Neighbour(peer.public_ip.packed, peer.mac))
     return wanted
 
 
-def held_entries(socket: Socket, ifindex: int) -> Entries:
+def held_entries(socket: Socket, ifindex: int, version: int) -> Entries:
     return Entries(
-        {route for route in routes.routes(socket, 4, ifindex) if route.table == MAIN_TABLE},
-        ARP.entries(socket, ifindex),
+        {route for route in routes.routes(socket, version, ifindex) if route.table == MAIN_TABLE},
+        NEIGHBOURS[version].entries(socket, ifindex),
         FDB.entries(socket, ifindex),
     )
 
 
-def changes(ifindex: int, held: Entries, wanted: Entries) -> list[Message]:
+def changes(ifindex: int, held: Entries, wanted: Entries, version: int = 4) -> list[Message]:
     """The fewest writes. A route comes last and goes first, so that the kernel never sends ARP."""
     # A new entry takes the place of an old one with the same key, which then needs no deleting.
     next_hops = {entry.address for entry in wanted.neighbours}
     macs = {entry.mac for entry in wanted.fdb}
+    table = NEIGHBOURS[version]
     return [
         *(routes.delete_route(ifindex, route) for route in held.routes - wanted.routes),
-        *(ARP.replace(ifindex, entry) for entry in wanted.neighbours - held.neighbours),
+        *(table.replace(ifindex, entry) for entry in wanted.neighbours - held.neighbours),
         *(FDB.replace(ifindex, entry) for entry in wanted.fdb - held.fdb),
         *(routes.replace_route(ifindex, route) for route in wanted.routes - held.routes),
         *(FDB.delete(ifindex, entry) for entry in held.fdb if entry.mac not in macs),
-        *(ARP.delete(ifindex, e) for e in held.neighbours if e.address not in next_hops),
+        *(table.delete(ifindex, e) for e in held.neighbours if e.address not in next_hops),
     ]
 
 
-def sync(ifindex: int, peers: Collection[Peer]) -> tuple[int, list[OSError]]:
+def sync(ifindex: int, peers: Collection[Peer], version: int = 4) -> tuple[int, list[OSError]]:
     """Make the VTEP hold exactly these peers. Returns the number of writes, and their failures."""
     with Socket() as socket:
-        messages = changes(ifindex, held_entries(socket, ifindex), wanted_entries(peers))
+        held = held_entries(socket, ifindex, version)
+        messages = changes(ifindex, held, wanted_entries(peers), version)
         return len(messages), socket.write_all(messages)

@@ -5,7 +5,7 @@ import struct
 from socket import AF_INET, AF_INET6, inet_ntop
 from typing import NamedTuple
 
-from vxlan.links import FAMILIES
+from vxlan.links import FAMILIES, Address, Prefix
 from vxlan.netlink import (
     CREATE,
     EXCLUSIVE,
@@ -30,7 +30,9 @@ _AF_BRIDGE = 7
 _RTA_DST, _RTA_OIF, _RTA_GATEWAY, _RTA_PRIORITY, _RTA_METRICS, _RTA_TABLE = 1, 4, 5, 6, 8, 15
 _RTAX_MTU, _RTAX_ADVMSS = 2, 8
 _RTPROT_KERNEL, _RTPROT_BOOT = 2, 3
-_RTN_UNICAST = 1
+_RTN_UNICAST, _RTN_BLACKHOLE = 1, 6
+_USUAL_PRIORITY = {4: 0, 6: 1024}
+_LAST_RESORT = 2**32 - 1
 _RTNH_F_ONLINK = 4
 _NDA_DST, _NDA_LLADDR = 1, 2
 _NUD_PERMANENT = 0x80
@@ -61,13 +63,31 @@ class Neighbour(NamedTuple):
         return f"{self.mac.hex(':')} at {_show(self.address)}"
 
 
-def routes(socket: Socket, version: int, ifindex: int | None = None) -> set[Route]:
-    """The unicast routes that programs have added, through one link or through any."""
+def via(destination: Prefix, gateway: Address, *, onlink: bool = False) -> Route:
+    """A route as the kernel will list it."""
+    prefix = (destination.network_address.packed, destination.prefixlen)
+    return Route(*prefix, gateway.packed, onlink, _USUAL_PRIORITY[destination.version])
+
+
+def ensure_blackhole(socket: Socket, subnet: Prefix) -> bool:
+    """Behind every other route to it, such as the bridge's. Returns whether it was missing."""
+    route = Route(subnet.network_address.packed, subnet.prefixlen, b"", priority=_LAST_RESORT)
+    if route in routes(socket, subnet.version, kind=_RTN_BLACKHOLE):
+        return False
+    body = _route(ANY_LINK, route, _RTPROT_BOOT, _RTN_BLACKHOLE)
+    socket.write(Message(_NEWROUTE, CREATE | REPLACE, body, f"add blackhole route {route}"))
+    return True
+
+
+def routes(
+    socket: Socket, version: int, ifindex: int | None = None, *, kind: int = _RTN_UNICAST
+) -> set[Route]:
+    """The routes that programs have added, through one link or through any."""
     request = _RTMSG.pack(FAMILIES[version], 0, 0, 0, 0, 0, 0, 0, 0)
     found = set()
     for row in socket.dump(Message(_GETROUTE, 0, request, "list routes")):
-        _, length, _, _, table, protocol, scope, kind, flags = _RTMSG.unpack_from(row)
-        if kind != _RTN_UNICAST or protocol == _RTPROT_KERNEL:
+        _, length, _, _, table, protocol, scope, its_kind, flags = _RTMSG.unpack_from(row)
+        if its_kind != kind or protocol == _RTPROT_KERNEL:
             continue
         fields = attributes(row, _RTMSG.size)
         if ifindex is None or as_u32(fields.get(_RTA_OIF)) == ifindex:
@@ -104,7 +124,7 @@ def delete_route(ifindex: int, route: Route) -> Message:
 
 
 class NeighbourTable(NamedTuple):
-    """The permanent entries of the ARP table or of the FDB, which take the same messages."""
+    """The permanent entries of a neighbour table or of the FDB, which take the same messages."""
 
     name: str
     family: int
@@ -134,16 +154,14 @@ class NeighbourTable(NamedTuple):
         return header + attribute(_NDA_DST, entry.address) + attribute(_NDA_LLADDR, entry.mac)
 
 
-ARP = NeighbourTable("neighbour", FAMILIES[4], 0)
+NEIGHBOURS = {version: NeighbourTable("neighbour", FAMILIES[version], 0) for version in (4, 6)}
 FDB = NeighbourTable("FDB", _AF_BRIDGE, _NTF_SELF)
 
 
-def _route(ifindex: int, route: Route, protocol: int) -> bytes:
+def _route(ifindex: int, route: Route, protocol: int, kind: int = _RTN_UNICAST) -> bytes:
     family = FAMILIES[4 if len(route.destination) == 4 else 6]
     flags = _RTNH_F_ONLINK if route.onlink else 0
-    body = _RTMSG.pack(
-        family, route.prefix_length, 0, 0, 0, protocol, route.scope, _RTN_UNICAST, flags
-    )
+    body = _RTMSG.pack(family, route.prefix_length, 0, 0, 0, protocol, route.scope, kind, flags)
     body += attribute(_RTA_DST, route.destination) + u32_attribute(_RTA_OIF, ifindex)
     body += u32_attribute(_RTA_TABLE, route.table)
     if route.gateway:

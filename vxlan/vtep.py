@@ -4,15 +4,14 @@ import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from ipaddress import IPv4Address
-from socket import AF_INET
+from ipaddress import ip_interface
 from typing import Any, NamedTuple
 
 from pyroute2 import IPRoute, NetlinkError
 
-from vxlan import sysctl
-
-_IFF_UP = 1
+from vxlan import links, sysctl
+from vxlan.links import Address, Link
+from vxlan.netlink import Socket
 
 
 class Vtep(NamedTuple):
@@ -20,14 +19,17 @@ class Vtep(NamedTuple):
     vni: int
     port: int  # Zero leaves it to the kernel, whose default is 8472.
     parent: int
-    local: IPv4Address
+    local: Address
     mtu: int
-    address: IPv4Address
+    address: Address
+    gbp: bool = False
+    learning: bool = False
 
 
 class Device(NamedTuple):
     ifindex: int
     mac: bytes
+    changes: list[str]
 
 
 def ensure(vtep: Vtep, mac: bytes | None, *, force_mac: bool) -> Device:
@@ -35,26 +37,32 @@ def ensure(vtep: Vtep, mac: bytes | None, *, force_mac: bool) -> Device:
 
     A new device gets `mac`. One that exists keeps its own unless `force_mac` is set.
     """
-    with _netlink(f"set up {vtep.name}") as ip:
-        link = _find(ip, vtep.name)
-        if link is not None and not _matches(link, vtep):
-            mac = mac if force_mac else _mac_of(link)
-            ip.link("del", index=link["index"])
-            link = None
-        if link is None:
+    changes = []
+    with _netlink(f"set up {vtep.name}") as ip, Socket() as socket:
+        found = _find(ip, vtep.name)
+        if found is not None and not _matches(found, vtep):
+            mac = mac if force_mac else _as_bytes(found.get("address"))
+            ip.link("del", index=found["index"])
+            changes.append("deleted, as its settings differed")
+        if found is None or changes:
             # Always explicit: systemd-udevd replaces a MAC that the kernel made up.
-            link = _create(ip, vtep, mac or b"\x02" + os.urandom(5))
-        ifindex = link["index"]
+            _create(ip, vtep, mac or b"\x02" + os.urandom(5))
+            changes.append("created")
+        link = links.get(socket, vtep.name)
         if mac is None or not force_mac:
-            mac = _mac_of(link)
-        if mac != _mac_of(link):
-            ip.link("set", index=ifindex, address=mac.hex(":"))
-        if link.get("mtu") != vtep.mtu:
-            ip.link("set", index=ifindex, mtu=vtep.mtu)
-        _ensure_address(ip, ifindex, vtep.address)
-        if not link["flags"] & _IFF_UP:
-            ip.link("set", index=ifindex, state="up")
-        return Device(ifindex, mac)
+            mac = _as_bytes(link.mac)
+        if mac != _as_bytes(link.mac):
+            ip.link("set", index=link.ifindex, address=mac.hex(":"))
+            changes.append(f"given the MAC {mac.hex(':')}")
+        if link.mtu != vtep.mtu:
+            ip.link("set", index=link.ifindex, mtu=vtep.mtu)
+            changes.append(f"given the MTU {vtep.mtu}")
+        if _ensure_address(socket, link, vtep.address):
+            changes.append(f"given the address {vtep.address}")
+        if not link.is_up:
+            socket.write(links.set_up(link))
+            changes.append("brought up")
+    return Device(link.ifindex, mac, changes)
 
 
 @contextmanager
@@ -75,8 +83,8 @@ def _find(ip: Any, name: str) -> Any:
         return None
 
 
-def _mac_of(link: Any) -> bytes:
-    return bytes.fromhex(link.get("address").replace(":", ""))
+def _as_bytes(mac: str) -> bytes:
+    return bytes.fromhex(mac.replace(":", ""))
 
 
 def _settings(vtep: Vtep) -> dict[str, Any]:
@@ -84,8 +92,8 @@ def _settings(vtep: Vtep) -> dict[str, Any]:
         "vxlan_id": vtep.vni,
         "vxlan_port": vtep.port or _kernel_port(),
         "vxlan_link": vtep.parent,
-        "vxlan_local": str(vtep.local),
-        "vxlan_learning": 0,
+        "vxlan_local" if vtep.local.version == 4 else "vxlan_local6": str(vtep.local),
+        "vxlan_learning": int(vtep.learning),
     }
 
 
@@ -99,23 +107,24 @@ def _matches(link: Any, vtep: Vtep) -> bool:
     if link.get(("linkinfo", "kind")) != "vxlan":
         raise OSError(errno.EEXIST, f"link {vtep.name} exists and is not a VXLAN device")
     held = link.get(("linkinfo", "data"))
-    return all(held.get(key) == value for key, value in _settings(vtep).items())
+    has_gbp = any(name == "IFLA_VXLAN_GBP" for name, _ in held["attrs"])
+    return has_gbp == vtep.gbp and all(held.get(k) == v for k, v in _settings(vtep).items())
 
 
-def _create(ip: Any, vtep: Vtep, mac: bytes) -> Any:
-    ip.link(
-        "add", ifname=vtep.name, kind="vxlan", address=mac.hex(":"), mtu=vtep.mtu, **_settings(vtep)
-    )
+def _create(ip: Any, vtep: Vtep, mac: bytes) -> None:
+    settings = _settings(vtep) | ({"vxlan_gbp": True} if vtep.gbp else {})
+    ip.link("add", ifname=vtep.name, kind="vxlan", address=mac.hex(":"), mtu=vtep.mtu, **settings)
     sysctl.ignore_router_advertisements(vtep.name)
-    return ip.link("get", ifname=vtep.name)[0]
 
 
-def _ensure_address(ip: Any, ifindex: int, address: IPv4Address) -> None:
-    rows = ip.get_addr(family=AF_INET, index=ifindex)
-    held = {(row.get("local"), row["prefixlen"]) for row in rows}
-    wanted = (str(address), 32)
+def _ensure_address(socket: Socket, link: Link, address: Address) -> bool:
+    wanted = ip_interface(address)
+    held = [each for each in links.addresses(socket, link) if each.version == address.version]
+    if held == [wanted]:
+        return False
+    if address.version == 6:
+        sysctl.enable_ipv6(link.name)
     # Add first: a link that loses its last address loses its routes too.
-    if wanted not in held:
-        ip.addr("add", index=ifindex, address=wanted[0], prefixlen=wanted[1])
-    for stale, prefix_length in held - {wanted}:
-        ip.addr("del", index=ifindex, address=stale, prefixlen=prefix_length)
+    stale = (links.delete_address(link, each) for each in held if each != wanted)
+    socket.write(links.add_address(link, wanted), *stale)
+    return True

@@ -66,7 +66,8 @@ class WindowsAttacher:
         if network.type.lower() not in map(str.lower, types):
             wanted = " or ".join(types)
             raise ConfigError(f"name: the HNS network {name!r} is {network.type}, not {wanted}")
-        if endpoint.kind == "overlay" and network.provider_address is None:
+        is_flannels = self._request.leased_subnet is not None
+        if (endpoint.kind == "overlay" or is_flannels) and network.provider_address is None:
             message = f"the HNS network {name!r} has no management address yet"
             raise CniError(Code.TRY_AGAIN_LATER, message)
         # subnet.env survives a reboot, and so may describe an earlier lease.

@@ -1,54 +1,96 @@
-"""VXLAN or plain routes in the Linux kernel, and the node's masquerade."""
+"""One address family on a Linux node: VXLAN, plain routes, or both."""
 
-from ipaddress import IPv4Network
+import logging
+import os
+import time
+from collections.abc import Iterator
 from typing import Any
 
+from cni.config import Prefix
+from flannel.backends.linux_rules import Policy, Rules
 from flannel.errors import check_writes
 from flannel.netconf import NetConf
+from flannel.options import Options
 from flannel.underlay import Underlay
-from vxlan import gateways, nat, peers, vtep
-from vxlan.nftables import Chain
+from vxlan import gateways, peers, routes, vtep
+from vxlan.monitor import Monitor
+from vxlan.netlink import Socket
+
+log = logging.getLogger(__name__)
 
 
 class LinuxBackend:
-    def __init__(self, config: NetConf, *, ip_masq: bool) -> None:
-        self._config, self._ip_masq = config, ip_masq
-        self._ifindex = 0
-        self._chains: dict[str, Chain] | None = None
+    def __init__(self, config: NetConf, options: Options) -> None:
+        self._config, self._options = config, options
+        policy = Policy(
+            options.ip_masq,
+            not options.ip_masq_fully_random_disable,
+            options.iptables_forward_rules,
+        )
+        self._rules = Rules(config.network, policy)
+        self._underlay_index = self._vtep_index = 0
+        self.writes = 0
+        if not os.path.exists("/proc/sys/net/bridge/bridge-nf-call-iptables"):
+            log.warning("br_netfilter is not loaded: pods cannot reach Services on their own node")
 
     def prepare(
-        self, underlay: Underlay, subnet: IPv4Network, mac: bytes | None, *, force_mac: bool
+        self, underlay: Underlay, subnet: Prefix, mac: bytes | None, *, force_mac: bool
     ) -> bytes:
-        if not self._config.is_vxlan:
-            self._ifindex = underlay.ifindex
+        config, self._underlay_index = self._config, underlay.ifindex
+        if not config.is_vxlan:
             return b""
         wanted = vtep.Vtep(
-            name=self._config.name,
-            vni=self._config.vni,
-            port=self._config.port,
+            name=config.name,
+            vni=config.vni,
+            port=config.port,
             parent=underlay.ifindex,
             local=underlay.address,
-            mtu=self._config.pod_mtu(underlay.mtu),
+            mtu=config.device_mtu(underlay.mtu),
             address=subnet.network_address,
+            gbp=config.gbp,
+            learning=config.learning,
         )
-        self._ifindex, mac = vtep.ensure(wanted, mac, force_mac=force_mac)
+        self._vtep_index, mac, changes = vtep.ensure(wanted, mac, force_mac=force_mac)
+        if changes:
+            log.info("%s: %s", config.name, ", ".join(changes))
+        self.writes += len(changes)
         return mac
 
-    def sync(self, wanted: list[peers.Peer]) -> int:
-        if self._config.is_vxlan:
-            writes, failures = peers.sync(self._ifindex, wanted)
-        else:
-            writes, failures = gateways.sync(self._ifindex, self._config.network, wanted)
-        check_writes(writes, failures)
-        return writes
+    def sync(self, wanted: list[peers.Peer]) -> None:
+        config, direct, results = self._config, set(wanted), []
+        if config.is_vxlan:
+            direct = gateways.on_link(self._underlay_index, wanted if config.direct_routing else [])
+        if config.direct_routing or not config.is_vxlan:
+            where = (self._underlay_index, config.network)
+            results.append(gateways.sync(*where, direct, beside_vtep=config.is_vxlan))
+        if config.is_vxlan:
+            tunnelled = [peer for peer in wanted if peer not in direct]
+            results.append(peers.sync(self._vtep_index, tunnelled, config.network.version))
+        writes = sum(count for count, _ in results)
+        self.writes += writes
+        check_writes(writes, [failure for _, failures in results for failure in failures])
 
-    def prepare_for_pods(self, subnet: IPv4Network) -> None:
-        chains = nat.node_chains(self._config.network, subnet) if self._ip_masq else {}
-        if not chains:
-            nat.NODE_TABLE.delete(nat.NODE_TABLE.chain_names())
-        elif chains != self._chains or not nat.NODE_TABLE.holds(chains):
-            nat.NODE_TABLE.write(chains)
-        self._chains = chains
+    def prepare_for_pods(self, subnet: Prefix) -> None:
+        self.writes += self._rules.ensure(subnet)
+        if self._options.ip_blackhole_route:
+            with Socket() as socket:
+                if routes.ensure_blackhole(socket, subnet):
+                    log.info("added a blackhole route for %s", subnet)
+                    self.writes += 1
+
+    def drift(self) -> Iterator[bool]:
+        # Rules are polled, twice a period: listening would slow every reload by kube-proxy.
+        period, due = self._options.iptables_resync / 2, 0.0
+        with Monitor(self._config.network, self._links) as monitor:
+            yield True  # Anything before this moment went unheard.
+            while True:
+                if time.monotonic() >= due:
+                    due = time.monotonic() + period
+                    yield self._rules.have_drifted()
+                yield monitor.wait(min(due - time.monotonic(), 1))
+
+    def _links(self) -> tuple[int, int]:
+        return self._underlay_index, self._vtep_index
 
     def status(self) -> dict[str, Any]:
         return {}

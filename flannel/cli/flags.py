@@ -1,19 +1,23 @@
-"""flanneld's flags."""
+"""flanneld's flags: upstream's, in Go's syntax and from the environment, and a few of our own."""
 
 import argparse
 import os
+import re
+import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
-from ipaddress import IPv4Address
+from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import Any, NamedTuple
 
-from cni import subnet_env
-from cni.ipam import store
+from flannel.options import Options
 
-_EXAMPLES = """\
+_EPILOG = """\
+Flags take one dash or two. One that is not given is read from the environment: FLANNELD_IP_MASQ
+for --ip-masq. With neither --kube-subnet-mgr nor --nodes-file, leases are in etcd.
+
 examples:
   NODE_NAME=node1 flanneld --kube-subnet-mgr --kubeconfig-file=kubeconfig --ip-masq
-  NODE_NAME=node1 flanneld --nodes-file=nodes.yaml --net-config-path=net-conf.json
+  flanneld --etcd-endpoints=https://192.0.2.1:2379 --etcd-cafile=ca.crt --iface=eth1
   flanneld --register-service --node-name=win1 --kube-subnet-mgr --kubeconfig-file=C:\\k\\config
 """
 _SERVICE_LOG = "/var/log/flanneld/flanneld.log"
@@ -21,7 +25,7 @@ _SERVICE_LOG = "/var/log/flanneld/flanneld.log"
 
 def _boolean(text: str) -> bool:
     if text.lower() not in ("1", "t", "true", "0", "f", "false"):
-        raise argparse.ArgumentTypeError(f"{text!r} is not true or false")
+        raise ValueError(f"{text!r} is not true or false")
     return text.lower() in ("1", "t", "true")
 
 
@@ -29,10 +33,23 @@ def _path(text: str) -> str:
     return text
 
 
-def _up_to(high: int) -> Callable[[str], int]:
+def _regex(text: str) -> str:
+    try:
+        return re.compile(text).pattern
+    except re.error as error:
+        raise ValueError(f"{text!r} is not a regular expression: {error}") from error
+
+
+def _log_format(text: str) -> str:
+    if text not in ("text", "json"):
+        raise ValueError(f"{text!r} is not text or json")
+    return text
+
+
+def _between(low: int, high: int) -> Callable[[str], int]:
     def number(text: str) -> int:
-        if not text.isdecimal() or int(text) > high:
-            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 to {high}")
+        if not text.isdecimal() or not low <= int(text) <= high:
+            raise ValueError(f"{text!r} is not a whole number from {low} to {high}")
         return int(text)
 
     return number
@@ -41,83 +58,144 @@ def _up_to(high: int) -> Callable[[str], int]:
 class _Flag(NamedTuple):
     name: str
     parse: Callable[[str], Any]
-    default: Any
     help: str
+    own_default: Any = None  # For a flag that is not one of Options.
+
+    @property
+    def attribute(self) -> str:
+        return self.name.replace("-", "_")
+
+    @property
+    def default(self) -> Any:
+        return getattr(Options, self.attribute, self.own_default)
 
 
-_FLAGS = {
-    "leases": [
-        _Flag("kube-subnet-mgr", _boolean, False, "take leases from Kubernetes Nodes"),
-        _Flag("kubeconfig-file", _path, None, "how to reach the API server, when not in a pod"),
-        _Flag("nodes-file", _path, None, "take leases from this YAML list of nodes instead"),
-        _Flag("node-name", str, "", "this node's name, in place of NODE_NAME"),
-    ],
+_GROUPS = {
     "the network": [
-        _Flag("net-config-path", _path, "/etc/kube-flannel/net-conf.json", "its settings"),
-        _Flag("subnet-file", _path, subnet_env.DEFAULT_PATH, "where plugins find the lease"),
-        _Flag("iface", str, [], "the interface to other nodes, by name or address"),
-        _Flag("public-ip", IPv4Address, None, "where other nodes reach this one"),
-        _Flag("ip-masq", _boolean, False, "masquerade traffic that leaves the pod network"),
+        _Flag("net-config-path", _path, "its settings", "/etc/kube-flannel/net-conf.json"),
+        _Flag("subnet-file", _path, "where plugins find the lease"),
+        _Flag("iface", str, "the interface to other nodes, by name or address; repeatable"),
+        _Flag("iface-regex", _regex, "or by a pattern for either; repeatable"),
+        _Flag("iface-can-reach", ip_address, "or as the one that leads to this address"),
+        _Flag("public-ip", IPv4Address, "where other nodes reach this one"),
+        _Flag("public-ipv6", IPv6Address, "the same for IPv6"),
+        _Flag("ip-masq", _boolean, "masquerade traffic that leaves the pod network"),
+        _Flag("ipam-dir", _path, "host-local's dataDir"),
+    ],
+    "leases in Kubernetes or a file": [
+        _Flag("kube-subnet-mgr", _boolean, "take leases from Nodes", False),
+        _Flag("kubeconfig-file", _path, "how to reach the API server, when not in a pod"),
+        _Flag("kube-api-url", str, "the API server, in place of the kubeconfig's or the pod's"),
+        _Flag(
+            "kube-annotation-prefix", str, "of the Node's annotations", "flannel.alpha.coreos.com"
+        ),
+        _Flag("set-node-network-unavailable", _boolean, "set that condition to False", True),
+        _Flag("nodes-file", _path, "take leases from this YAML list of nodes"),
+        _Flag("node-name", str, "this node's name, in place of NODE_NAME"),
+    ],
+    "leases in etcd": [
+        _Flag("etcd-endpoints", str, "with commas", "http://127.0.0.1:4001,http://127.0.0.1:2379"),
+        _Flag("etcd-prefix", str, "of the keys", "/coreos.com/network"),
+        _Flag("etcd-cafile", _path, "the authority to trust"),
+        _Flag("etcd-certfile", _path, "the client certificate"),
+        _Flag("etcd-keyfile", _path, "its key"),
+        _Flag("etcd-username", str, "the user", ""),
+        _Flag("etcd-password", str, "its password, which is safer in the environment", ""),
+        _Flag("subnet-lease-renew-margin", _between(1, 1439), "minutes before expiry", 60),
     ],
     "reporting": [
-        _Flag("healthz-ip", str, "0.0.0.0", "where /healthz and /readyz listen"),
-        _Flag("healthz-port", _up_to(65535), 0, "their port; 0 turns them off"),
-        _Flag("log-file", _path, None, "log to this file, and rotate it"),
+        _Flag("healthz-ip", str, "where /healthz, /readyz and /metrics listen"),
+        _Flag("healthz-port", _between(0, 65535), "their port; 0 turns them off"),
+        _Flag("log-file", _path, "log to this file, and rotate it"),
+        _Flag("log-format", _log_format, "text or json", "text"),
+        *(
+            _Flag(name, str, "accepted, and not read")
+            for name in ("v", "vmodule", "log_backtrace_at")
+        ),
+    ],
+    "Linux": [
+        _Flag("ip-masq-fully-random-disable", _boolean, "keep source ports where possible"),
+        _Flag(
+            "ip-blackhole-route", _boolean, "drop this node's pod traffic while it has no bridge"
+        ),
+        _Flag("iptables-forward-rules", _boolean, "accept forwarding to and from the network"),
+        _Flag("iptables-resync", _between(1, 86400), "seconds in which lost rules return"),
     ],
     "Windows": [
-        _Flag("ipam-dir", _path, store.DEFAULT_DIRECTORY, "host-local's dataDir"),
-        _Flag("sweep-interval", _up_to(86400), 60, "seconds between sweeps for leaks; 0 is never"),
-        _Flag("hns-single-policies", _boolean, False, "send HNS one policy a request"),
-        _Flag("hns-debug", _boolean, False, "log every HNS request and reply"),
-        _Flag("register-service", _boolean, False, "make a service with these flags, and exit"),
-        _Flag("unregister-service", _boolean, False, "stop and delete the service, and exit"),
-        _Flag("run-service", _boolean, False, "for the service manager's use"),
+        _Flag("sweep-interval", _between(0, 86400), "seconds between sweeps for leaks; 0 is never"),
+        _Flag("hns-single-policies", _boolean, "send HNS one policy a request"),
+        _Flag("hns-debug", _boolean, "log every HNS request and reply"),
+        _Flag("register-service", _boolean, "make a service with these flags, and exit", False),
+        _Flag("unregister-service", _boolean, "stop and delete the service, and exit", False),
+        _Flag("run-service", _boolean, "for the service manager's use", False),
     ],
 }
+_FLAGS = {flag.name: flag for members in _GROUPS.values() for flag in members}
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="flanneld",
-        usage="flanneld [FLAG]...",
-        description="Publish this node's lease, and keep a path to every other node's pods.",
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
-    shown = f"flanneld (pyflannel) {version('pyflannel')}"
-    parser.add_argument("--version", action="version", version=shown)
-    for title, members in _FLAGS.items():
-        group = parser.add_argument_group(title)
-        for flag in members:
-            group.add_argument(f"--{flag.name}", **_argument(flag))
-    options = parser.parse_args(argv)
-    options.node_name = options.node_name or os.environ.get("NODE_NAME", "")
-    if options.run_service and not options.log_file:
-        options.log_file = _SERVICE_LOG
-    if options.kube_subnet_mgr == bool(options.nodes_file) and not options.unregister_service:
+    parser = _parser()
+    given = parser.parse_args(map(_with_two_dashes, sys.argv[1:] if argv is None else argv))
+    if given.version:
+        parser.exit(0, f"flanneld (pyflannel) {version('pyflannel')}\n")
+    for flag in _FLAGS.values():
+        source, texts = f"--{flag.name}", getattr(given, flag.attribute)
+        if texts is None and not flag.name.endswith("-service"):
+            source = f"FLANNELD_{flag.attribute.upper()}"
+            texts = [os.environ.get(source, "")]
+        try:
+            values = [flag.parse(text) for text in texts or () if text]  # Empty is unset.
+        except ValueError as error:
+            parser.error(f"{source}: {error}")
+        is_repeatable = flag.default == ()
+        setattr(
+            given, flag.attribute, tuple(values) if is_repeatable else [flag.default, *values][-1]
+        )
+    given.node_name = given.node_name or os.environ.get("NODE_NAME")
+    if given.run_service and not given.log_file:
+        given.log_file = _SERVICE_LOG
+    if given.kube_subnet_mgr and given.nodes_file:
         parser.error("choose one lease store: --kube-subnet-mgr or --nodes-file")
-    if options.register_service and options.kube_subnet_mgr and not options.node_name:
+    if given.register_service and given.kube_subnet_mgr and not given.node_name:
         parser.error("a service needs --node-name")
-    return options
+    if given.register_service and given.etcd_password:
+        parser.error("any user can read a service's flags; give it FLANNELD_ETCD_PASSWORD instead")
+    return given
 
 
-def for_service(options: argparse.Namespace) -> list[str]:
+def for_service(given: argparse.Namespace) -> list[str]:
     """The same flags, for a process with another environment and working directory."""
     arguments = ["--run-service"]
-    for flag in (flag for members in _FLAGS.values() for flag in members):
-        given = getattr(options, flag.name.replace("-", "_"))
-        if given != flag.default and not flag.name.endswith("-service"):
-            for value in given if isinstance(given, list) else [given]:
+    for flag in _FLAGS.values():
+        held = getattr(given, flag.attribute)
+        if held != flag.default and not flag.name.endswith("-service"):
+            for value in held if isinstance(held, tuple) else [held]:
                 shown = os.path.abspath(value) if flag.parse is _path else value
                 arguments.append(f"--{flag.name}={shown}")
     return arguments
 
 
-def _argument(flag: _Flag) -> dict[str, Any]:
-    text = f"{flag.help} (default: {flag.default})" if flag.default else flag.help
-    metavar = "PATH" if flag.parse is _path else "VALUE"
-    argument = {"type": flag.parse, "default": flag.default, "help": text, "metavar": metavar}
-    if flag.parse is _boolean:
-        return argument | {"nargs": "?", "const": True, "metavar": "BOOL"}
-    return argument | {"action": "append"} if flag.default == [] else argument
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="flanneld",
+        usage="flanneld [FLAG]...",
+        description="Publish this node's lease, and keep a path to every other node's pods.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    switch: dict[str, Any] = {"nargs": "?", "const": "true", "metavar": "BOOL"}
+    parser.add_argument("--version", type=_boolean, help="print the version, and exit", **switch)
+    for title, members in _GROUPS.items():
+        group = parser.add_argument_group(title)
+        for flag in members:
+            text = f"{flag.help} (default: {flag.default})" if flag.default else flag.help
+            value: dict[str, Any] = {"metavar": "PATH" if flag.parse is _path else "VALUE"}
+            how = switch if flag.parse is _boolean else value
+            group.add_argument(f"--{flag.name}", action="append", help=text, **how)
+    return parser
+
+
+def _with_two_dashes(argument: str) -> str:
+    is_flag = argument[:1] == "-" and argument[1:].partition("=")[0] in (*_FLAGS, "version", "help")
+    return f"-{argument}" if is_flag else argument

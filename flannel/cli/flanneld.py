@@ -1,147 +1,134 @@
 """The flanneld command."""
 
 import argparse
+import dataclasses
 import logging
-import logging.handlers
 import os
 import signal
 import socket
 import sys
 import threading
-import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
-from cni import daemon_status
-from flannel import agent, netconf, probes, underlay
-from flannel.cli import flags, use_utf8
-from flannel.errors import SetupError
-from flannel.follower import Follower
-from flannel.health import Health
+from cni import subnet_env
+from cni.config import Field
+from cni.errors import CniError
+from flannel import daemon, netconf
+from flannel.cli import flags, logs, use_utf8
+from flannel.daemon import Daemon
+from flannel.errors import FatalError, SetupError
 from flannel.host_process import in_sandbox
-from flannel.lease import Backend, Store
 from flannel.netconf import NetConf
-from flannel.reconcile import Reconciler, Settings
+from flannel.options import Options
+from flannel.reading import reading
 
 log = logging.getLogger("flannel")
-
-_LOG_BYTES, _OLD_LOGS = 10 * 2**20, 4
-_LINK_SECONDS = 60
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     use_utf8()
-    options = flags.parse(argv)
+    given = flags.parse(argv)
     try:
-        _start_logging(None if options.register_service else options.log_file)
-        if options.register_service or options.unregister_service or options.run_service:
-            return _as_service(options)
+        logs.start(None if given.register_service else given.log_file, given.log_format)
+        if given.register_service or given.unregister_service or given.run_service:
+            return _as_service(given)
     except SetupError as error:
         print(f"flanneld: {error}", file=sys.stderr)
         return 1
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if sys.platform == "win32":  # What a HostProcess container is stopped with.
         signal.signal(signal.SIGBREAK, signal.default_int_handler)
-    return _serve(options, threading.Event())
+    return _serve(given, threading.Event())
 
 
-def _start_logging(path: str | None) -> None:
-    handler: logging.Handler = logging.StreamHandler()
-    try:
-        if path:
-            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-            handler = logging.handlers.RotatingFileHandler(
-                path, maxBytes=_LOG_BYTES, backupCount=_OLD_LOGS, encoding="utf-8"
-            )
-    except OSError as error:
-        raise SetupError(f"cannot write the log {path}: {error.strerror}") from error
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", handlers=[handler])
-    log.setLevel(logging.INFO)
-
-
-def _as_service(options: argparse.Namespace) -> int:
+def _as_service(given: argparse.Namespace) -> int:
     if sys.platform == "win32":
         from flannel.cli import service
 
-        if options.register_service:
-            netconf.load(options.net_config_path, windows=True)
-            service.register(flags.for_service(options))
-        elif options.unregister_service:
+        if given.register_service:
+            if given.kube_subnet_mgr or given.nodes_file:
+                _net_conf_file(given)
+            service.register(flags.for_service(given))
+        elif given.unregister_service:
             service.unregister()
         else:
-            service.run(partial(_serve, options))
+            service.run(partial(_serve, given))
         return 0
     else:  # noqa: RET505  # mypy follows a platform check only through if and else.
         raise SetupError("the service flags are for Windows")
 
 
-def _serve(options: argparse.Namespace, stop: threading.Event) -> int:
-    health = Health(daemon_status.path_beside(options.subnet_file))
+def _serve(given: argparse.Namespace, stop: threading.Event) -> int:
+    options = Options(**{f.name: getattr(given, f.name) for f in dataclasses.fields(Options)})
+    serve = _on_kubernetes if given.kube_subnet_mgr else _on_file if given.nodes_file else _on_etcd
     try:
-        _run(options, health, stop)
-    except KeyboardInterrupt:
-        pass
+        with suppress(KeyboardInterrupt), daemon.started(options, stop) as running:
+            serve(running, given)
     except Exception as error:
-        is_bug = not isinstance(error, SetupError)
-        log.error("%s", error, exc_info=is_bug)
-        health.report("exit", f"exited: {error!r}" if is_bug else f"exited: {error}")
+        log.error("%s", error, exc_info=not isinstance(error, SetupError | FatalError))
         return 1
     log.info("stopped; pods keep their network")
-    health.report("exit", "stopped")
     return 0
 
 
-def _run(options: argparse.Namespace, health: Health, stop: threading.Event) -> None:
-    config = netconf.load(in_sandbox(options.net_config_path), windows=sys.platform == "win32")
-    node, public_ip = options.node_name, options.public_ip
-    store: Store
-    if options.nodes_file:
-        from flannel.stores.file import FileStore
+def _on_kubernetes(running: Daemon, given: argparse.Namespace) -> None:
+    from flannel.stores.kubernetes import KubernetesStore
 
-        node = node or socket.gethostname()
-        store = FileStore(in_sandbox(options.nodes_file), node, config)
-        listed = store.listing()[node]  # A bad file is fatal now, and only reported later.
-        public_ip = public_ip or listed.public_ip
-    else:
-        from flannel.stores import kubeconfig, kubernetes
-
-        if not node:
-            raise SetupError("set NODE_NAME to the name of this machine's Node")
-        store = kubernetes.KubernetesStore(kubeconfig.connect(options.kubeconfig_file), node)
-    if options.healthz_port:
-        probes.serve(health, options.healthz_ip, options.healthz_port)
-    health.publish()
-    follower = Follower(store, health)
-    backend = _backend(options, config, follower, stop)
-    link = underlay.find(options.iface, public_ip)
-    log.info("%s: %s over %s (%s)", node, config.summary, link.name, link.address)
-    settings = Settings(node, config, options.subnet_file, options.ip_masq)
-    agent.run(follower, Reconciler(settings, link, store, backend), health, stop)
+    configs = _net_conf_file(given)
+    pod = (os.environ.get("POD_NAMESPACE", ""), os.environ.get("POD_NAME", ""))
+    if not given.node_name and not all(pod):
+        raise SetupError("set NODE_NAME to this machine's Node, or POD_NAME and POD_NAMESPACE")
+    store = KubernetesStore(
+        given.kubeconfig_file,
+        api_url=given.kube_api_url,
+        annotation_prefix=given.kube_annotation_prefix,
+        set_node_network_unavailable=given.set_node_network_unavailable,
+    )
+    node = given.node_name or running.persist(partial(store.node_of_pod, *pod))
+    running.serve(store, node, configs)
 
 
-def _backend(
-    options: argparse.Namespace, config: NetConf, follower: Follower, stop: threading.Event
-) -> Backend:
-    if sys.platform == "win32":
-        import hns
-        from flannel.backends import windows
-        from flannel.backends.windows.host_routes import SavedRoutes
+def _on_file(running: Daemon, given: argparse.Namespace) -> None:
+    from flannel.stores.file import FileStore
 
-        client = hns.Client(trace=log.info if options.hns_debug else None)
-        path = f"{os.path.splitext(options.subnet_file)[0]}.routes.json"
-        saved = SavedRoutes(path, client.host, config.is_leasable)
-        # A restart during an outage: without its routes the host may find no interface or API.
-        deadline = time.monotonic() + _LINK_SECONDS
-        while not saved.restore() and time.monotonic() < deadline and not stop.wait(0.5):
-            pass
-        tuning = windows.Options(
-            options.ipam_dir, options.sweep_interval, not options.hns_single_policies
-        )
-        return windows.WindowsBackend(config, client, tuning, saved, follower.dial)
-    else:  # noqa: RET505
-        from flannel.backends.linux import LinuxBackend
+    configs, node = _net_conf_file(given), given.node_name or socket.gethostname()
+    if any(config.network.version == 6 for config in configs):
+        raise SetupError("EnableIPv6 needs Kubernetes or etcd: a list of nodes is IPv4")
+    store = FileStore(in_sandbox(given.nodes_file), node, configs[0], given.public_ip)
+    store.listing()  # A bad file is fatal now, and only reported later.
+    running.serve(store, node, configs)
 
-        return LinuxBackend(config, ip_masq=options.ip_masq)
+
+def _on_etcd(running: Daemon, given: argparse.Namespace) -> None:
+    from flannel.stores.etcd import EtcdStore
+
+    store = EtcdStore(
+        given.etcd_endpoints.replace(",", " ").split(),
+        prefix=given.etcd_prefix,
+        cafile=given.etcd_cafile,
+        certfile=given.etcd_certfile,
+        keyfile=given.etcd_keyfile,
+        username=given.etcd_username,
+        password=given.etcd_password,
+        renew_margin_minutes=given.subnet_lease_renew_margin,
+    )
+    configs = _parsed(Field(running.persist(store.net_conf)), store.config_key)
+    public_ips, previous = [running.locate(config).public_ip for config in configs], []
+    with suppress(OSError, CniError):
+        previous = subnet_env.load(given.subnet_file).subnets
+    running.serve(store, running.persist(partial(store.acquire, public_ips, previous)), configs)
+
+
+def _net_conf_file(given: argparse.Namespace) -> list[NetConf]:
+    path = in_sandbox(given.net_config_path)
+    return _parsed(netconf.load(path), path)
+
+
+def _parsed(document: Field, source: str) -> list[NetConf]:
+    with reading(source):
+        return netconf.parse(document, windows=sys.platform == "win32")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from importlib.metadata import version
 import hns
 from cni import subnet_env
 from cni.ipam import store
-from flannel import kube_proxy, readiness
+from flannel import kube_proxy, readiness, status
 from flannel.cli import use_utf8
 from flannel.errors import MAY_PASS, FlannelError
 
@@ -64,6 +64,11 @@ def _parser() -> argparse.ArgumentParser:
         _add_path(each, "--subnet-file", subnet_env.DEFAULT_PATH, "flanneld's lease")
         each.add_argument("--network-name", metavar="NAME", help="default: the lease's HNS network")
 
+    summary = "show how flanneld is doing on this node; exits with 1 unless it is ready"
+    report = command("status", _status, summary, "--json")
+    _add_path(report, "--subnet-file", subnet_env.DEFAULT_PATH, "flanneld's lease")
+    report.add_argument("--json", action="store_true", help="report as JSON")
+
     summary = "check our assumptions against this machine's HNS, on scratch networks"
     selftest = command("selftest", _selftest, summary, "--yes --json")
     selftest.add_argument("--yes", action="store_true", help="also run what can cut the host off")
@@ -92,6 +97,12 @@ def _wait(options: argparse.Namespace) -> int:
     ready = readiness.wait(probe, options.timeout, lambda reason: _note(f"waiting: {reason}"))
     print(f"ready: {ready.subnet}" + (f" on {ready.network.name}" if ready.network else ""))
     return 0
+
+
+def _status(options: argparse.Namespace) -> int:
+    document = status.read(options.subnet_file)
+    print(json.dumps(document, indent=1) if options.json else "\n".join(status.describe(document)))
+    return int(not document["ready"])
 
 
 def _kube_proxy(options: argparse.Namespace) -> int:

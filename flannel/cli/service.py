@@ -30,7 +30,7 @@ _RESTART = {
 
 def register(arguments: list[str]) -> None:
     """Create the service, or give the one that exists these arguments."""
-    # Not flanneld.exe: pip's launcher would be the process that the service manager watches.
+    # Not flanneld.exe, which Windows would lock against an upgrade.
     command = [sys.executable, "-P", "-m", "flannel.cli.flanneld", *arguments]
     settings = (
         win32service.SERVICE_WIN32_OWN_PROCESS,

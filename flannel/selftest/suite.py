@@ -14,7 +14,7 @@ from flannel.backends.windows.network import described
 from flannel.backends.windows.overlay import NON_PERSISTENT
 from flannel.errors import FlannelError
 from flannel.selftest import checks
-from flannel.selftest.scratch import RANGE, SUBNET, Broken, Scratch
+from flannel.selftest.scratch import RANGE, SUBNET, Broken, Scratch, expect
 
 Verdict = Literal["held", "failed", "not checked"]
 
@@ -51,6 +51,8 @@ def run(
             _skip(network_type, "it could interrupt the host's link; pass --yes", report)
         elif network_type != "NAT" and others:
             _skip(network_type, f"{others[0]}, of another type, has the host's link", report)
+        elif network_type != "NAT" and not _way_out(client.host):
+            _skip(network_type, "the host has no default route, so no adapter to test on", report)
         else:
             _on_scratch_network(Scratch(client, patience), network_type, report)
 
@@ -87,11 +89,7 @@ class _Link:
 
     def __init__(self, scratch: Scratch) -> None:
         self._scratch, self._host = scratch, scratch.client.host
-        default = self._host.default_ifindex()
-        ways_out = [a for a in self._host.adapters() if a.ifindex == default and a.addresses]
-        if not ways_out:
-            raise FlannelError("the host has no default route, so no adapter to test on")
-        self.adapter = ways_out[0]
+        (self.adapter,) = _way_out(self._host)
         self._path = os.path.join(tempfile.gettempdir(), f"{scratch.name}.routes.json")
         self._routes = SavedRoutes(self._path, self._host, lambda prefix: covers(RANGE, prefix))
         self._routes.save(self.adapter, self.adapter.addresses[0])
@@ -107,7 +105,14 @@ class _Link:
             return self._routes.restore() and bool(adapter and adapter.name == self.adapter.name)
 
         self._scratch.until(is_as_before, f"the host is not back on {self.adapter.name}")
+        lost = ", ".join(map(str, self._routes.lost))
+        expect(not lost, f"the routes to {lost} could not be put back; see {self._path}")
         os.unlink(self._path)
+
+
+def _way_out(host: hns.IpHelper) -> list[hns.Adapter]:
+    default = host.default_ifindex()
+    return [each for each in host.adapters() if each.ifindex == default and each.addresses]
 
 
 def _create(scratch: Scratch, network_type: str, link: _Link | None) -> None:

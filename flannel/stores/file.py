@@ -3,13 +3,12 @@
 import os
 import time
 from collections.abc import Iterator
-from ipaddress import IPv4Network
 
-from cni.config import Field
+from cni.config import Address, Field, Prefix
 from flannel.errors import FlannelError, SetupError
-from flannel.lease import Lease, Update, lease_for, parse_mac, published_mac
+from flannel.lease import Lease, Store, Update, claim_for, parse_mac, published_mac
 from flannel.netconf import NetConf
-from flannel.reading import ipv4_address, ipv4_subnet, load_yaml, reading
+from flannel.reading import ipv4_address, load_yaml, pod_network, reading
 from vxlan.peers import Peer
 
 _POLL_SECONDS = 0.2
@@ -33,28 +32,36 @@ def _lease(entry: Field, config: NetConf) -> Lease:
     for key in entry.mapping():
         if key.lower() not in map(str.lower, _KEYS):
             raise entry.error(f"{key!r} is not one of {', '.join(_KEYS)}")
-    subnet = ipv4_subnet(entry["podCIDR"])
+    subnet = pod_network(entry["podCIDR"], 4)
     mac = parse_mac(entry["vtepMAC"]) if entry["vtepMAC"] else _default_mac(subnet)
-    return lease_for(Peer(subnet, ipv4_address(entry["publicIP"]), mac), config)
+    claim = claim_for(Peer(subnet, ipv4_address(entry["publicIP"]), mac), config)
+    return Lease(claim, backend_type=config.backend)
 
 
-def _default_mac(subnet: IPv4Network) -> bytes:
+def _default_mac(subnet: Prefix) -> bytes:
     """With no server to publish to, every node works it out for itself."""
     return _MAC_PREFIX + subnet.network_address.packed
 
 
-class FileStore:
+class FileStore(Store):
+    """This node takes its entry's public IP, unless it was given one."""
+
     is_read_only = True
 
-    def __init__(self, path: str, node: str, config: NetConf) -> None:
+    def __init__(
+        self, path: str, node: str, config: NetConf, public_ip: Address | None = None
+    ) -> None:
         self._path, self._node, self._config = path, node, config
+        self._public_ip = public_ip
 
     def listing(self) -> dict[str, Lease]:
         leases = load(self._path, self._config)
         if self._node not in leases:
             # Also what a file cut short by a save in progress can look like, so nothing is pruned.
             raise SetupError(f"{self._path} does not list this node, {self._node!r}")
-        return leases
+        own = leases[self._node]
+        claim = own.ipv4._replace(preferred_ip=self._public_ip or own.ipv4.public_ip)
+        return leases | {self._node: own._replace(ipv4=claim)}
 
     def watch(self) -> Iterator[Update]:
         loaded, seen = None, self._stamp()
@@ -70,17 +77,16 @@ class FileStore:
             else:
                 yield Update({})
 
-    def publish(self, lease: Lease) -> None:
+    def publish(self, node: str, lease: Lease) -> None:
         """Called only when the node differs from its entry, which only a person can change."""
-        mac = published_mac(lease)
-        lines = f"publicIP: {lease.public_ip}" + (f" and vtepMAC: {mac.hex(':')}" if mac else "")
+        mac = published_mac(lease.ipv4)
+        lines = f"publicIP: {lease.ipv4.public_ip}" + (
+            f" and vtepMAC: {mac.hex(':')}" if mac else ""
+        )
         raise FlannelError(
             f"peers cannot reach this node until its entry in every copy of {self._path} has "
-            f"{lines} (if it has moved, restart flanneld)"
+            f"{lines}"
         )
-
-    def announce_ready(self) -> None:
-        """There is nobody to tell."""
 
     def _stamp(self) -> tuple[int, int, int]:
         with reading(self._path):

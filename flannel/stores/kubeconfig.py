@@ -1,41 +1,57 @@
 """An HTTP client for the API server, from a kubeconfig or from the pod's service account."""
 
 import base64
+import os
 import ssl
-import tempfile
 from pathlib import Path
 
 import httpx2
 import lightkube
 import msgspec
 from lightkube.config.client_adapter import user_auth
+from lightkube.config.models import Cluster, User
 
 from cni.config import Field
 from flannel.errors import SetupError
 from flannel.host_process import in_sandbox
 from flannel.reading import load_yaml, reading
+from flannel.stores import http
+from flannel.stores.credentials import Certificate, ExecPlugin
 
-_TIMEOUT_SECONDS = 30
 _SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
 
 
-def connect(kubeconfig: str | None) -> httpx2.Client:
-    config = _from_file(in_sandbox(kubeconfig)) if kubeconfig else _in_cluster()
+def connect(kubeconfig: str | None, api_url: str | None = None) -> httpx2.Client:
+    config = _from_file(in_sandbox(kubeconfig)) if kubeconfig else _in_cluster(api_url)
     try:
-        return httpx2.Client(
-            base_url=_server(config.cluster.server),
-            verify=_tls(config),
-            auth=user_auth(config.user),
-            timeout=_TIMEOUT_SECONDS,
-            # A kept connection may have died while HNS rebuilt the host's link.
-            limits=httpx2.Limits(max_keepalive_connections=0),
-            headers={"User-Agent": "pyflannel"},
-        )
+        return _client(config, api_url or config.cluster.server)
     except (OSError, ValueError, ImportError, httpx2.InvalidURL, lightkube.ConfigError) as error:
         source = kubeconfig or "the service account"
         raise SetupError(
             f"{source}: cannot use its server, proxy or credentials: {error}"
         ) from error
+
+
+def _client(config: lightkube.SingleConfig, server: str) -> httpx2.Client:
+    """TLS is set up here: lightkube reopens files that it holds open, which Windows forbids."""
+    cluster, user = config.cluster, config.user
+    tls = http.trusting(_pem(config, cluster.certificate_auth_data, cluster.certificate_auth))
+    if cluster.insecure:
+        tls.check_hostname = False
+        tls.verify_mode = ssl.CERT_NONE
+    client = http.client(tls, http.server(server, "https://192.0.2.1:6443"))
+    if user:
+        halves = (
+            (user.client_cert_data, user.client_cert),
+            (user.client_key_data, user.client_key),
+        )
+        hook = Certificate(tls, lambda: b"\n".join(_pem(config, *half) for half in halves))
+        client.event_hooks["request"].append(hook)
+        if user.exec and not (user.token or user.token_file):
+            client.auth = ExecPlugin(tls, user.exec, os.path.dirname(config.fname or ""))
+        elif auth := user_auth(user):
+            client.auth = auth
+    return client
 
 
 def _from_file(path: str) -> lightkube.SingleConfig:
@@ -55,41 +71,23 @@ def _from_file(path: str) -> lightkube.SingleConfig:
     return config
 
 
-def _in_cluster() -> lightkube.SingleConfig:
-    try:
-        directory = Path(in_sandbox(_SERVICE_ACCOUNT)).absolute()  # On Windows it needs a drive.
-        config = lightkube.KubeConfig.from_service_account(directory).get()
-    except (KeyError, OSError, lightkube.ConfigError) as error:
-        message = f"pass --kubeconfig-file, or run in a pod with a service account ({error})"
-        raise SetupError(message) from error
+def _in_cluster(api_url: str | None) -> lightkube.SingleConfig:
+    """With a URL and no service account, requests are anonymous."""
+    directory = Path(in_sandbox(_SERVICE_ACCOUNT)).absolute()  # On Windows it needs a drive.
+    host, port = (os.environ.get(f"KUBERNETES_SERVICE_{part}") for part in ("HOST", "PORT"))
+    has_account = (directory / "token").exists()
+    if not api_url and not (has_account and host and port):
+        lack = "KUBERNETES_SERVICE_HOST or _PORT is not set" if has_account else f"no {directory}"
+        raise SetupError(f"pass --kubeconfig-file, or run in a pod with a service account ({lack})")
+    server = api_url or f"https://{f'[{host}]' if ':' in str(host) else host}:{port}"
+    cluster, user = Cluster(server=server), User()
+    if has_account and server.startswith("https:"):
+        cluster.certificate_auth, user.token_file = (
+            str(directory / n) for n in ("ca.crt", "token")
+        )
+    config = lightkube.KubeConfig.from_one(cluster=cluster, user=user).get()
     assert config is not None
     return config
-
-
-def _server(written: str) -> httpx2.URL:
-    url = httpx2.URL(written)
-    if url.scheme not in ("http", "https") or not all(url.host.rstrip(".").split(".")):
-        raise ValueError(f"{written!r} is not a URL like https://192.0.2.1:6443")
-    return url
-
-
-def _tls(config: lightkube.SingleConfig) -> ssl.SSLContext:
-    """lightkube's own reopens temporary files that it holds open, which Windows does not allow."""
-    cluster, user = config.cluster, config.user
-    authority = _pem(config, cluster.certificate_auth_data, cluster.certificate_auth)
-    context = ssl.create_default_context(cadata=authority.decode() or None)
-    # Python 3.13 turned this on. Go has no such checks, so working clusters' CAs can fail them.
-    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-    if cluster.insecure:
-        context.check_hostname = False
-        context.verify_mode = ssl.CERT_NONE
-    if user and (certificate := _pem(config, user.client_cert_data, user.client_cert)):
-        with tempfile.TemporaryDirectory() as directory:  # The ssl module reads keys only by path.
-            bundle = Path(directory, "client.pem")
-            key = _pem(config, user.client_key_data, user.client_key)
-            bundle.write_bytes(certificate + b"\n" + key)
-            context.load_cert_chain(bundle)
-    return context
 
 
 def _pem(config: lightkube.SingleConfig, inline: str | None, path: str | None) -> bytes:

@@ -98,7 +98,7 @@ def test_linux_defaults_and_a_public_ip_behind_nat(cluster, node, start):
     assert (vtep["id"], vtep["port"], vtep["local"]) == (1, 8472, node.address)
     assert cluster.published("n1")[f"{PREFIX}public-ip"] == "203.0.113.1"
     assert "IPMASQ=false" in (node.directory / "run/elsewhere/env").read_text()
-    assert node.rules() == ""
+    assert "masquerade" not in node.rules()
 
 
 def test_a_restart_adopts_everything_and_prunes_who_left(daemon, cluster, node, start):
@@ -216,6 +216,7 @@ def test_an_api_outage_prunes_nothing_and_the_watch_resumes(daemon, cluster, nod
     cluster.kill()
     try:
         daemon.says("cannot list Nodes")
+        assert "Nodes at" in node.status()["error"]
         assert node.peers() == entries(PEER)
     finally:
         cluster.start()

@@ -31,7 +31,7 @@ class MemoryHost:
     def __init__(self, name="eth0"):
         self.adapters = {2: Adapter(name, [ADDRESS])}
         self.routes = [Route(2, "0.0.0.0/0", "192.0.2.1")]
-        self.forwarding = set()
+        self.forwarding, self.tentative = set(), set()
         self.writes = []
         self.is_slow = False
         self._indexes = itertools.count(20)

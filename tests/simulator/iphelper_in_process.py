@@ -7,7 +7,7 @@ from ipaddress import ip_address, ip_network
 from tests.simulator.host import INVALID_PARAMETER, Route
 
 BUFFER_OVERFLOW = 111
-LOCAL, STATIC, PREFERRED = 2, 3, 4
+LOCAL, STATIC, TENTATIVE, PREFERRED = 2, 3, 1, 4
 ROW = struct.Struct("=8xI28sB3x28s12xII12x")  # Index, prefix, length, next hop, metric, protocol.
 ADAPTER = struct.Struct("=4xIQ8xQ40xQ16xI348x")  # Index, next, addresses, name, MTU.
 UNICAST = struct.Struct("=8xQQ16xI20x28s4x")  # Next, sockaddr's address, DAD state; the sockaddr.
@@ -40,7 +40,8 @@ class IpHelperDll:
             packed += ADAPTER.pack(index, following, starts[0], name_at, 1500)
             packed += name.encode("utf-16-le").ljust(NAME_BYTES, b"\0")
             for n, address in enumerate(addresses):
-                packed += UNICAST.pack(starts[n + 1], starts[n] + 64, PREFERRED, sockaddr(address))
+                state = TENTATIVE if address in self._model.host.tentative else PREFERRED
+                packed += UNICAST.pack(starts[n + 1], starts[n] + 64, state, sockaddr(address))
         room = ctypes.c_uint32.from_address(size)
         if len(packed) > room.value:
             room.value = len(packed)

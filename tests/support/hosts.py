@@ -9,7 +9,9 @@ import socket
 import subprocess
 import threading
 from contextlib import ExitStack, closing, contextmanager
+from ipaddress import ip_network
 
+from cni.subnet_env import SubnetEnv
 from tests.support import calls
 from tests.support.tools import GO_PLUGINS, OUR_BIN, PATH, ROOT, eventually, lacking, program
 from vxlan import netns
@@ -20,11 +22,19 @@ MIXED_NET_CONF = {
     "Network": "10.244.0.0/16",
     "Backend": {"Type": "vxlan", "VNI": 4096, "Port": 4789},
 }
+DUAL_STACK = {"EnableIPv6": True, "IPv6Network": "fd00:10:244::/48"}
+WITHOUT_TIMER = """
+import sys
+from flannel import agent
+from flannel.cli import flanneld
+agent.RESYNC_SECONDS = 3600
+sys.exit(flanneld.main())
+"""
 
 
 def enter_private_lan():
     """Move this process into a new network namespace, so that no test can reach the real one."""
-    for name in ("ip", "nft", "ping", "nsenter", "setpriv"):
+    for name in ("ip", "nft", "ping", "nsenter", "setpriv", "sysctl"):
         program(name)
     if ROOT.resolve().is_relative_to("/run") or ROOT.resolve().is_relative_to("/var/lib"):
         lacking("a checkout outside /run and /var/lib, which each test host covers with its own")
@@ -33,6 +43,10 @@ def enter_private_lan():
     run("ip link set lo up")
     run("ip link add lan address 02:00:00:00:00:01 up type bridge")
     run(f"ip addr add {LAN_ADDRESS}/24 dev lan")
+    run("ip addr add 2001:db8::1/64 dev lan nodad")
+    run("ip addr add 198.51.100.254/24 dev lan")  # A second LAN, to which this namespace routes.
+    run("sysctl -w net.ipv4.conf.lan.forwarding=1")
+    run("sysctl -w net.ipv4.conf.all.send_redirects=0 net.ipv4.conf.lan.send_redirects=0")
 
 
 def words(command):
@@ -112,26 +126,52 @@ class Pod(Namespace):
 class Host(Namespace):
     """Has its own /run and /var/lib, so that every default path can be used as it is."""
 
+    SPACES = ("-n", "-m")
+
     def __init__(self, name, address, directory):
         self.name, self.address, self.directory = name, address, directory
         self.cleanup = ExitStack()
         for folder in ("run", "lib", "net.d"):
             (directory / folder).mkdir(parents=True)
-        script = "mount --bind run /run; mount --bind lib /var/lib; echo; exec sleep infinity"
-        holder = start(
-            ["unshare", "-nm", "sh", "-ec", script], cwd=directory, stdout=subprocess.PIPE
-        )
-        self.cleanup.callback(end, holder)
-        with holder.stdout:
-            assert holder.stdout.readline()
-        self.pid = holder.pid
-        super().__init__(f"/proc/{self.pid}/ns/net", ["nsenter", "-t", str(self.pid), "-n", "-m"])
+        self.addresses_by_family, self.pid = {4: address}, self._hold()
+        super().__init__(f"/proc/{self.pid}/ns/net", ["nsenter", "-t", str(self.pid), *self.SPACES])
         run(f"ip link add {name} master lan up type veth peer eth0 netns {self.pid}")
         self.cleanup.callback(run, f"ip link del {name}")
         run("ip neigh flush dev lan")  # An earlier host may have had this address.
         batch = f"link set lo up\nlink set eth0 up\naddr add {address}/24 dev eth0\n"
         self.run("ip -batch -", input=f"{batch}route add default via {LAN_ADDRESS}\n".encode())
         self.subnet_file = directory / "run/flannel/subnet.env"
+
+    def _hold(self):
+        """Starts the process that keeps the namespaces alive, and returns its ID."""
+        script = "mount --bind run /run; mount --bind lib /var/lib; echo; exec sleep infinity"
+        command = ["unshare", *self.SPACES, "sh", "-ec", script]
+        holder = start(command, cwd=self.directory, stdout=subprocess.PIPE)
+        self.cleanup.callback(end, holder)
+        with holder.stdout:
+            assert holder.stdout.readline()
+        return holder.pid
+
+    def add_ipv6(self):
+        self.addresses_by_family[6] = f"2001:db8::{self.address.rpartition('.')[2]}"
+        self.run("sysctl -w net.ipv6.conf.default.accept_dad=0")  # It only delays a test.
+        self.run(f"ip addr add {self.addresses_by_family[6]}/64 dev eth0 nodad")
+        self.run("ip route add default via 2001:db8::1")
+
+    def move_to_another_lan(self, address):
+        self.address = self.addresses_by_family[4] = address
+        self.run("ip -4 addr flush dev eth0")
+        self.run(f"ip addr add {address}/24 dev eth0")
+        self.run("ip route add default via 198.51.100.254")
+
+    def status(self):
+        return json.loads(self.subnet_file.with_name("subnet.status.json").read_text())
+
+    def write_previous_lease(self, *subnets):
+        networks = {4: MIXED_NET_CONF["Network"], 6: DUAL_STACK["IPv6Network"]}
+        held = list(map(ip_network, subnets))
+        lease = SubnetEnv([ip_network(networks[each.version]) for each in held], held, 1450, True)
+        self.write_subnet_env(lease.render().decode())
 
     def write_subnet_env(self, content=calls.SUBNET_ENV):
         self.subnet_file.parent.mkdir(exist_ok=True)
@@ -170,10 +210,11 @@ class Host(Namespace):
         done = self.run([program("cnitool"), verb, config["name"], pod.netns], env=env, check=False)
         return calls.Answer(done.returncode, done.stdout, done.stderr)
 
-    def flanneld(self, *arguments, net_conf=None, **env):
+    def flanneld(self, *arguments, net_conf=None, timer=True, **env):
         path = self.directory / "net-conf.json"
         path.write_text(json.dumps(net_conf or MIXED_NET_CONF))
-        command = [*self.prefix, OUR_BIN / "flanneld", f"--net-config-path={path}", *arguments]
+        program = [OUR_BIN / "flanneld"] if timer else [OUR_BIN / "python", "-c", WITHOUT_TIMER]
+        command = [*self.prefix, *program, f"--net-config-path={path}", *arguments]
         return self.daemon(command, {"NODE_NAME": self.name, **env})
 
     def daemon(self, command, env):

@@ -35,6 +35,9 @@ class Cluster:
         self._grant_flannel_its_role()
         self.kubeconfig = directory / "kubeconfig"
         self.kubeconfig.write_text(json.dumps(self._kubeconfig()))
+        self.admin_kubeconfig = directory / "admin"
+        admin = {"users": [{"name": "flannel", "user": {"token": "admin"}}]}
+        self.admin_kubeconfig.write_text(json.dumps(self._kubeconfig() | admin))
 
     def start(self):
         files = self._directory
@@ -54,6 +57,7 @@ class Cluster:
                 f"--service-account-key-file={files}/api.key",
                 f"--service-account-signing-key-file={files}/api.key",
                 "--service-cluster-ip-range=10.96.0.0/16",
+                "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
             ],
             {},
         )
@@ -68,8 +72,8 @@ class Cluster:
         assert response.is_success, response.text
         return response.json()
 
-    def add_node(self, name, subnet=None, annotations=None):
-        spec = {"podCIDR": subnet} if subnet else {}
+    def add_node(self, name, subnet=None, annotations=None, cidrs=None):
+        spec = {"podCIDR": subnet, "podCIDRs": cidrs}
         node = {"metadata": {"name": name, "annotations": annotations or {}}, "spec": spec}
         self.request("POST", "/api/v1/nodes", node)
 
@@ -92,10 +96,12 @@ class Cluster:
     def delete_node(self, name):
         self.request("DELETE", f"/api/v1/nodes/{name}")
 
+    def token(self):
+        return self.request("POST", f"{ACCOUNTS}/flannel/token", {"spec": {}})["status"]["token"]
+
     def mount_service_account(self, directory):
         directory.mkdir(parents=True)
-        token = self.request("POST", f"{ACCOUNTS}/flannel/token", {"spec": {}})["status"]["token"]
-        (directory / "token").write_text(token)
+        (directory / "token").write_text(self.token())
         (directory / "namespace").write_text("kube-system")
         (directory / "ca.crt").write_bytes((self._directory / "api.crt").read_bytes())
 
@@ -137,6 +143,8 @@ class Cluster:
             "client-key-data": inline("flannel.key"),
         }
         return {
+            "apiVersion": "v1",
+            "kind": "Config",
             "current-context": "test",
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": "flannel"}}],
             "clusters": [{"name": "test", "cluster": cluster}],

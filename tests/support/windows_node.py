@@ -2,9 +2,11 @@
 
 from ipaddress import IPv4Address, IPv4Network
 
-from flannel.backends.windows import Options, WindowsBackend
+from flannel.backends.windows import WindowsBackend
 from flannel.backends.windows.host_routes import SavedRoutes
+from flannel.lease import Lease, claim_for
 from flannel.netconf import NetConf
+from flannel.options import Options
 from flannel.underlay import Underlay
 from tests.simulator import documents, model
 from vxlan.peers import Peer
@@ -26,19 +28,25 @@ class Node:
 
     def __init__(self, client, directory, config=OVERLAY, **options):
         self.redials = 0
-        self.routes_file, self.store = directory / "routes.json", directory / config.name
-        self.saved = SavedRoutes(str(self.routes_file), client.host, config.is_leasable)
-        options = Options(ipam_directory=str(directory), **options)
-        self.backend = WindowsBackend(config, client, options, self.saved, self._redial)
+        self.routes_file, self.store = directory / "subnet.routes.json", directory / config.name
+        self.saved = SavedRoutes(str(self.routes_file), client.host)
+        self.options = Options(
+            ipam_dir=str(directory), subnet_file=f"{directory}/subnet.env", **options
+        )
+        self.backend = WindowsBackend(config, client, self.options, self._redial)
 
-    def reconcile(self, *peers, subnet=SUBNET):
-        mac = self.backend.prepare(UNDERLAY, subnet, None, force_mac=False)
+    def reconcile(self, *peers, subnet=SUBNET, underlay=UNDERLAY):
+        mac = self.backend.prepare(underlay, subnet, None, force_mac=False)
         self.backend.sync(list(peers))
         self.backend.prepare_for_pods(subnet)
         return mac
 
     def _redial(self):
         self.redials += 1
+
+
+def lease_for(peer, config):
+    return Lease(claim_for(peer, config), backend_type=config.backend)
 
 
 def remote_subnets(sim):

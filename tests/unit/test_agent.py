@@ -4,28 +4,31 @@ import json
 import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
+import flannel
 from flannel import agent
 from flannel.errors import FlannelError
+from flannel.family import Family
 from flannel.follower import Follower
 from flannel.health import Health
-from flannel.lease import Lease, Update, lease_for
-from flannel.reconcile import Reconciler, Settings
+from flannel.lease import Claim, Lease, Update
+from flannel.metrics import Metrics
+from flannel.reconcile import Reconciler
 from flannel.retries import Retries
+from flannel.underlay import Host, Locator
 from tests.simulator import model
 from tests.support.calls import reservations
 from tests.support.tools import eventually
-from tests.support.windows_node import OVERLAY, SUBNET, UNDERLAY, peer, routes
+from tests.support.windows_node import OVERLAY, SUBNET, lease_for, peer, routes
 
 
-class Store:
-    is_read_only = False
-
+class Store(flannel.Store):
     def __init__(self):
-        self.leases, self.watches = {"win1": Lease(SUBNET)}, []
+        self.leases, self.watches = {"win1": Lease(Claim(SUBNET))}, []
 
     def watch(self):
         self.watches.append(changes := queue.Queue())
@@ -37,20 +40,17 @@ class Store:
                 raise change
             yield Update(change)
 
-    def publish(self, lease):
-        self.leases["win1"] = lease
-
-    def announce_ready(self):
-        pass
+    def publish(self, node, lease):
+        self.leases[node] = lease
 
 
 @pytest.fixture
-def daemon(start, tmp_path):
+def daemon(start, client, tmp_path):
     store, stop, node = Store(), threading.Event(), start()
-    health = Health(str(tmp_path / "status.json"))
-    follower = Follower(store, health)
-    settings = Settings("win1", OVERLAY, str(tmp_path / "subnet.env"), ip_masq=True)
-    reconciler = Reconciler(settings, UNDERLAY, store, node.backend)
+    health = Health(str(tmp_path / "status.json"), Metrics(str(tmp_path)))
+    follower = Follower(store, partial(health.report, "store"))
+    locator = Locator(Host(client.host.adapters, lambda version: 2), node.options, 4)
+    reconciler = Reconciler("win1", store, [Family(OVERLAY, locator, node.backend)], node.options)
 
     def status():
         path = tmp_path / "status.json"
@@ -59,7 +59,7 @@ def daemon(start, tmp_path):
     with ThreadPoolExecutor() as pool:
 
         def run():
-            running = pool.submit(agent.run, follower, reconciler, health, stop)
+            running = pool.submit(agent.Agent(follower, reconciler, health, stop).run)
             eventually(lambda: status().get("ready"), explain=status)
             return running
 
@@ -95,7 +95,7 @@ def test_status_names_each_peer_that_is_not_programmed(daemon, sim):
         "pendingNodes": ["starting"],
         "faults": {"linux": "its VNI is 1, and ours 4096"},
     }
-    garbled = daemon.store.leases["good"]._replace(backend_data="null")
+    garbled = Lease(Claim(*peer(2)[:2], "null"), backend_type="vxlan")
     changes = {"good": garbled, "linux": None, "starting": lease_for(peer(4), OVERLAY)}
     daemon.store.watches[-1].put(changes)
     eventually(lambda: list(daemon.status()["peers"]["faults"]) == ["good"])
@@ -112,7 +112,10 @@ def test_a_hung_call_stops_neither_status_nor_shutdown(daemon, sim, clock, monke
     clock(31)
     eventually(lambda: "has not returned" in daemon.status()["error"])
     assert daemon.health.is_alive
-    clock(150)
+    daemon.health.hns_call_returned("HcnModifyNetwork", 31)  # Slow, then, but not hung.
+    clock(170)
+    assert daemon.health.is_alive
+    clock(11)
     assert not daemon.health.is_alive
     daemon.stop.set()
     running.result(10)

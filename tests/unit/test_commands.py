@@ -2,11 +2,13 @@
 
 import io
 import json
+import logging
+from unittest.mock import Mock
 
 import pytest
 import yaml
 
-from flannel.cli import pyflannel
+from flannel.cli import logs, pyflannel
 from tests.simulator import model
 from tests.simulator.host import METADATA, Route
 from tests.support.calls import SUBNET_ENV, reservations
@@ -175,3 +177,36 @@ def test_the_workflow_passes_actionlint():
     workflow = ROOT / ".github/workflows/selftest.yml"
     assert run([program("actionlint"), workflow]).stdout == b""
     assert "pyflannel selftest --yes" in workflow.read_text()
+
+
+def test_selftest_does_not_call_a_host_clean_that_has_lost_a_route(
+    command, sim, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    sim.host.routes.append(Route(2, METADATA, "0.0.0.0"))
+    sim.fail("CreateIpForwardEntry2", 87, times=99)
+    assert verdicts(command("selftest", "--yes", "--json")[1])["Overlay/clean_up"] == "failed"
+    assert any(METADATA in path.read_text() for path in tmp_path.glob("*.routes.json"))
+    sim.host.routes.clear()
+    assert (
+        verdicts(command("selftest", "--yes", "--json")[1])["Overlay/host_route"] == "not checked"
+    )
+
+
+def test_two_networks_with_the_lease_need_a_name(command, sim):
+    for name in ("flannel.4096", "flannel.4097"):
+        sim.add_network(name, "Overlay")
+    assert "pass --network-name" in command("kube-proxy-config")[2]
+
+
+def test_a_log_that_cannot_be_rotated_goes_on_growing(tmp_path, monkeypatch):
+    handler = logs.RotatingFile(tmp_path / "log", maxBytes=5, backupCount=2)
+    (tmp_path / "log.1").write_text("old")
+    with monkeypatch.context() as held_open:
+        held_open.setattr("os.replace", Mock(side_effect=PermissionError))
+        for text in ("one", "two", "three"):
+            handler.emit(logging.makeLogRecord({"msg": text}))
+    handler.emit(logging.makeLogRecord({"msg": "four"}))
+    handler.close()
+    found = {path.name: path.read_text() for path in tmp_path.iterdir()}
+    assert found == {"log": "four\n", "log.1": "one\ntwo\nthree\n", "log.2": "old"}

@@ -1,17 +1,17 @@
-"""net-conf.json, the node list, the kubeconfig, flags, and the choice of interface."""
+"""net-conf.json, the node list, and the kubeconfig."""
 
 import json
 from ipaddress import IPv4Address, IPv4Network
 
 import pytest
 
-from flannel import netconf, underlay
-from flannel.cli import flanneld
+from flannel import netconf
 from flannel.errors import SetupError
-from flannel.lease import Lease
+from flannel.lease import Claim, Lease
+from flannel.reading import reading
 from flannel.stores import file, kubeconfig
+from tests.support.hosts import DUAL_STACK
 from tests.support.windows_node import OVERLAY
-from vxlan.adapters import Adapter
 
 NETWORK = IPv4Network("10.244.0.0/16")
 NODE = "nodes:\n- name: n1\n  publicIP: 192.0.2.11\n  podCIDR: 10.244.1.0/24\n"
@@ -36,6 +36,11 @@ def kube_config(server):
     }
 
 
+def load(path, *, windows):
+    with reading(path):
+        return netconf.parse(netconf.load(path), windows=windows)
+
+
 def net_conf(**backend):
     return {"Network": str(NETWORK), "Backend": {"Type": "vxlan", **backend}}
 
@@ -51,11 +56,16 @@ def net_conf(**backend):
             True,
             (0, 0, 0, "cbr0", "host-gw", ("10.96.0.10", "10.96.0.11")),
         ),
+        (
+            {"GBP": True, "Learning": "true"},
+            False,
+            (1, 0, 0, "flannel.1", "vxlan", (), False, True, True),
+        ),
         ({"name": "vxlan0"}, True, (4096, 4789, 0, "vxlan0")),
     ],
 )
 def test_net_conf_defaults_are_upstreams_for_each_system(saved, backend, windows, expected):
-    loaded = netconf.load(saved(net_conf(**backend), "utf-16"), windows=windows)
+    (loaded,) = load(saved(net_conf(**backend), "utf-16"), windows=windows)
     assert loaded == netconf.NetConf(NETWORK, *expected)
 
 
@@ -67,8 +77,10 @@ def test_net_conf_defaults_are_upstreams_for_each_system(saved, backend, windows
         (net_conf(Type="wireguard"), False, "'wireguard' is not supported"),
         (net_conf() | {"Network": "<ClusterCIDR>"}, False, "Network: '<ClusterCIDR>'"),
         (net_conf() | {"Network": "0.0.0.0/0"}, False, "Network: 0.0.0.0/0"),
-        (net_conf() | {"EnableIPv6": True}, False, "EnableIPv6: true is not supported"),
-        (net_conf(DirectRouting=True), False, "Backend.DirectRouting"),
+        (net_conf() | {"EnableIPv6": True}, False, "IPv6Network is missing"),
+        (net_conf() | {"EnableIPv4": False}, False, "EnableIPv6 is not true either"),
+        (net_conf(VNI=10000) | DUAL_STACK, False, "flannel-v6.10000 is too long"),
+        (net_conf(DirectRouting=True), True, "Backend.DirectRouting"),
         (net_conf(Port=70000), False, "Backend.Port: 70000"),
         (net_conf(MTU=100), False, "Backend.MTU: 100 leaves no room"),
         (net_conf(VNI=16000000), False, "too long"),
@@ -80,7 +92,7 @@ def test_net_conf_defaults_are_upstreams_for_each_system(saved, backend, windows
 )
 def test_a_bad_net_conf_names_the_file_and_the_field(saved, config, windows, problem):
     with pytest.raises(SetupError, match=f"input.*{problem}"):
-        netconf.load(saved(config), windows=windows)
+        load(saved(config), windows=windows)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +105,9 @@ def test_a_bad_net_conf_names_the_file_and_the_field(saved, config, windows, pro
 )
 def test_a_node_list_entry_becomes_a_lease(saved, line, mac):
     data = f'{{"VNI":4096,"VtepMAC":"{mac}"}}'
-    lease = Lease(IPv4Network("10.244.1.0/24"), IPv4Address("192.0.2.11"), "vxlan", data)
+    lease = Lease(
+        Claim(IPv4Network("10.244.1.0/24"), IPv4Address("192.0.2.11"), data), backend_type="vxlan"
+    )
     assert file.load(saved(NODE + line, "utf-8-sig"), OVERLAY) == {"n1": lease}
 
 
@@ -133,37 +147,7 @@ def test_a_bad_kubeconfig_is_named_and_never_quoted(saved, content, problem):
     assert "s3cret" not in str(caught.value)
 
 
-@pytest.mark.parametrize("flags", [[], ["--kube-subnet-mgr", "--nodes-file=x"]])
-def test_flanneld_needs_exactly_one_store(capsys, flags):
-    with pytest.raises(SystemExit, match="2"):
-        flanneld.main(flags)
-    assert "choose one lease store" in capsys.readouterr().err
-
-
-ADAPTERS = [
-    Adapter("Ethernet", 1, 1500, []),
-    Adapter("vEthernet (Ethernet)", 2, 1500, [IPv4Address("192.0.2.10")]),
-    Adapter("以太网 2", 3, 9000, list(map(IPv4Address, ["169.254.0.1", "10.0.0.1", "10.0.0.2"]))),
-]
-
-
-@pytest.mark.parametrize(
-    ("interfaces", "public_ip", "expected"),
-    [
-        ([], None, (2, "192.0.2.10", "192.0.2.10")),
-        (["Ethernet"], None, (2, "192.0.2.10", "192.0.2.10")),
-        (["absent", "以太网 2"], None, (3, "10.0.0.1", "10.0.0.1")),
-        (["10.0.0.2"], None, (3, "10.0.0.2", "10.0.0.2")),
-        ([], "10.0.0.2", (3, "10.0.0.2", "10.0.0.2")),
-        ([], "203.0.113.1", (2, "192.0.2.10", "203.0.113.1")),
-    ],
-)
-def test_choice_of_interface(interfaces, public_ip, expected):
-    chosen = underlay.choose(ADAPTERS, 2, interfaces, public_ip and IPv4Address(public_ip))
-    assert (chosen.ifindex, str(chosen.address), str(chosen.public_ip)) == expected
-
-
-@pytest.mark.parametrize(("interfaces", "problem"), [(["eth9"], "eth9"), ([], "no default route")])
-def test_no_interface_lists_the_choices(interfaces, problem):
-    with pytest.raises(SetupError, match=rf"{problem}.*以太网 2"):
-        underlay.choose(ADAPTERS, None, interfaces, None)
+def test_in_a_dual_stack_cluster_a_windows_node_is_ipv4(saved):
+    path = saved(net_conf() | DUAL_STACK)
+    assert [each.name for each in load(path, windows=False)] == ["flannel.1", "flannel-v6.1"]
+    assert [each.network for each in load(path, windows=True)] == [NETWORK]

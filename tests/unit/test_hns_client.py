@@ -162,6 +162,8 @@ def test_a_trace_has_every_request_and_reply(sim):
 def test_adapters_beyond_the_first_buffer_are_listed(client, sim):
     sim.host.adapters = {n: Adapter(f"vEthernet ({n})", [f"10.0.{n}.1"]) for n in range(1, 99)}
     assert client.host.adapter_with(ip_address("10.0.98.1")).name == "vEthernet (98)"
+    sim.host.tentative.add("10.0.98.1")
+    assert client.host.adapter_with(ip_address("10.0.98.1")) is None
 
 
 def test_the_simulator_notices_bad_requests_and_leaks():

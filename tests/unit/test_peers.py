@@ -3,7 +3,7 @@ from ipaddress import IPv4Address, IPv4Network
 import pytest
 
 from flannel.follower import Inbox
-from flannel.lease import Lease, Update
+from flannel.lease import Claim, Lease, Update
 from flannel.netconf import NetConf
 from flannel.peers import PeerTable
 from vxlan.peers import Peer
@@ -13,10 +13,11 @@ OWN = Peer(IPv4Network("10.244.1.0/24"), IPv4Address("192.0.2.11"), bytes([2, 0,
 HOST = IPv4Address("10.244.200.1")
 
 
-def lease(subnet="10.244.2.0/24", data=None, **changes):
+def lease(subnet="10.244.2.0/24", data=None, backend_type="vxlan", **changes):
     subnet = IPv4Network(subnet)
     data = data or f'{{"VNI":4096,"VtepMAC":"02:00:{subnet.network_address.packed.hex(":")}"}}'
-    return Lease(subnet, IPv4Address("192.0.2.12"), "vxlan", data)._replace(**changes)
+    claim = Claim(subnet, IPv4Address(f"192.0.2.{20 + subnet[0].packed[2]}"), data)
+    return Lease(claim._replace(**changes), backend_type=backend_type)
 
 
 @pytest.fixture
@@ -37,6 +38,7 @@ def subnets(table):
         (lease(data='{"VtepMAC":"zz"}'), "'zz' is not a unicast MAC"),
         (lease(data='{"VtepMAC":"00:00:00:00:00:00"}'), "not a unicast MAC"),
         (lease(backend_type="host-gw"), "its backend is 'host-gw'"),
+        (lease(public_ip=IPv4Address("10.244.2.7")), "holds its own public IP"),
         (lease(public_ip=None), "public IP"),
         (lease(public_ip=IPv4Address("0.0.0.0")), "public IP"),
     ],
@@ -55,7 +57,7 @@ def test_a_bad_lease_is_named_and_its_last_good_one_stays(table, caplog, bad, re
 
 
 def test_a_peer_without_a_mac_is_pending_and_one_without_a_vni_is_old(table, caplog):
-    table.update({"n2": lease(data='{"VNI":4096,"VtepMAC":""}'), "n3": Lease(None)})
+    table.update({"n2": lease(data='{"VNI":4096,"VtepMAC":""}'), "n3": Lease()})
     assert subnets(table) == []
     table.update({"n2": lease(data='{"VtepMAC":"00-15-5D-AA-BB-01"}')})
     assert [peer.mac.hex() for peer in table.peers(OWN, HOST)] == ["00155daabb01"]
@@ -64,7 +66,7 @@ def test_a_peer_without_a_mac_is_pending_and_one_without_a_vni_is_old(table, cap
 
 def test_last_good_data_does_not_outlive_its_subnet(table):
     table.update({"n2": lease()})
-    table.update({"n2": Lease(IPv4Network("10.244.9.0/24"))})
+    table.update({"n2": Lease(Claim(IPv4Network("10.244.9.0/24")))})
     assert subnets(table) == []
 
 
@@ -78,7 +80,7 @@ def test_last_good_data_does_not_outlive_its_subnet(table):
         (lease("10.9.0.0/24"), "outside the network 10.244.0.0/16"),
         (lease("10.244.3.0/31"), "too small"),
         (lease("10.244.200.0/24"), "holds this host's address"),
-        (lease("10.244.3.0/24", lease().backend_data), "02:00:0a:f4:02:00 is that of n2"),
+        (lease("10.244.3.0/24", lease().ipv4.backend_data), "02:00:0a:f4:02:00 is that of n2"),
         (lease("10.244.3.0/24", '{"VtepMAC":"02:00:00:00:00:01"}'), "is that of this node"),
     ],
 )

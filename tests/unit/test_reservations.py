@@ -181,5 +181,15 @@ def test_nothing_is_freed_while_hns_cannot_say_what_exists(start, sim, reserve, 
 
 def test_the_sweep_can_be_turned_off(start, reserve, sweep):
     reserve("10.244.1.3", "pod1\r\neth0")
-    sweep(node := start(sweep_seconds=0))
+    sweep(node := start(sweep_interval=0))
     assert "10.244.1.3" in reservations(node.store)
+
+
+def test_an_address_that_changes_hands_during_the_sweep_is_kept(start, sim, reserve, clock):
+    reserve("10.244.1.3", "dead\r\neth0")
+    node = start()
+    node.reconcile()
+    clock(61)
+    sim.before("HNSCall GET /endpoints", lambda: reserve("10.244.1.3", "new\r\neth0"))
+    node.reconcile()
+    assert reservations(node.store)["10.244.1.3"] == "new"

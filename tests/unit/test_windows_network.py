@@ -1,6 +1,7 @@
 """Making the node's network, and living through the outage that it causes."""
 
 import json
+from ipaddress import ip_address
 
 import pytest
 
@@ -8,7 +9,7 @@ import hns
 from flannel.errors import FlannelError, SetupError
 from tests.simulator import documents, model
 from tests.simulator.host import ADDRESS, METADATA, Adapter, MemoryHost, Route
-from tests.support.windows_node import BRIDGE, OVERLAY, peer
+from tests.support.windows_node import BRIDGE, OVERLAY, UNDERLAY, peer
 
 BOTH = pytest.mark.parametrize("config", [OVERLAY, BRIDGE], ids=["vxlan", "host-gw"])
 STATIC = [
@@ -41,7 +42,7 @@ def test_the_outage_is_waited_out_and_lost_routes_return(start, sim, config):
     for _ in range(2):
         with pytest.raises(FlannelError, match=r"waiting for HNS.*no adapter has 192\.0\.2\.10"):
             node.reconcile(peer(2))
-    assert METADATA in on_disk[0]
+    assert (METADATA in on_disk[0], f"{ADDRESS}/32" in on_disk[0]) == (True, False)
     assert (node.redials, len(sim.all("Network"))) == (0, 1)
 
     sim.host.end_outage()
@@ -50,7 +51,10 @@ def test_the_outage_is_waited_out_and_lost_routes_return(start, sim, config):
 
     assert sim.host.index_of(ADDRESS) != 2
     assert static_routes(sim) == set(STATIC)
-    assert (node.redials, node.routes_file.exists()) == (1, False)
+    assert node.redials == 1
+    assert [each["restored"] for each in json.loads(node.routes_file.read_text())["routes"]] == [
+        True
+    ] * 3
 
 
 def test_a_network_without_its_management_address_is_waited_for_and_made_once(start, sim):
@@ -112,13 +116,14 @@ def test_no_network_is_made_if_the_routes_cannot_be_saved(start, sim):
 
 @pytest.mark.parametrize("content", ["", "[]", json.dumps({"routes": [{"dst": "x"}]})])
 def test_an_unreadable_file_of_routes_is_named_and_blocks_nothing(start, tmp_path, caplog, content):
-    (tmp_path / "routes.json").write_text(content)
+    (tmp_path / "subnet.routes.json").write_text(content)
     start().reconcile()
     assert "no routes can be restored from" in caplog.text
 
 
 @BOTH
 def test_after_hns_restarts_everything_returns(start, sim, config):
+    sim.host.routes += STATIC
     node = start(config)
     node.reconcile(peer(2))
     (before,), hops = sim.all("Network"), sim.host.next_hops()
@@ -158,3 +163,65 @@ def test_a_mismatched_network_is_replaced_only_once_it_has_no_pods(start, sim, c
     assert documents.subnets(network)[0]["IpAddressPrefix"] == "10.244.1.0/24"
     assert documents.settings(network, "NetAdapterName") == [{"NetworkAdapterName": "Ethernet"}]
     assert static_routes(sim) == set(STATIC)
+
+
+def test_a_restored_route_returns_after_a_reboot_and_no_other_does(start, sim):
+    sim.host.routes += STATIC
+    node = start(BRIDGE)
+    node.reconcile()
+    sim.host.routes.append(Route(sim.host.index_of(ADDRESS), "203.0.113.0/24", "192.0.2.9"))
+    node.reconcile()
+    sim.host.routes = [route for route in sim.host.routes if route.destination == "0.0.0.0/0"]
+    start(BRIDGE).reconcile()
+    assert (static_routes(sim), len(sim.host.routes)) == (set(STATIC), 4)
+
+
+def test_routes_return_before_the_network_is_up(start, sim):
+    sim.host.routes += STATIC
+    sim.queries_until_up, node = 99, start()
+    for _ in range(2):
+        with pytest.raises(FlannelError, match="no management address"):
+            node.reconcile()
+    assert static_routes(sim) == set(STATIC)
+
+
+def test_an_address_that_moves_later_brings_its_routes_and_a_new_connection(start, sim):
+    sim.host.routes += STATIC
+    node = start()
+    node.reconcile()
+    sim.host._move(sim.host.index_of(ADDRESS), 77, "vEthernet (eth0) 2")
+    node.reconcile()
+    assert (static_routes(sim), node.redials) == (set(STATIC), 2)
+
+
+@pytest.mark.parametrize("change", [{"IsolationId": 4097}, {"NextHop": "10.244.1.9"}])
+def test_a_network_with_another_vni_or_gateway_is_replaced(start, sim, change):
+    start().reconcile()
+    (before,), (network,) = sim.all("Network"), sim.objects["Network"].values()
+    (subnet,) = documents.subnets(network)
+    (subnet["Routes"][0] if "NextHop" in change else subnet["Policies"][0]["Settings"]).update(
+        change
+    )
+    start().reconcile()
+    assert sim.all("Network")[0]["Ipams"] == before["Ipams"]
+
+
+def test_the_same_subnet_under_an_earlier_name_is_refused(start, sim):
+    start().reconcile()
+    writes = sim.writes()
+    with pytest.raises(SetupError, match=r"flannel\.4096 is Overlay.*overlaps 10\.244\.1\.0/24"):
+        start(BRIDGE).reconcile()
+    assert sim.writes() == writes
+
+
+def test_a_network_bound_to_an_address_that_the_node_has_lost_is_replaced(start, sim, clock):
+    start(BRIDGE).reconcile()
+    sim.host.adapters[sim.host.index_of(ADDRESS)].addresses[0] = "192.0.2.77"
+    node, moved = start(BRIDGE), UNDERLAY._replace(address=ip_address("192.0.2.77"))
+    for _ in range(2):
+        with pytest.raises(FlannelError, match=r"no adapter has 192\.0\.2\.10"):
+            node.reconcile(underlay=moved)
+        clock(61)
+    node.reconcile(underlay=moved)
+    bound = documents.settings(sim.all("Network")[0], "ProviderAddress")
+    assert bound == [{"ProviderAddress": "192.0.2.77"}]

@@ -4,7 +4,7 @@ import pytest
 
 import hns
 from flannel.errors import FlannelError, SetupError
-from tests.simulator import model
+from tests.simulator import documents, model
 from tests.support.windows_node import peer, remote_subnets, routes
 from vxlan.peers import Peer
 
@@ -83,7 +83,7 @@ def test_an_outage_during_a_batch_says_nothing_about_batches(start, sim):
 
 def test_single_policies_can_be_forced(start, sim):
     start().reconcile()
-    assert modifications(sim, lambda: start(batches_policies=False).reconcile(*THREE)) == 3
+    assert modifications(sim, lambda: start(hns_single_policies=True).reconcile(*THREE)) == 3
     assert routes(sim) == ALL_THREE
 
 
@@ -95,11 +95,27 @@ def test_one_refused_peer_is_reported_and_stops_no_other(start, sim):
     assert list(routes(sim)) == ["10.244.3.0/24"]
 
 
-def test_a_refused_host_route_is_only_a_warning(start, sim, caplog):
-    sim.fail("HcnModifyNetwork")
+def test_a_refused_host_route_is_one_warning_and_is_tried_again(start, sim, caplog):
+    node = start()
+    sim.fail("HcnModifyNetwork", times=2)
+    for _ in range(3):
+        node.reconcile()
+    assert caplog.text.count("HNS refused HostRoute") == 1
+    assert documents.settings(sim.all("Network")[0], "HostRoute") == [{}]
+
+
+def test_a_route_with_another_vni_is_replaced(start, sim):
     start().reconcile(peer(2))
-    assert "HNS refused HostRoute" in caplog.text
-    assert list(routes(sim)) == ["10.244.2.0/24"]
+    (network,) = sim.objects["Network"].values()
+    network["Policies"][-1]["Settings"]["IsolationId"] = 4097
+    start().reconcile(peer(2))
+    assert [each["IsolationId"] for each in remote_subnets(sim)] == [4096]
+
+
+def test_a_mac_that_comes_after_the_address_is_waited_for(start, sim):
+    sim.add_network("flannel.4096", "Overlay")["Policies"].pop()
+    with pytest.raises(FlannelError, match="its MAC"):
+        start().reconcile()
 
 
 @pytest.mark.parametrize("version", [(9, 2), (9, 5), (13, 3), (15, 4)])

@@ -10,6 +10,7 @@ import yaml
 from tests.simulator import documents, model
 from tests.simulator.host import METADATA
 from tests.support.calls import SUBNET_ENV, environment, reservations, v2
+from tests.support.etcd import value
 from tests.support.hosts import LAN_ADDRESS, entries, http_get
 from tests.support.kubernetes import annotations
 from tests.support.tools import eventually
@@ -145,6 +146,18 @@ def test_the_probes_answer_while_an_hns_call_hangs(windows, sim, start):
     assert answers == [200, 503]
     daemon.ready()
     assert http_get(windows.host, 8081, "/readyz") == (200, "ok\n")
+    timed = 'flannel_hns_call_seconds_count{function="HcnCreateNetwork"} 1.0'
+    assert timed in http_get(windows.host, 8081, "/metrics")[1]
+    assert b"source VIP  10.244.1.2" in windows.run(rf"{SCRIPTS}\pyflannel.exe", "status").stdout
+    assert start().says("another flanneld is running").exit_code() == 1
+
+
+def test_it_takes_a_lease_from_etcd(sim, etcd, start):
+    etcd.configure({"Network": "10.244.0.0/16", "Backend": {"Type": "vxlan"}})
+    etcd.put("10.244.200.0-24", value("192.0.2.20", "02:00:00:00:00:02"))
+    start(store=[etcd.flag]).ready()
+    assert routes(sim) == {"10.244.200.0/24": "192.0.2.20"}
+    assert value("192.0.2.10", ROUTER_MAC) in map(json.loads, etcd.leases().values())
 
 
 def test_in_a_host_process_container_it_finds_its_volumes(windows, cluster, start):

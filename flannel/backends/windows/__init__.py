@@ -1,25 +1,19 @@
 """A Windows node: its HNS network, its peers, and what operators would otherwise script."""
 
-from collections.abc import Callable
-from ipaddress import IPv4Network
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import hns
-from cni.ipam import store
+from cni.config import Prefix
+from flannel.backends.windows import host_routes
 from flannel.backends.windows.bridge import Bridge
-from flannel.backends.windows.host_routes import SavedRoutes
 from flannel.backends.windows.network import NodeNetwork
 from flannel.backends.windows.overlay import Overlay
 from flannel.backends.windows.reservations import Reservations
 from flannel.netconf import NetConf
+from flannel.options import Options
 from flannel.underlay import Underlay
 from vxlan.peers import Peer
-
-
-class Options(NamedTuple):
-    ipam_directory: str = store.DEFAULT_DIRECTORY
-    sweep_seconds: float = 60
-    batches_policies: bool = True
 
 
 class WindowsBackend:
@@ -30,35 +24,44 @@ class WindowsBackend:
         config: NetConf,
         client: hns.Client,
         options: Options,
-        saved_routes: SavedRoutes,
         on_link_back: Callable[[], None],
     ) -> None:
         self._datapath = (
-            Overlay(config, client, batches=options.batches_policies)
+            Overlay(config, client, batches=not options.hns_single_policies)
             if config.is_vxlan
             else Bridge(config, client)
         )
-        self._network = NodeNetwork(config.name, client, self._datapath, saved_routes, on_link_back)
+        path = host_routes.path_beside(options.subnet_file)
+        saved = host_routes.SavedRoutes(path, client.host, config.is_leasable)
+        self._network = NodeNetwork(config.name, client, self._datapath, saved, on_link_back)
         self._reservations = Reservations(
-            client, config.name, options.ipam_directory, options.sweep_seconds
+            client, config.name, options.ipam_dir, options.sweep_interval
         )
         self._needs_source_vip = config.is_vxlan
         self._current = hns.Network()
 
+    @property
+    def writes(self) -> int:
+        return self._network.writes + self._datapath.writes
+
     def prepare(
-        self, underlay: Underlay, subnet: IPv4Network, mac: bytes | None, *, force_mac: bool
+        self, underlay: Underlay, subnet: Prefix, mac: bytes | None, *, force_mac: bool
     ) -> bytes:
         """HNS chooses the MAC, whatever is asked."""
         self._current, adapter = self._network.ensure(underlay.address, subnet)
         return self._datapath.prepare(self._current, adapter, subnet)
 
-    def sync(self, peers: list[Peer]) -> int:
-        return self._datapath.sync(peers)
+    def sync(self, peers: list[Peer]) -> None:
+        self._datapath.sync(peers)
 
-    def prepare_for_pods(self, subnet: IPv4Network) -> None:
+    def prepare_for_pods(self, subnet: Prefix) -> None:
         self._reservations.sweep_if_due(self._current.id)  # First, since it may make room.
         if self._needs_source_vip:
             self._reservations.keep_source_vip(subnet)
+
+    def drift(self) -> Iterator[bool]:
+        """None is reported; the timer's pass finds it."""
+        return iter(())
 
     def status(self) -> dict[str, Any]:
         return self._reservations.status()

@@ -4,9 +4,9 @@ import logging
 import time
 from contextlib import suppress
 from dataclasses import replace
-from ipaddress import IPv4Address, IPv4Network
 
 import hns
+from cni.config import Address, Prefix
 from flannel.backends.windows.network import described, gateway_name, id_of
 from flannel.errors import FlannelError, SetupError, check_writes
 from flannel.netconf import NetConf
@@ -20,10 +20,10 @@ _ATTACH_SECONDS = 30
 class Bridge:
     def __init__(self, config: NetConf, client: hns.Client) -> None:
         self._config, self._client, self._host = config, client, client.host
-        self._ifindex = 0
+        self._ifindex = self.writes = 0
         self._attaching_since: float | None = None
 
-    def wanted(self, subnet: IPv4Network, adapter: str) -> hns.Network:
+    def wanted(self, subnet: Prefix, adapter: str) -> hns.Network:
         network = described(self._config.name, "L2Bridge", subnet, adapter)
         return replace(network, dns=hns.Dns(servers=list(self._config.dns_servers)))
 
@@ -34,7 +34,7 @@ class Bridge:
     def create(self, network: hns.Network) -> None:
         self._client.v1.create_network(network)  # Upstream's requests here are all v1.
 
-    def prepare(self, network: hns.Network, adapter: hns.Adapter, subnet: IPv4Network) -> bytes:
+    def prepare(self, network: hns.Network, adapter: hns.Adapter, subnet: Prefix) -> bytes:
         self._ifindex = adapter.ifindex
         gateway = self._attached(self._gateway(network, subnet[2]), subnet[2])
         for each in (adapter, gateway):
@@ -42,7 +42,7 @@ class Bridge:
                 log.info("enabled forwarding on %s", each.name)
         return b""
 
-    def sync(self, peers: list[Peer]) -> int:
+    def sync(self, peers: list[Peer]) -> None:
         wanted = {hns.HostRoute(peer.subnet, peer.public_ip, self._ifindex) for peer in peers}
         held = {
             route._replace(metric=0)
@@ -57,10 +57,10 @@ class Bridge:
                 write(route)
             except OSError as error:
                 failures.append(f"{route}: {error}")
+        self.writes += len(writes)
         check_writes(len(writes), failures)
-        return len(writes)
 
-    def _gateway(self, network: hns.Network, address: IPv4Address) -> hns.EndpointSummary:
+    def _gateway(self, network: hns.Network, address: Address) -> hns.EndpointSummary:
         name = gateway_name(network.name)
         for found in self._client.endpoint_summaries():
             if found.name == name and (found.network_id, found.ipv4) == (network.id, address):
@@ -75,7 +75,7 @@ class Bridge:
             hns.Endpoint(name=name, network_id=network.id, ip_configs=configs)
         )
 
-    def _attached(self, gateway: hns.EndpointSummary, address: IPv4Address) -> hns.Adapter:
+    def _attached(self, gateway: hns.EndpointSummary, address: Address) -> hns.Adapter:
         adapter = self._host.adapter_with(address)
         if adapter is None:
             self._attaching_since = self._attaching_since or time.monotonic()

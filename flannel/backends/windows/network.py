@@ -5,20 +5,25 @@ the host off for up to 25 s, moves its address to another adapter, and can lose 
 """
 
 import logging
+import time
 from collections.abc import Callable
-from ipaddress import IPv4Address, IPv4Network
 from typing import Protocol
 from uuid import UUID
 
 import hns
+from cni.config import Address, Prefix
+from cni.endpoint import covers
 from flannel.backends.windows.host_routes import SavedRoutes
 from flannel.errors import FlannelError, SetupError
 
 log = logging.getLogger(__name__)
 
+_OUTAGE_SECONDS = 60
+_REMEDY = "drain the node, stop kube-proxy and delete the network"
+
 
 class Kind(Protocol):
-    def wanted(self, subnet: IPv4Network, adapter: str) -> hns.Network: ...
+    def wanted(self, subnet: Prefix, adapter: str) -> hns.Network: ...
 
     def check_version(self) -> None: ...
 
@@ -38,52 +43,76 @@ class NodeNetwork:
         self._saved_routes, self._on_link_back = saved_routes, on_link_back
         self._link: tuple[UUID | None, int] | None = None
         self._was_cut = False
+        self._stranded_since: float | None = None
+        self.writes = 0
 
-    def ensure(self, address: IPv4Address, subnet: IPv4Network) -> tuple[hns.Network, hns.Adapter]:
+    def ensure(self, address: Address, subnet: Prefix) -> tuple[hns.Network, hns.Adapter]:
         """The network and the host's adapter on it. Raises until both are there; call again."""
         self._saved_routes.restore()
         network = self._adopt(address, subnet) or self._create(address, subnet)
         management = network.provider_address
-        adapter = management and self._client.host.adapter_with(management)
-        if not adapter:
+        adapter = self._client.host.adapter_with(management) if management else None
+        if not management or not adapter:
             self._was_cut = True
+            self._replace_if_stranded(network, address)
             lack = f"no adapter has {management}" if management else "it has no management address"
             raise FlannelError(f"waiting for HNS to bring up the network {self._name}: {lack}")
-        self._saved_routes.settle()
+        self._saved_routes.settle(adapter, management)
         link = (network.id, adapter.ifindex)
         if link != self._link and management != address:
             log.warning("%s is bound to %s, but peers send to %s", self._name, management, address)
         if self._was_cut or self._link not in (None, link):
             log.info("the host is on %s (index %d)", adapter.name, adapter.ifindex)
             self._on_link_back()
-        self._link, self._was_cut = link, False
+        self._link, self._was_cut, self._stranded_since = link, False, None
         return network, adapter
 
-    def _adopt(self, address: IPv4Address, subnet: IPv4Network) -> hns.Network | None:
+    def _adopt(self, address: Address, subnet: Prefix) -> hns.Network | None:
         wanted, found = self._kind.wanted(subnet, ""), self._client.networks(self._name)
         if match := next((network for network in found if _matches(network, wanted)), None):
             return match
         for network in found:
-            mismatch = f"the HNS network {self._name} is {_shown(network)}, not {_shown(wanted)}"
-            if live := self._live_endpoints(network):
-                advice = "so drain the node, stop kube-proxy and delete the network"
-                raise SetupError(f"{mismatch}; it has {live} endpoints, {advice}")
-            self._kind.check_version()
-            self._before_cut(address)
-            log.warning("%s; replacing it", mismatch)
-            self._client.delete_network(id_of(network))
+            self._delete_if_unused(network, address, f"{_shown(network)}, not {_shown(wanted)}")
         return None
 
-    def _create(self, address: IPv4Address, subnet: IPv4Network) -> hns.Network:
+    def _replace_if_stranded(self, network: hns.Network, address: Address) -> None:
+        """A network that outlived a change of the node's address may keep the old one."""
+        if network.provider_address in (None, address):
+            self._stranded_since = None
+            return
+        self._stranded_since = self._stranded_since or time.monotonic()
+        if time.monotonic() - self._stranded_since > _OUTAGE_SECONDS:
+            problem = f"bound to {network.provider_address}, and this node has {address}"
+            self._delete_if_unused(network, address, problem)
+            self._stranded_since = None
+
+    def _delete_if_unused(self, network: hns.Network, address: Address, problem: str) -> None:
+        mismatch = f"the HNS network {self._name} is {problem}"
+        if live := self._live_endpoints(network):
+            raise SetupError(f"{mismatch}; it has {live} endpoints, so {_REMEDY}")
         self._kind.check_version()
+        self._before_cut(address)
+        log.warning("%s; replacing it", mismatch)
+        self._client.delete_network(id_of(network))
+
+    def _create(self, address: Address, subnet: Prefix) -> hns.Network:
+        self._kind.check_version()
+        for other in self._client.networks():  # As after a change of VNI, which changes the name.
+            prefixes = [each.prefix for each in other.subnets if each.prefix]
+            if any(covers(each, subnet) or covers(subnet, each) for each in prefixes):
+                clash = f"the HNS network {other.name} is {_shown(other)}"
+                raise SetupError(
+                    f"{clash}, which overlaps {subnet}; if it is no longer used, {_REMEDY}"
+                )
         adapter = self._before_cut(address)
         log.info("creating the HNS network %s for %s on %s", self._name, subnet, adapter.name)
         self._kind.create(self._kind.wanted(subnet, adapter.name))
+        self.writes += 1
         for network in self._client.networks(self._name):
             return network
         raise FlannelError(f"HNS created the network {self._name}, and does not list it")
 
-    def _before_cut(self, address: IPv4Address) -> hns.Adapter:
+    def _before_cut(self, address: Address) -> hns.Adapter:
         adapter = self._client.host.adapter_with(address)
         if adapter is None:
             raise FlannelError(f"waiting for an adapter to have this node's address, {address}")
@@ -100,7 +129,7 @@ class NodeNetwork:
 
 
 def described(
-    name: str, network_type: str, subnet: IPv4Network, adapter: str, *policies: hns.Policy
+    name: str, network_type: str, subnet: Prefix, adapter: str, *policies: hns.Policy
 ) -> hns.Network:
     """A network with one subnet, whose policies these are."""
     pods = hns.Subnet(prefix=subnet, routes=[hns.Route.default(subnet[1])], policies=[*policies])

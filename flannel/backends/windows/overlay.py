@@ -2,17 +2,15 @@
 
 import logging
 from dataclasses import replace
-from ipaddress import IPv4Network
-from uuid import UUID
 
 import hns
-from cni.config import Field
+from cni.config import Field, Prefix
 from cni.errors import CniError
 from flannel.backends.windows.network import described, id_of
 from flannel.errors import FlannelError, SetupError, check_writes
 from flannel.lease import parse_mac
 from flannel.netconf import NetConf
-from flannel.reading import ipv4_address, ipv4_subnet
+from flannel.reading import ipv4_address
 from hns.client import RequestType
 from vxlan.peers import Peer
 
@@ -27,9 +25,10 @@ class Overlay:
     def __init__(self, config: NetConf, client: hns.Client, *, batches: bool) -> None:
         self._config, self._client, self._batches = config, client, batches
         self._network = hns.Network()
-        self._refused_host_route: UUID | None = None
+        self._host_route_refusals: list[str] = []
+        self.writes = 0
 
-    def wanted(self, subnet: IPv4Network, adapter: str) -> hns.Network:
+    def wanted(self, subnet: Prefix, adapter: str) -> hns.Network:
         vsid = hns.policy("VSID", IsolationId=self._config.vni)
         network = described(self._config.name, "Overlay", subnet, adapter, vsid)
         return replace(network, flags=NON_PERSISTENT)
@@ -41,25 +40,26 @@ class Overlay:
     def create(self, network: hns.Network) -> None:
         self._client.create_network(network)
 
-    def prepare(self, network: hns.Network, adapter: hns.Adapter, subnet: IPv4Network) -> bytes:
+    def prepare(self, network: hns.Network, adapter: hns.Adapter, subnet: Prefix) -> bytes:
         self._network = network
         if not network.router_mac:
             raise FlannelError(f"waiting for HNS to give the network {network.name} its MAC")
-        if not network.policies_of("HostRoute") and self._refused_host_route != network.id:
-            for failure in self._send_singly("Add", [hns.policy("HostRoute")]):
-                log.warning("the host may not reach pods: HNS refused HostRoute: %s", failure)
-                self._refused_host_route = network.id
+        if not network.policies_of("HostRoute"):
+            refusals = self._send_singly("Add", [hns.policy("HostRoute")])
+            for refusal in set(refusals) - set(self._host_route_refusals):
+                log.warning("the host may not reach pods: HNS refused HostRoute: %s", refusal)
+            self._host_route_refusals = refusals
         return parse_mac(Field(network.router_mac, "DrMacAddress"))
 
-    def sync(self, peers: list[Peer]) -> int:
+    def sync(self, peers: list[Peer]) -> None:
         changes = self._changes(peers)
         writes, failures = sum(map(len, changes.values())), []
         for action in list(changes):
             while self._batches and len(changes[action]) > 1:
                 changes = self._send_batch(action, changes, peers)
             failures += self._send_singly(action, changes[action])
+        self.writes += writes
         check_writes(writes, failures)
-        return writes
 
     def _changes(self, peers: list[Peer]) -> dict[RequestType, list[hns.Policy]]:
         missing, stale = set(peers), []
@@ -118,7 +118,7 @@ class Overlay:
         settings = Field(policy.settings)
         try:
             peer = Peer(
-                ipv4_subnet(settings["DestinationPrefix"]),
+                settings["DestinationPrefix"].subnet(),
                 ipv4_address(settings["ProviderAddress"]),
                 parse_mac(settings["DistributedRouterMacAddress"]),
             )

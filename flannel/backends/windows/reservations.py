@@ -4,12 +4,11 @@ import logging
 import os
 import time
 from contextlib import ExitStack, suppress
-from ipaddress import IPv4Network
 from typing import Any
 from uuid import UUID
 
 import hns
-from cni.config import Address
+from cni.config import Address, Prefix
 from cni.ipam import source_vip, store
 from cni.plugins import flannel
 from cni.request import Owner
@@ -30,7 +29,7 @@ class Reservations:
         lost = {container: str(address) for container, address in self._lost.items()}
         return {"sourceVip": str(self._source_vip or ""), "lostPods": lost}
 
-    def keep_source_vip(self, subnet: IPv4Network) -> None:
+    def keep_source_vip(self, subnet: Prefix) -> None:
         address = reserve_source_vip(
             self._client, self._data_directory, self._network, subnet, self._source_vip
         )
@@ -55,8 +54,12 @@ class Reservations:
 
         Once would do for our plugins, which hold the attachment's lock; Go's take none.
         """
+        owners = {}
+        if os.path.isdir(self._directory):
+            with store.locked(self._directory) as files:  # Windows cannot delete a file being read.
+                owners = files.owners()
         with ExitStack() as locks:
-            suspects, idle = self._orphans(store.Store(self._directory).owners()), set()
+            suspects, idle = self._orphans(owners), set()
             for container in {owner.container_id for owner in suspects.values()}:
                 with suppress(BlockingIOError):  # An ADD or a DEL is at work on it.
                     where = (self._data_directory, self._network, container)
@@ -97,7 +100,7 @@ def reserve_source_vip(
     client: hns.Client,
     data_directory: str,
     network: str,
-    subnet: IPv4Network,
+    subnet: Prefix,
     earlier: Address | None = None,
 ) -> Address:
     if earlier and earlier in subnet:

@@ -1,0 +1,65 @@
+"""A Linux node's masquerade and forward rules, for one address family."""
+
+import logging
+from typing import NamedTuple
+
+from cni.config import Prefix
+from vxlan import iptables, nat
+from vxlan.nat import NODE_TABLE
+from vxlan.nftables import Chain
+
+log = logging.getLogger(__name__)
+
+
+class Policy(NamedTuple):
+    masquerades: bool
+    randomises_ports: bool
+    forwards: bool
+
+
+class Rules:
+    def __init__(self, network: Prefix, policy: Policy) -> None:
+        self._network, self._policy = network, policy
+        self._written: dict[str, Chain] | None = None
+        self._is_suspect = True
+
+    def ensure(self, subnet: Prefix) -> int:
+        """Returns the number of writes. Asks the kernel only after `have_drifted` has said so."""
+        chains = self._chains(subnet)
+        if chains == self._written and not self._is_suspect:
+            return 0
+        self._is_suspect, writes = False, 0
+        try:
+            if chains and not (chains == self._written and NODE_TABLE.holds(chains)):
+                NODE_TABLE.write(chains)
+                log.info("wrote the nftables chains %s", ", ".join(chains))
+                writes += 1
+            ours = nat.node_chain_names(self._network.version)
+            NODE_TABLE.delete(NODE_TABLE.chain_names() & (set(ours) - set(chains)))
+            self._written = chains
+            if commands := self._iptables_commands():
+                iptables.run(commands)
+                log.info("wrote FLANNEL-FWD, since iptables' FORWARD policy is DROP")
+        except OSError:
+            self._is_suspect = True
+            raise
+        return writes + len(commands)
+
+    def have_drifted(self) -> bool:
+        chains = self._written
+        if chains is not None and (not NODE_TABLE.holds(chains) or self._iptables_commands()):
+            self._is_suspect = True
+            return True
+        return False
+
+    def _chains(self, subnet: Prefix) -> dict[str, Chain]:
+        policy, chains = self._policy, {}
+        masquerade, forward = nat.node_chain_names(self._network.version)
+        if policy.masquerades:
+            chains[masquerade] = nat.masquerading(self._network, subnet, policy.randomises_ports)
+        if policy.forwards:
+            chains[forward] = nat.forwarding(self._network)
+        return chains
+
+    def _iptables_commands(self) -> list[list[str]]:
+        return iptables.missing(self._network) if self._policy.forwards else []

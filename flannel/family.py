@@ -1,0 +1,61 @@
+"""One address family of this node: its own claim, its interface, its backend and its peers."""
+
+import logging
+from typing import NamedTuple
+
+from cni.config import Prefix
+from cni.endpoint import covers
+from flannel.errors import FlannelError, SetupError
+from flannel.lease import Backend, Claim, Lease, claim_for, published_mac
+from flannel.netconf import NetConf
+from flannel.peers import PeerTable
+from flannel.reading import has_room
+from flannel.underlay import Locator, Underlay
+from vxlan.peers import Peer
+
+log = logging.getLogger(__name__)
+
+
+class Place(NamedTuple):
+    subnet: Prefix
+    underlay: Underlay
+
+
+class Family:
+    def __init__(self, config: NetConf, locator: Locator, backend: Backend) -> None:
+        self.config, self.backend, self.table = config, backend, PeerTable(config)
+        self.version, self._locator = config.network.version, locator
+
+    def place(self, node: str, lease: Lease) -> Place:
+        """Where this node is to be. Raises, before anything has changed, if that cannot work."""
+        claim, network = lease.claim(self.version), self.config.network
+        if (subnet := claim.subnet) is None:
+            hint = "kube-controller-manager needs --allocate-node-cidrs and --cluster-cidr"
+            wanted = f"an IPv{self.version} podCIDR"
+            raise FlannelError(f"waiting for the node {node} to get {wanted}; {hint}")
+        if not covers(network, subnet):
+            raise SetupError(f"{node}'s podCIDR {subnet} is outside the Network {network}")
+        if not has_room(subnet):
+            raise SetupError(f"{node}'s podCIDR {subnet} is too small for a gateway and a pod")
+        underlay = self._locator.locate(claim.preferred_ip)
+        if (address := underlay.address) in subnet:
+            raise SetupError(f"{node}'s podCIDR {subnet} holds the host's address {address}")
+        if not self.config.is_vxlan and underlay.public_ip != address:
+            raise SetupError(f"host-gw cannot cross NAT, and {underlay.public_ip} is not {address}")
+        return Place(subnet, underlay)
+
+    def set_up(self, place: Place, lease: Lease, *, is_fixed: bool) -> Peer:
+        """Returns this node, as its peers are to see it."""
+        claim, (subnet, underlay) = lease.claim(self.version), place
+        mac = self.backend.prepare(underlay, subnet, published_mac(claim), force_mac=is_fixed)
+        return Peer(subnet, claim.overwrite_ip or underlay.public_ip, mac)
+
+    def sync_peers(self, place: Place, own: Peer) -> None:
+        peers, before = self.table.peers(own, place.underlay.address), self.backend.writes
+        self.backend.sync(peers)
+        if writes := self.backend.writes - before:
+            log.info("peers programmed: %d, writes made: %d", len(peers), writes)
+
+    def published(self, own: Peer, stored: Claim) -> Claim:
+        claim = claim_for(own, self.config)
+        return stored._replace(public_ip=claim.public_ip, backend_data=claim.backend_data)

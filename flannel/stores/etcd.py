@@ -1,0 +1,216 @@
+"""Leases in etcd, under upstream's keys. A node is known by its key's last part."""
+
+import logging
+import math
+import sys
+import time
+from collections.abc import Collection, Generator, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from cni import text
+from cni.config import Address, Field, Prefix
+from cni.endpoint import covers
+from flannel import netconf
+from flannel.errors import FatalError, FlannelError
+from flannel.lease import Claim, Lease, Store, Update, claim_for
+from flannel.netconf import NetConf
+from flannel.reading import reading
+from flannel.stores import etcd_format, http, pool
+from flannel.stores.etcd_client import EtcdClient, decoded, encoded, under
+from vxlan.peers import Peer
+
+log = logging.getLogger(__name__)
+
+DEFAULT_ENDPOINTS = ("http://127.0.0.1:4001", "http://127.0.0.1:2379")
+DEFAULT_PREFIX = "/coreos.com/network"
+
+_LEASE_SECONDS = 24 * 3600
+_MOST_RACES = 20
+
+
+class _Entry(NamedTuple):
+    lease: Lease
+    grant: str  # etcd's own lease, which expires the key. A reservation has none.
+    revision: str
+
+
+class EtcdStore(Store):
+    def __init__(
+        self,
+        endpoints: Sequence[str] = DEFAULT_ENDPOINTS,
+        *,
+        prefix: str = DEFAULT_PREFIX,
+        cafile: str | None = None,
+        certfile: str | None = None,
+        keyfile: str | None = None,
+        username: str = "",
+        password: str = "",
+        renew_margin_minutes: float = 60,
+    ) -> None:
+        if not 0 < 60 * renew_margin_minutes < _LEASE_SECONDS:
+            raise ValueError("renew_margin_minutes must be more than 0 and less than a day")
+        self._etcd = EtcdClient(endpoints, cafile, certfile, keyfile, username, password)
+        self.config_key = f"{prefix.rstrip('/')}/config"
+        self._subnets = f"{prefix.rstrip('/')}/subnets/"
+        self._margin = 60 * renew_margin_minutes
+        self._own = ""
+        self._check_at = math.inf  # By the wall clock, which runs on while a machine sleeps.
+
+    def net_conf(self) -> dict[str, Any]:
+        for entry in self._etcd.call("kv/range", {"key": encoded(self.config_key)}).get("kvs", []):
+            with reading(self.config_key):
+                return text.parse_json(decoded(entry.get("value", "")), self.config_key)
+        raise FlannelError(f"waiting for etcd to have the key {self.config_key}")
+
+    def acquire(self, public_ips: Collection[Address], previous: Collection[Prefix] = ()) -> str:
+        """Find or take this node's lease, given its address in each family. Returns its name.
+
+        It prefers the `previous` subnets. From then on `watch` renews the lease, and raises
+        FatalError if it is deleted.
+        """
+        document = Field(self.net_conf())
+        addresses: dict[int, Address] = {each.version: each for each in public_ips}
+        with reading(self.config_key):
+            configs = netconf.parse(document, windows=sys.platform == "win32")
+            configs = [each for each in configs if each.network.version in addresses]
+            pools = {each: pool.parse(document, each.network) for each in configs}
+        if not pools:
+            raise ValueError("public_ips has no address of a family that the network has")
+        for _ in range(_MOST_RACES):
+            entries, revision = self._list()
+            name = self._adopt(entries, pools, addresses)
+            if name := name or self._take(entries, revision, pools, addresses, previous):
+                self._own, self._check_at = name, 0
+                return name
+        raise FlannelError("other nodes keep taking subnets first")
+
+    def watch(self) -> Iterator[Update]:
+        entries, revision = self._list()
+        self._require_own(self._own not in entries)
+        yield Update({name: entry.lease for name, entry in entries.items()}, is_complete=True)
+        while revision:  # Once it has been compacted away, only a new listing will do.
+            self._renew_if_due()
+            began = time.monotonic()
+            revision = yield from self._changes_after(revision)
+            is_hasty = time.monotonic() - began < min(1, http.QUIET_SECONDS)
+            if revision and is_hasty and time.time() < self._check_at:
+                raise FlannelError("etcd ended the watch as soon as it began")
+
+    def publish(self, node: str, lease: Lease) -> None:
+        key = encoded(self._subnets + node)
+        put = {"key": key, "value": encoded(etcd_format.render(lease)), "ignore_lease": True}
+        self._etcd.call("kv/put", put)
+
+    def _adopt(
+        self, entries: dict[str, _Entry], pools: dict[NetConf, pool.Pool], ips: dict[int, Address]
+    ) -> str:
+        for name, entry in list(entries.items()):
+            first = next(iter(pools)).network.version
+            if entry.lease.claim(first).public_ip != ips[first]:
+                continue
+            held = [
+                (each, entry.lease.claim(each.network.version).subnet) for each in pools.values()
+            ]
+            if all(each.offers(subnet) for each, subnet in held):
+                return name
+            if not entry.grant:  # A reservation is an operator's, and may lie outside the pool.
+                if all(subnet and covers(each.network, subnet) for each, subnet in held):
+                    return name
+                raise FlannelError(f"this node's reservation {name} does not fit {self.config_key}")
+            log.warning("giving up the lease %s, which no longer fits the config", name)
+            self._etcd.call("kv/deleterange", {"key": encoded(self._subnets + name)})
+            del entries[name]
+        return ""
+
+    def _take(
+        self,
+        entries: dict[str, _Entry],
+        revision: int,
+        pools: dict[NetConf, pool.Pool],
+        ips: dict[int, Address],
+        previous: Collection[Prefix],
+    ) -> str:
+        claims = {4: Claim(), 6: Claim()}
+        for config, subnets in pools.items():
+            version = config.network.version
+            taken = [s for entry in entries.values() if (s := entry.lease.claim(version).subnet)]
+            earlier = next((each for each in previous if each.version == version), None)
+            claims[version] = claim_for(
+                Peer(subnets.choose(taken, earlier), ips[version], b""), config
+            )
+        # No data yet: a VTEP's MAC follows, and until then peers pass the lease over.
+        lease = Lease(claims[4], claims[6], config.backend)
+        name, grant = etcd_format.name_of(lease), self._grant()
+        put = {"key": encoded(self._subnets + name), "value": encoded(etcd_format.render(lease))}
+        # Not just this key: a dual-stack key could differ, and still share one of the subnets.
+        none_is_new = {"target": "CREATE", "result": "LESS", "create_revision": revision + 1}
+        if self._put_if(under(self._subnets) | none_is_new, put, grant):
+            log.info("took the lease %s", name)
+            return name
+        return ""
+
+    def _renew_if_due(self) -> None:
+        while time.time() >= self._check_at:
+            self._check_expiry()
+
+    def _check_expiry(self) -> None:
+        key = {"key": encoded(self._subnets + self._own)}
+        found = self._etcd.call("kv/range", key).get("kvs", [])
+        self._require_own(not found)
+        entry, left = self._entry(found[0])[1], math.inf
+        if entry.grant:
+            left = int(self._etcd.call("lease/timetolive", {"ID": entry.grant}).get("TTL", 0))
+        if left <= self._margin:
+            unchanged = {"target": "MOD", "result": "EQUAL", "mod_revision": entry.revision}
+            if not self._put_if(key | unchanged, key | {"ignore_value": True}, self._grant()):
+                return
+            log.info("renewed the lease %s", self._own)
+            left = _LEASE_SECONDS
+        self._check_at = time.time() + left - self._margin
+
+    def _changes_after(self, revision: int) -> Generator[Update, None, int]:
+        """Returns the revision to go on from, or zero if there is none."""
+        quiet = max(min(http.QUIET_SECONDS, self._check_at - time.time()), 0.1)
+        for reply in self._etcd.watch(
+            under(self._subnets) | {"start_revision": revision + 1}, quiet
+        ):
+            if int(reply.get("compact_revision", 0)):
+                return 0
+            leases: dict[str, Lease | None] = {}
+            for event in reply.get("events", []):
+                name, entry = self._entry(event["kv"])
+                revision = int(entry.revision)
+                leases[name] = None if event.get("type") == "DELETE" else entry.lease
+                if name == self._own:
+                    self._check_at = 0  # Someone may have given it another expiry, or none.
+            self._require_own(leases.get(self._own, Lease()) is None)
+            yield Update(leases)
+            if time.time() >= self._check_at:
+                break
+        return revision
+
+    def _list(self) -> tuple[dict[str, _Entry], int]:
+        oldest_first = {"sort_target": "CREATE", "sort_order": "ASCEND"}
+        reply = self._etcd.call("kv/range", under(self._subnets) | oldest_first)
+        if "header" not in reply:
+            raise FlannelError("the reply to a listing is not etcd's")
+        return dict(map(self._entry, reply.get("kvs", []))), int(reply["header"]["revision"])
+
+    def _entry(self, pair: dict[str, str]) -> tuple[str, _Entry]:
+        name = decoded(pair["key"]).decode(errors="replace").removeprefix(self._subnets)
+        lease = etcd_format.parse(name, decoded(pair.get("value", "")))
+        return name, _Entry(lease, pair.get("lease", "").lstrip("0"), pair["mod_revision"])
+
+    def _grant(self) -> str:
+        return str(self._etcd.call("lease/grant", {"TTL": _LEASE_SECONDS})["ID"])
+
+    def _put_if(self, condition: dict[str, Any], put: dict[str, Any], grant: str) -> bool:
+        transaction = {"compare": [condition], "success": [{"request_put": put | {"lease": grant}}]}
+        if self._etcd.call("kv/txn", transaction).get("succeeded"):
+            return True
+        self._etcd.call("lease/revoke", {"ID": grant})
+        return False
+
+    def _require_own(self, is_gone: bool) -> None:
+        if self._own and is_gone:
+            raise FatalError(f"this node's lease {self._own} has been deleted or has expired")

@@ -1,0 +1,76 @@
+"""What the stores that speak HTTP share."""
+
+import socket
+import ssl
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import httpx2
+
+# A watch that has been silent this long is opened again from where it was. That is cheap.
+QUIET_SECONDS = 75.0
+_TIMEOUT = httpx2.Timeout(30, connect=5)
+
+
+def client(tls: ssl.SSLContext, base_url: httpx2.URL | str = "") -> httpx2.Client:
+    return httpx2.Client(
+        base_url=base_url,
+        verify=tls,
+        timeout=_TIMEOUT,
+        # A kept connection may have died while HNS rebuilt the host's link.
+        limits=httpx2.Limits(max_keepalive_connections=0),
+        headers={"User-Agent": "pyflannel"},
+    )
+
+
+def server(written: str, example: str) -> httpx2.URL:
+    with suppress(httpx2.InvalidURL):
+        url = httpx2.URL(written)
+        if url.scheme in ("http", "https") and all(url.host.rstrip(".").split(".")):
+            return url
+    raise ValueError(f"{written.rpartition('@')[2]!r} is not a URL like {example}")
+
+
+def trusting(authority: bytes) -> ssl.SSLContext:
+    """With no authority, the system's."""
+    context = ssl.create_default_context(cadata=authority.decode() or None)
+    # Python 3.13 turned this on. Go has no such checks, so working clusters' CAs can fail them.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return context
+
+
+def present(context: ssl.SSLContext, certificate_and_key: bytes) -> None:
+    with tempfile.TemporaryDirectory() as directory:  # The ssl module reads keys only by path.
+        bundle = Path(directory, "client.pem")
+        bundle.write_bytes(certificate_and_key)
+        context.load_cert_chain(bundle, password=lambda: b"")  # Never ask the terminal for one.
+
+
+def watch_timeout(seconds: float) -> httpx2.Timeout:
+    return httpx2.Timeout(_TIMEOUT.write, connect=_TIMEOUT.connect, read=seconds)
+
+
+def watched_lines(response: httpx2.Response) -> Iterator[bytes]:
+    """Until the stream ends, breaks or falls silent; opening it again tells which.
+
+    Split at LF alone: httpx's iter_lines also splits at characters that JSON may hold.
+    """
+    _probe_when_idle(response.extensions["network_stream"].get_extra_info("socket"))
+    pieces: list[bytes] = []
+    with suppress(httpx2.TransportError):
+        for chunk in response.iter_bytes():
+            *whole, rest = chunk.split(b"\n")
+            if whole:
+                whole[0], pieces = b"".join([*pieces, whole[0]]), []
+                yield from filter(None, whole)
+            pieces.append(rest)
+
+
+def _probe_when_idle(connection: socket.socket) -> None:
+    """A peer that has vanished is then noticed in 15 s."""
+    with suppress(OSError, AttributeError):  # Not every system has every setting.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in (("TCP_KEEPIDLE", 6), ("TCP_KEEPINTVL", 3), ("TCP_KEEPCNT", 3)):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
