@@ -44,6 +44,7 @@ _IFLA_INFO_KIND, _IFLA_INFO_DATA = 1, 2
 _VETH_INFO_PEER = 1
 _IFLA_BRPORT_MODE = 4
 _IFA_ADDRESS, _IFA_LOCAL, _IFA_BROADCAST = 1, 2, 4
+_IFLA_LINK_NETNSID, _IFA_TARGET_NETNSID = 37, 10
 _IFA_F_NODAD = 2
 _IFA_F_TEMPORARY, _IFA_F_TENTATIVE = 0x01, 0x40  # In IPv4 the first marks a secondary address.
 _SCOPE_GLOBAL = 0
@@ -99,9 +100,21 @@ def lasting_addresses(socket: Socket) -> list[tuple[int, Address]]:
     ]
 
 
-def _global_addresses(socket: Socket) -> list[tuple[int, int, InterfaceAddress]]:
+def addresses_behind_veths() -> list[InterfaceAddress]:
+    """Those of every namespace that a veth of this one leads to."""
+    with Socket() as socket:
+        rows = socket.dump(Message(_GETLINK, 0, _header(), "list links"))
+        ends = {attributes(row, _IFINFO.size).get(_IFLA_LINK_NETNSID) for row in rows}
+        socket.be_strict()
+        targets = (attribute(_IFA_TARGET_NETNSID, end) for end in ends if end)
+        return [each for target in targets for _, _, each in _global_addresses(socket, target)]
+
+
+def _global_addresses(
+    socket: Socket, target: bytes = b""
+) -> list[tuple[int, int, InterfaceAddress]]:
     found = []
-    for row in socket.dump(Message(_GETADDR, 0, bytes(_IFADDR.size), "list addresses")):
+    for row in socket.dump(Message(_GETADDR, 0, bytes(_IFADDR.size) + target, "list addresses")):
         _, prefix_length, flags, scope, ifindex = _IFADDR.unpack_from(row)
         if scope == _SCOPE_GLOBAL:
             fields = attributes(row, _IFADDR.size)

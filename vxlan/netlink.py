@@ -21,7 +21,7 @@ CREATE = 0x400
 NESTED = 0x8000
 
 _AF_NETLINK = 16
-_SOL_NETLINK, _CAP_ACK, _EXT_ACK = 270, 10, 11
+_SOL_NETLINK, _CAP_ACK, _EXT_ACK, _STRICT = 270, 10, 11, 12
 _REQUEST, _ACK, _DUMP_INTERRUPTED, _DUMP, _ACK_TLVS = 0x1, 0x4, 0x10, 0x300, 0x200
 _ERROR, _DONE = 2, 3
 _NLMSGERR_ATTR_MSG = 1
@@ -88,6 +88,10 @@ class Socket:
 
     def __exit__(self, *_: object) -> None:
         self._socket.close()
+
+    def be_strict(self) -> None:
+        """Have the kernel read the attributes of a dump's request, which it otherwise ignores."""
+        self._socket.setsockopt(_SOL_NETLINK, _STRICT, 1)
 
     def write(self, *messages: Message) -> None:
         """Send every message, then raise the first failure, if any."""

@@ -18,6 +18,8 @@ class Site(Protocol):
     is_attached: bool
     addresses_in_use: set[Address]
 
+    def find_live_addresses(self) -> set[Address]: ...
+
     def adopt(self) -> Result | None:
         """An earlier ADD's result, if it can be had without asking IPAM again."""
 
@@ -53,8 +55,13 @@ class InterfacePlugin:
                 return adopted
             addresses = Result()
             if allocator:
-                avoid, is_repeat = site.addresses_in_use, site.is_attached
-                addresses = allocator.allocate(request, avoid, undo, is_repeat=is_repeat)
+                addresses = allocator.allocate(
+                    request,
+                    site.addresses_in_use,
+                    undo,
+                    is_repeat=site.is_attached,
+                    find_live=site.find_live_addresses,
+                )
             return site.attach(addresses, undo)
 
     def delete(self, request: Request) -> None:

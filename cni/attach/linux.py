@@ -79,6 +79,9 @@ class _Site:
         self.is_attached = links.find(host, self._names.veth) is not None
         self.addresses_in_use: set[Address] = set()
 
+    def find_live_addresses(self) -> set[Address]:
+        return {address.ip for address in links.addresses_behind_veths()}
+
     def adopt(self) -> None:
         """Only refuses a name clash: `attach` is repeatable, and finishes an interrupted ADD."""
         outer = other_end(self._host, self._inner)

@@ -102,6 +102,9 @@ class _Site:
                 self._name_is_on_another_network = True
         self.is_attached = self._existing is not None
 
+    def find_live_addresses(self) -> set[Address]:
+        return self.addresses_in_use
+
     def adopt(self) -> Result | None:
         if self._existing is None and self._request.is_workload:
             message = f"CNI_NETNS {self._request.netns}: that sandbox has no endpoint {self._name}"

@@ -1,6 +1,6 @@
 """An attachment's addresses, from the built-in host-local or from any other IPAM plugin."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Protocol
@@ -19,16 +19,31 @@ _NOT_IPAM = ("bridge", "flannel", *WINDOWS_TYPES)
 
 class Ipam(Plugin, Protocol):
     def allocate(
-        self, request: Request, avoid: Collection[Address], undo: list[Step], *, is_repeat: bool
+        self,
+        request: Request,
+        avoid: Collection[Address],
+        undo: list[Step],
+        *,
+        is_repeat: bool,
+        find_live: Callable[[], Collection[Address]],
     ) -> Result:
-        """As `add`, passing over `avoid` if it can. Its undo never touches what a live pod has."""
+        """As `add`, passing over `avoid` if it can. Its undo never touches what a live pod has.
+
+        `find_live` gives the pods' addresses, at a cost.
+        """
 
     def status(self, request: Request, avoid: Collection[Address] = ()) -> None: ...
 
 
 class _ExternalIpam(ExternalPlugin):
     def allocate(
-        self, request: Request, avoid: Collection[Address], undo: list[Step], *, is_repeat: bool
+        self,
+        request: Request,
+        avoid: Collection[Address],
+        undo: list[Step],
+        *,
+        is_repeat: bool,
+        find_live: Callable[[], Collection[Address]],
     ) -> Result:
         if not is_repeat and self.find(request):  # The spec wants a DEL even after a failed ADD.
             undo.append(partial(self.delete, request))

@@ -1,7 +1,7 @@
 """The host-local plugin: addresses from ranges, reserved in files on this node."""
 
 import os
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 
@@ -29,6 +29,7 @@ class HostLocal:
         undo: list[Step],
         *,
         is_repeat: bool = False,
+        find_live: Callable[[], Collection[Address]] = tuple,
     ) -> Result:
         sets = _range_sets(request)
         requested = _requested(request, sets)
@@ -38,6 +39,11 @@ class HostLocal:
             owners = files.owners()
             held = [address for address, owner in owners.items() if owner == request.owner]
             taken = {*owners, *avoid, *_held_elsewhere(request)}
+            if torn := _torn_in_full_sets(files, owners, sets, taken):
+                for address in torn - {*avoid, *find_live()}:
+                    request.warn(f"reclaimed {address}, whose reservation names no owner")
+                    files.release(address)
+                    taken.remove(address)
             chosen = [
                 _choose(each, requested.get(index), held, taken, files.last_reserved(index))
                 for index, each in enumerate(sets)
@@ -83,7 +89,9 @@ class HostLocal:
             return  # The ranges come with each ADD.
         sets = _range_sets(request)
         with store.locked(_directory(request)) as files:
-            taken = {*files.owners(), *avoid, *_held_elsewhere(request)}
+            owners = files.owners()
+            taken = {*owners, *avoid, *_held_elsewhere(request)}
+            taken -= _torn_in_full_sets(files, owners, sets, taken) - set(avoid)
         for each in sets:
             _next_free(each, taken, None)
 
@@ -145,6 +153,15 @@ def _choose(
     if requested and not current and requested in taken:
         raise CniError(Code.TRY_AGAIN_LATER, f"the requested address {requested} is in use")
     return current or requested or _next_free(range_set, taken, last_reserved)
+
+
+def _torn_in_full_sets(
+    files: store.Store, owners: Mapping[Address, Owner], sets: list[RangeSet], taken: set[Address]
+) -> set[Address]:
+    """These are worth the risk of reclaiming only once nothing else is left."""
+    ownerless = [address for address, owner in owners.items() if not owner.container_id]
+    full = [each for each in sets if ownerless and all(a in taken for a in each.candidates(None))]
+    return {a for a in ownerless if any(a in each for each in full) and files.is_torn(a)}
 
 
 def _next_free(range_set: RangeSet, taken: Container[Address], after: Address | None) -> Address:

@@ -35,6 +35,12 @@ class Store:
     def owner(self, address: Address) -> Owner:
         return _owner_in(self._path(address))
 
+    def is_torn(self, address: Address) -> bool:
+        """Empty or all zeros, as a power cut or a full disk leaves a file."""
+        with suppress(OSError):
+            return not (files.read(self._path(address)) or b"").strip(b"\0 \r\n")
+        return False
+
     def reserve(self, address: Address, owner: Owner, set_index: int) -> None:
         files.replace(self._cursor_path(set_index), str(address).encode(), 0o600)
         files.create(self._path(address), os.fsencode(_SEPARATOR.join(owner)), 0o600)
@@ -75,7 +81,7 @@ def _owner_in(path: str) -> Owner:
     content = b""
     with suppress(OSError):
         content = files.read(path) or b""
-    container_id, _, ifname = os.fsdecode(content.strip()).partition(_SEPARATOR)
+    container_id, _, ifname = os.fsdecode(content.strip().strip(b"\0")).partition(_SEPARATOR)
     return Owner(container_id, ifname)
 
 

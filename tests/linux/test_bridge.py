@@ -260,3 +260,15 @@ def test_go_and_python_share_one_host_local_store(node):
         assert len(set(given)) == 40
         list(pool.map(lambda number: call("DEL", number).ok(), range(40)))
     assert node.reservations() == {}
+
+
+def test_torn_reservations_are_reclaimed_once_the_range_is_full_unless_a_pod_has_them(node):
+    node.write_subnet_env(SUBNET_ENV.replace("/24", "/29"))
+    config = {"cniVersion": "1.1.0", "name": "cbr0", "type": "flannel"}
+    assert node.attach("live", config).address == "10.244.1.2"
+    for last in range(2, 7):
+        (node.directory / f"lib/cni/networks/cbr0/10.244.1.{last}").write_bytes(b"\0" * (last % 2))
+    node.plugin("STATUS", config).ok()
+    given = {node.attach(name, config).address for name in "abcd"}
+    assert given == {f"10.244.1.{last}" for last in range(3, 7)}
+    assert "no IP addresses" in node.plugin("ADD", config, node.pod("e")).error(11)

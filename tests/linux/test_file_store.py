@@ -45,17 +45,20 @@ def test_a_broken_file_is_reported_and_prunes_nothing(daemon, node, nodes, conte
     nodes.unlink() if content is None else nodes.write_text(content)
     daemon.says(reason)
     assert node.peers() == entries(peer(2))
-    assert node.flanneld(f"--nodes-file={nodes}").says(reason).exit_code() == 1
+    assert (
+        node.flanneld(f"--nodes-file={nodes}", "--subnet-file=/run/other").says(reason).exit_code()
+        == 1
+    )
     nodes.write_text(listing(1, 2, 3))
     daemon.until(lambda: node.peers() == entries(peer(2), peer(3)))
 
 
-def test_drift_is_repaired_by_the_timer(daemon, node):
+def test_drift_is_repaired(daemon, node):
     rules = node.rules()
     node.run("ip link del flannel.4096")
     node.run("nft flush ruleset")
     node.subnet_file.unlink()
-    daemon.until(node.subnet_file.exists)
+    daemon.until(lambda: node.subnet_file.exists() and node.rules())
     assert (node.peers(), node.rules()) == (entries(peer(2)), rules)
     assert node.links()["flannel.4096"]["address"] == peer(1)[2]
 

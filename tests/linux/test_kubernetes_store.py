@@ -1,18 +1,20 @@
 """The Kubernetes store's credentials and its watch, on a real kube-apiserver."""
 
 import base64
+import itertools
 import json
 import socketserver
 import sys
 import threading
 from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler
+from ipaddress import ip_address, ip_network
 
 import pytest
 
 import flannel
-from tests.support.hosts import LAN_ADDRESS, entries
-from tests.support.kubernetes import ACCOUNTS, URL
+from tests.support.hosts import LAN_ADDRESS, MIXED_NET_CONF, entries
+from tests.support.kubernetes import ACCOUNTS, URL, annotations
 
 PEER = ("10.244.2.0/24", "192.0.2.12", "02:00:00:00:00:02")
 # Answers with the file's content, and counts its runs.
@@ -124,21 +126,23 @@ def scripted(*replies):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             asked.append(self.path)
-            code, *documents = replies.pop(0)
+            code, *documents = replies.pop(0) if replies else (503,)
             self.send_response(code)
             self.send_header("Retry-After", "0")
             self.end_headers()
             self.wfile.write("".join(f"{json.dumps(each)}\n" for each in documents).encode())
+
+        def do_PATCH(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_response(200)
+            self.end_headers()
 
         def log_message(self, *_):
             pass
 
     with socketserver.TCPServer((LAN_ADDRESS, 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield (
-            flannel.KubernetesStore(api_url=f"http://{LAN_ADDRESS}:{server.server_address[1]}"),
-            asked,
-        )
+        yield f"http://{LAN_ADDRESS}:{server.server_address[1]}", asked
         server.shutdown()
 
 
@@ -149,8 +153,8 @@ def page(name, created="2026-01-02T00:00:00Z", **metadata):
 
 def test_429_keeps_the_pages_read_so_far_and_the_oldest_node_comes_first(lan):
     older = page("b", "2026-01-01T00:00:00Z")
-    with scripted(page("a", **{"continue": "more"}), (429,), (429,), older) as (store, asked):
-        assert listed(store) == ["b", "a"]
+    with scripted(page("a", **{"continue": "more"}), (429,), (429,), older) as (url, asked):
+        assert listed(flannel.KubernetesStore(api_url=url)) == ["b", "a"]
     assert ["continue=more" in path for path in asked] == [False, True, True, True]
 
 
@@ -160,8 +164,8 @@ def test_a_bookmark_moves_the_watch_on_and_410_brings_a_new_listing(lan, monkeyp
     monkeypatch.setattr("flannel.stores.http.watch_timeout", lambda seconds: 5)
     bookmark = {"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": "9"}}}
     with (
-        scripted(page("a"), (200, bookmark), gone, page("b"), (410,)) as (store, asked),
-        closing(flannel.follow(store)) as changes,
+        scripted(page("a"), (200, bookmark), gone, page("b"), (410,)) as (url, asked),
+        closing(flannel.follow(flannel.KubernetesStore(api_url=url))) as changes,
     ):
         assert [(name, bool(lease)) for name, lease in (next(changes) for _ in range(3))] == [
             ("a", True),
@@ -170,3 +174,35 @@ def test_a_bookmark_moves_the_watch_on_and_410_brings_a_new_listing(lan, monkeyp
         ]
     assert ("resourceVersion=5" in asked[1], "resourceVersion=9" in asked[2]) == (True, True)
     assert caplog.text == ""
+
+
+@pytest.mark.parametrize("count", [5001, 20000])
+def test_a_very_large_cluster_needs_no_tuning(node, count):
+    subnets = itertools.islice(ip_network("10.0.0.0/8").subnets(new_prefix=24), count + 1)
+    nodes = [
+        {
+            "metadata": {
+                "name": f"n{number}",
+                "annotations": annotations(
+                    str(ip_address("172.16.0.0") + number), f"02:00:{s[0].packed.hex(':')}"
+                ),
+            },
+            "spec": {"podCIDR": str(s)},
+        }
+        for number, s in enumerate(subnets, 1)
+    ]
+    nodes[0]["metadata"]["annotations"] = {}
+    pages = [
+        (
+            200,
+            {
+                "metadata": {"resourceVersion": "5", "continue": "more" * (at + 500 <= count)},
+                "items": nodes[at : at + 500],
+            },
+        )
+        for at in range(0, count + 1, 500)
+    ]
+    with scripted(*pages) as (url, _):
+        net_conf = MIXED_NET_CONF | {"Network": "10.0.0.0/8"}
+        node.flanneld("--kube-subnet-mgr", f"--kube-api-url={url}", net_conf=net_conf).ready()
+    assert list(map(len, node.peers())) == [count] * 3

@@ -1,6 +1,7 @@
 """What the tests need from the machine. A lack skips the test, and under CI fails it."""
 
 import os
+import re
 import shutil
 import sys
 import time
@@ -43,6 +44,10 @@ def corpus_files(pattern, keep=lambda path: True):
     paths = sorted(filter(keep, CORPUS.glob(pattern)))
     assert paths, f"{CORPUS} has no {pattern}"
     return [pytest.param(path, id=path.name) for path in paths]
+
+
+def examples(page, language):
+    return re.findall(f"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
 
 
 def eventually(condition, seconds=20, explain=lambda: ""):

@@ -1,12 +1,7 @@
 import json
-import re
 
 from tests.support.calls import SUBNET_ENV, reservations
-from tests.support.tools import ROOT
-
-
-def examples(page, language):
-    return re.findall(f"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
+from tests.support.tools import examples
 
 
 def test_the_conflist_attaches_a_pod(on_hns, sim, tmp_path):
@@ -23,7 +18,8 @@ def test_the_library_examples_run(sim, client, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("hns.Client", lambda: client)
     monkeypatch.chdir(tmp_path)
     for example in examples("library.md", "python"):
-        exec(example, {})
+        if "import flannel" not in example:  # Those need a node, and are in tests/linux.
+            exec(example, {})
     assert capsys.readouterr().out == "10.244.1.2/24\nflannel.4096 Overlay\nweb 10.244.1.7\n"
     assert reservations(tmp_path / "networks/cbr0") == {"10.244.1.2": "pod1"}
     (web, remote), (balancer,) = sim.all("Endpoint"), sim.all("LoadBalancer")
