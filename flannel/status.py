@@ -28,7 +28,7 @@ def read(subnet_file: str) -> dict[str, Any]:
 
 def describe(status: dict[str, Any]) -> Iterator[str]:
     document = Field(status)
-    peers, error = document["peers"], document["error"].text()
+    peers, error = document["peers"], str(document["error"].value or "")
     state = "ready" if status["ready"] else "not ready" if status["running"] else "not running"
     yield f"flanneld    {state}" + (f": {error}" if error else "")
     if node := document["node"].text():

@@ -1,5 +1,6 @@
 """The life of an attachment, the same for every interface plugin on both systems."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Protocol
@@ -8,23 +9,22 @@ from cni import ipam
 from cni.cleanup import Step, undo_on_failure
 from cni.config import Address
 from cni.endpoint import Endpoint
+from cni.ipam.host_local import Occupancy
 from cni.request import Owner, Request
 from cni.result import Result
 
 
-class Site(Protocol):
+class Site(Occupancy, ABC):
     """The pod's namespace and the node's network, opened and found fit for the endpoint."""
 
-    is_attached: bool
-    addresses_in_use: set[Address]
-
-    def find_live_addresses(self) -> set[Address]: ...
-
+    @abstractmethod
     def adopt(self) -> Result | None:
         """An earlier ADD's result, if it can be had without asking IPAM again."""
 
+    @abstractmethod
     def attach(self, addresses: Result, undo: list[Step]) -> Result: ...
 
+    @abstractmethod
     def check(self, addresses: Result) -> None: ...
 
 
@@ -53,15 +53,7 @@ class InterfacePlugin:
         ):
             if adopted := site.adopt():
                 return adopted
-            addresses = Result()
-            if allocator:
-                addresses = allocator.allocate(
-                    request,
-                    site.addresses_in_use,
-                    undo,
-                    is_repeat=site.is_attached,
-                    find_live=site.find_live_addresses,
-                )
+            addresses = allocator.allocate(request, site, undo) if allocator else Result()
             return site.attach(addresses, undo)
 
     def delete(self, request: Request) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from cni.attach import linux_plan
+from cni.attach import Site, linux_plan
 from cni.attach.linux_pod import Names, other_end, pod_namespace
 from cni.cleanup import Step
 from cni.config import Address
@@ -68,7 +68,7 @@ class LinuxAttacher:
         return None
 
 
-class _Site:
+class _Site(Site):
     def __init__(
         self, request: Request, endpoint: Endpoint, host: Socket, pod: Socket, namespace: int
     ) -> None:
@@ -77,7 +77,6 @@ class _Site:
         self._names = Names(request.network, request.owner)
         self._inner = links.find(pod, request.owner.ifname)
         self.is_attached = links.find(host, self._names.veth) is not None
-        self.addresses_in_use: set[Address] = set()
 
     def find_live_addresses(self) -> set[Address]:
         return {address.ip for address in links.addresses_behind_veths()}

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 
 import hns
-from cni.attach import windows_plan, windows_sandbox
+from cni.attach import Site, windows_plan, windows_sandbox
 from cni.attach.windows_sandbox import Sandbox, id_of
 from cni.cleanup import Step, attempt_all
 from cni.config import Address
@@ -78,7 +78,7 @@ class WindowsAttacher:
         return network
 
 
-class _Site:
+class _Site(Site):
     def __init__(
         self,
         request: Request,
@@ -101,9 +101,6 @@ class _Site:
             else:
                 self._name_is_on_another_network = True
         self.is_attached = self._existing is not None
-
-    def find_live_addresses(self) -> set[Address]:
-        return self.addresses_in_use
 
     def adopt(self) -> Result | None:
         if self._existing is None and self._request.is_workload:

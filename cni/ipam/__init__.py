@@ -8,7 +8,7 @@ from typing import Protocol
 from cni.cleanup import Step
 from cni.config import Address
 from cni.external import ExternalPlugin
-from cni.ipam.host_local import HostLocal
+from cni.ipam.host_local import HostLocal, Occupancy
 from cni.plugins import WINDOWS_TYPES
 from cni.request import Plugin, Request
 from cni.result import Result
@@ -18,34 +18,16 @@ _NOT_IPAM = ("bridge", "flannel", *WINDOWS_TYPES)
 
 
 class Ipam(Plugin, Protocol):
-    def allocate(
-        self,
-        request: Request,
-        avoid: Collection[Address],
-        undo: list[Step],
-        *,
-        is_repeat: bool,
-        find_live: Callable[[], Collection[Address]],
-    ) -> Result:
-        """As `add`, passing over `avoid` if it can. Its undo never touches what a live pod has.
-
-        `find_live` gives the pods' addresses, at a cost.
-        """
+    def allocate(self, request: Request, place: Occupancy, undo: list[Step]) -> Result:
+        """As `add`, avoiding what is in use if it can. Its undo never touches a live pod's."""
 
     def status(self, request: Request, avoid: Collection[Address] = ()) -> None: ...
 
 
 class _ExternalIpam(ExternalPlugin):
-    def allocate(
-        self,
-        request: Request,
-        avoid: Collection[Address],
-        undo: list[Step],
-        *,
-        is_repeat: bool,
-        find_live: Callable[[], Collection[Address]],
-    ) -> Result:
-        if not is_repeat and self.find(request):  # The spec wants a DEL even after a failed ADD.
+    def allocate(self, request: Request, place: Occupancy, undo: list[Step]) -> Result:
+        # The spec wants a DEL even after a failed ADD.
+        if not place.is_attached and self.find(request):
             undo.append(partial(self.delete, request))
         return self.add(request)
 

@@ -1,7 +1,7 @@
 """The host-local plugin: addresses from ranges, reserved in files on this node."""
 
 import os
-from collections.abc import Callable, Collection, Container, Mapping
+from collections.abc import Collection, Container, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 
@@ -17,20 +17,23 @@ from cni.result import Dns, Result, at_least, parse_routes
 _KNOWN_ARGS = {"IP", "MAC", "IgnoreUnknown"}
 
 
+class Occupancy:
+    """What the caller knows of the network. Called directly, host-local knows nothing."""
+
+    is_attached = False
+    addresses_in_use: Collection[Address] = ()
+
+    def find_live_addresses(self) -> Collection[Address]:
+        """The pods' own, which may take some work."""
+        return self.addresses_in_use
+
+
 class HostLocal:
     def add(self, request: Request) -> Result:
         with undo_on_failure(request) as undo:
-            return self.allocate(request, (), undo)
+            return self.allocate(request, Occupancy(), undo)
 
-    def allocate(
-        self,
-        request: Request,
-        avoid: Collection[Address],
-        undo: list[Step],
-        *,
-        is_repeat: bool = False,
-        find_live: Callable[[], Collection[Address]] = tuple,
-    ) -> Result:
+    def allocate(self, request: Request, place: Occupancy, undo: list[Step]) -> Result:
         sets = _range_sets(request)
         requested = _requested(request, sets)
         routes = parse_routes(request.config["ipam"]["routes"])
@@ -38,9 +41,9 @@ class HostLocal:
         with store.locked(_directory(request)) as files:
             owners = files.owners()
             held = [address for address, owner in owners.items() if owner == request.owner]
-            taken = {*owners, *avoid, *_held_elsewhere(request)}
+            taken = {*owners, *place.addresses_in_use, *_held_elsewhere(request)}
             if torn := _torn_in_full_sets(files, owners, sets, taken):
-                for address in torn - {*avoid, *find_live()}:
+                for address in torn - set(place.find_live_addresses()):
                     request.warn(f"reclaimed {address}, whose reservation names no owner")
                     files.release(address)
                     taken.remove(address)

@@ -5,7 +5,7 @@ import sys
 
 
 def use_utf8() -> None:
-    """On Windows a pipe would get the ANSI code page, which lacks most languages."""
+    """A pipe would get the C locale, or Windows's ANSI code page, which lack most languages."""
     for stream in (sys.stdout, sys.stderr):
-        if sys.platform == "win32" and isinstance(stream, io.TextIOWrapper):
+        if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
