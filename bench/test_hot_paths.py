@@ -44,6 +44,10 @@ def test_add(benchmark, node, plugin):
     assert len(node.links()) == len(["lo", "eth0", "cni0"]) + next(numbers)
 
 
+def batched(ifindex, wanted):
+    peers.sync(ifindex, IPv4Network("10.0.0.0/8"), wanted)
+
+
 def with_pyroute2(ifindex, wanted):
     with IPRoute(groups=0) as ip:
         for subnet, public_ip, mac in wanted:
@@ -54,7 +58,7 @@ def with_pyroute2(ifindex, wanted):
 
 
 @pytest.mark.benchmark(group=f"{PEER_COUNT} peers onto an empty VTEP")
-@pytest.mark.parametrize("program", [peers.sync, with_pyroute2], ids=["batched", "pyroute2"])
+@pytest.mark.parametrize("program", [batched, with_pyroute2], ids=["batched", "pyroute2"])
 def test_peers(benchmark, node, program):
     subnets = itertools.islice(IPv4Network("10.0.0.0/8").subnets(new_prefix=24), PEER_COUNT)
     wanted = [peers.Peer(s, IPv4Address("192.0.2.12"), b"\2\0" + s[0].packed) for s in subnets]

@@ -44,7 +44,8 @@ class Agent:
         self._follower.dial()
         worker = self._start("reconcile", partial(self._reconcile_forever, on_ready))
         for family in self._reconciler.families:
-            self._start("drift", partial(self._relay, family.backend.drift()))
+            for watch in family.backend.drift():
+                self._start("drift", partial(self._relay, watch))
         try:
             while not self._failures and not self._stop.wait(_TICK_SECONDS):
                 self._health.publish()

@@ -26,6 +26,7 @@ from flannel.options import Options
 from flannel.reading import reading
 from flannel.reconcile import Reconciler
 from flannel.retries import Retries
+from vxlan import exclusion
 
 log = logging.getLogger(__name__)
 
@@ -115,7 +116,8 @@ class Daemon:
             "%s: %s by %s", node, networks, f"VNI {first.vni}" if first.is_vxlan else "host-gw"
         )
         reconciler = Reconciler(node, store, families, self._options)
-        Agent(follower, reconciler, self._health, self._stop).run(_tell_systemd)
+        with _alone_with(configs):
+            Agent(follower, reconciler, self._health, self._stop).run(_tell_systemd)
 
     def _backend(self, config: NetConf, follower: Follower) -> Backend:
         options = self._options
@@ -158,6 +160,21 @@ def _lock(stack: ExitStack, subnet_file: str) -> None:
             time.sleep(0.05)
         except OSError as error:
             raise SetupError(f"cannot lock {path}: {error.strerror}") from error
+
+
+@contextmanager
+def _alone_with(configs: list[NetConf]) -> Iterator[None]:
+    """Another --subnet-file is for another network, and no way to run two daemons on one."""
+    names = [str(each.network) for each in configs] + [c.name for c in configs if c.is_vxlan]
+    with ExitStack() as stack:
+        for name in names if sys.platform == "linux" else ():
+            try:
+                stack.enter_context(exclusion.held(name))
+            except BlockingIOError as error:
+                raise SetupError(
+                    f"another flanneld is running on this node: it has {name}"
+                ) from error
+        yield
 
 
 def _tell_systemd() -> None:

@@ -52,9 +52,9 @@ class Family:
 
     def sync_peers(self, place: Place, own: Peer) -> None:
         peers, before = self.table.peers(own, place.underlay.address), self.backend.writes
-        self.backend.sync(peers)
+        self.table.note_unreachable(self.backend.sync(peers))
         if writes := self.backend.writes - before:
-            log.info("peers programmed: %d, writes made: %d", len(peers), writes)
+            log.info("peers programmed: %d, writes made: %d", len(self.table.programmed), writes)
 
     def published(self, own: Peer, stored: Claim) -> Claim:
         claim = claim_for(own, self.config)

@@ -114,14 +114,14 @@ class Backend(Protocol):
     ) -> bytes:
         """Create, adopt or repair this end, with `mac` if it can. Returns its MAC, if any."""
 
-    def sync(self, peers: list[Peer], /) -> None:
-        """After `prepare`, make the OS hold exactly these peers."""
+    def sync(self, peers: list[Peer], /) -> Mapping[Peer, str]:
+        """After `prepare`, make the OS hold exactly these peers. Returns why any cannot work."""
 
     def prepare_for_pods(self, subnet: Prefix) -> None:
         """After `prepare`, whatever else must hold before subnet.env lets pods start."""
 
-    def drift(self) -> Iterator[bool]:
-        """Yields every second or so, and with True as soon as the OS may need repair."""
+    def drift(self) -> list[Iterator[bool]]:
+        """Watches, each of which yields now and then, and True when the OS may need repair."""
 
     def status(self) -> dict[str, Any]:
         """More keys for the status document."""

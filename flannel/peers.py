@@ -54,12 +54,13 @@ class PeerTable:
         self._wanted: dict[str, Peer] = {}  # Oldest claim first.
         self._bad_leases: dict[str, str] = {}
         self._clashes: dict[str, str] = {}
+        self._unreachable: dict[str, str] = {}
         self.programmed: set[str] = set()
         self.pending: set[str] = set()
 
     @property
     def faults(self) -> dict[str, str]:
-        return self._bad_leases | self._clashes
+        return self._bad_leases | self._clashes | self._unreachable
 
     def update(self, leases: Mapping[str, Lease | None]) -> None:
         for node, lease in leases.items():
@@ -101,6 +102,18 @@ class PeerTable:
             log.warning("peer %s is %s: %s", node, "kept" if node in peers else "left out", reason)
         self._clashes, self.programmed = clashes, set(peers)
         return list(peers.values())
+
+    def note_unreachable(self, reasons: Mapping[Peer, str]) -> None:
+        """What the OS made of the last `peers`."""
+        found = (
+            {node: reasons[peer] for node, peer in self._wanted.items() if peer in reasons}
+            if reasons
+            else {}
+        )
+        for node, reason in found.items() - self._unreachable.items():
+            log.warning("peer %s is left out: %s", node, reason)
+        self._unreachable = found
+        self.programmed -= found.keys()
 
     def _is_of_the_other_family(self, lease: Lease) -> bool:
         """As a Windows node is, in a dual-stack cluster. That is no fault."""

@@ -31,11 +31,19 @@ def serving(health: Health, metrics: Metrics, address: str, port: int) -> Iterat
         def log_message(self, format: str, *args: Any) -> None:
             """A line for each probe would drown the log."""
 
+    if address == "0.0.0.0" and socket.has_dualstack_ipv6():
+        address = "::"  # As in Go, where either wildcard means both families.
+
     # Not HTTPServer, which looks up the host's name as it starts.
     class Server(socketserver.ThreadingTCPServer):
         address_family = socket.AF_INET6 if ":" in address else socket.AF_INET
         allow_reuse_address = not hasattr(socket, "SO_EXCLUSIVEADDRUSE")  # On Windows it steals.
         daemon_threads = True
+
+        def server_bind(self) -> None:
+            if address == "::":
+                self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+            super().server_bind()
 
         def handle_error(self, request: Any, client_address: Any) -> None:
             """A prober that hangs up early is no news."""

@@ -53,10 +53,14 @@ class Reconciler:
             family.sync_peers(*ends[family])
 
         def come_up() -> None:
+            steps = [
+                partial(f.backend.prepare_for_pods, own.subnet) for f, (_, own) in ends.items()
+            ]
+            attempt_all([partial(self._publish, lease, ends), *steps] if ends else [])
             if len(ends) == len(self.families):
-                self._come_up(lease, ends)
+                self._admit_pods(ends)
 
-        # Neither one family's trouble nor a peer that the OS refuses holds up the rest.
+        # No step's trouble holds up another that can do without it.
         attempt_all([*(partial(program, family) for family in self.families), come_up])
 
     def status(self) -> dict[str, Any]:
@@ -80,10 +84,7 @@ class Reconciler:
             **self.families[0].backend.status(),
         }
 
-    def _come_up(self, stored: Lease, ends: dict[Family, tuple[Place, Peer]]) -> None:
-        # The node's own rules do not wait for a store that is down.
-        steps = [partial(f.backend.prepare_for_pods, own.subnet) for f, (_, own) in ends.items()]
-        attempt_all([partial(self._publish, stored, ends), *steps])
+    def _admit_pods(self, ends: dict[Family, tuple[Place, Peer]]) -> None:
         first, (place, _) = next(iter(ends.items()))
         env = SubnetEnv(
             [family.config.network for family in ends],
@@ -98,8 +99,9 @@ class Reconciler:
         self._store.announce_ready(self._node)
 
     def _publish(self, stored: Lease, ends: dict[Family, tuple[Place, Peer]]) -> None:
-        # A family that is no longer enabled is withdrawn.
+        # A family that is no longer enabled is withdrawn; one that is in trouble stays as it was.
         claims = {v: stored.claim(v)._replace(public_ip=None, backend_data="") for v in (4, 6)}
+        claims |= {family.version: stored.claim(family.version) for family in self.families}
         for family, (_, own) in ends.items():
             claims[family.version] = family.published(own, stored.claim(family.version))
         lease = Lease(claims[4], claims[6], self.families[0].config.backend)

@@ -1,13 +1,15 @@
 """Peers that need no tunnel: each costs one route, to its subnet via its public IP."""
 
+import errno
 from collections.abc import Collection
-from ipaddress import ip_address
 
 from vxlan import links, routes
 from vxlan.links import Prefix
 from vxlan.netlink import Socket
-from vxlan.peers import Peer
+from vxlan.peers import Outcome, Peer
 from vxlan.routes import MAIN_TABLE
+
+_OFF_LINK = (errno.ENETUNREACH, errno.EHOSTUNREACH)
 
 
 def on_link(ifindex: int, peers: Collection[Peer]) -> set[Peer]:
@@ -20,25 +22,30 @@ def on_link(ifindex: int, peers: Collection[Peer]) -> set[Peer]:
 
 def sync(
     ifindex: int, network: Prefix, peers: Collection[Peer], *, beside_vtep: bool = False
-) -> tuple[int, list[OSError]]:
-    """Make these the only gateway routes to parts of `network`. Returns as `peers.sync` does."""
-    wanted = {routes.via(peer.subnet, peer.public_ip) for peer in peers}
+) -> Outcome:
+    """Make these the only gateway routes to parts of `network`."""
+    wanted = {routes.via(peer.subnet, peer.public_ip): peer for peer in peers}
     with Socket() as socket:
         held = {
             route
             for route in routes.routes(socket, network.version)
-            if route.gateway and route.table == MAIN_TABLE
+            if route.gateway and route.table == MAIN_TABLE and route.leads_into(network)
             if not (beside_vtep and route.gateway == route.destination)
-            if route.prefix_length > network.prefixlen and ip_address(route.destination) in network
         }
-        # New routes first: each takes the place of an old one, and leaves no gap.
-        messages = [routes.replace_route(ifindex, route) for route in wanted - held]
-        placed = {
-            (route.destination, route.prefix_length, route.priority) for route in wanted - held
-        }
-        messages += [
-            routes.delete_route(routes.ANY_LINK, route)
-            for route in held - wanted
-            if (route.destination, route.prefix_length, route.priority) not in placed
-        ]
-        return len(messages), socket.write_all(messages)
+        missing = wanted.keys() - held
+        additions = {routes.replace_route(ifindex, route): wanted[route] for route in missing}
+        # A new route takes the place of an old one, and so leaves no gap.
+        replaced = set(map(_place, missing))
+        stale = (route for route in held - wanted.keys() if _place(route) not in replaced)
+        messages = [*additions, *(routes.delete_route(routes.ANY_LINK, route) for route in stale)]
+        refusals = socket.write_all(messages)
+    off_link = {each for each in refusals if each.errno in _OFF_LINK and each.request in additions}
+    unreachable = {
+        additions[each.request]: "its public IP is not on this node's LAN" for each in off_link
+    }
+    failures = [each for each in refusals if each not in off_link]
+    return Outcome(len(messages) - len(off_link), failures, unreachable)
+
+
+def _place(route: routes.Route) -> tuple[bytes, int, int]:
+    return route.destination, route.prefix_length, route.priority

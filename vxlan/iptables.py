@@ -4,6 +4,7 @@ A packet must pass every table, so an accept in ours cannot override that policy
 """
 
 import errno
+import re
 import shlex
 import subprocess
 from contextlib import suppress
@@ -13,6 +14,7 @@ from vxlan.nftables import find_program
 
 _CHAIN = "FLANNEL-FWD"
 _COMMENT = ["-m", "comment", "--comment", "flanneld forward"]
+_PLAIN_RULE = r'[\w ./:-]*("flanneld forward")?[\w ./:-]*'
 
 
 def missing(network: Prefix) -> list[list[str]]:
@@ -57,4 +59,6 @@ def _programs(version: int) -> list[str]:
 
 def _listed(program: str, chain: str) -> list[list[str]]:
     done = subprocess.run([program, "-w", "5", "-S", chain], capture_output=True)
-    return [shlex.split(line) for line in done.stdout.decode(errors="replace").splitlines()]
+    # Only ours are parsed: another rule's comment can hold anything.
+    lines = done.stdout.decode(errors="replace").splitlines()
+    return [shlex.split(line) for line in lines if re.fullmatch(_PLAIN_RULE, line)]

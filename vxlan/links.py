@@ -45,7 +45,7 @@ _VETH_INFO_PEER = 1
 _IFLA_BRPORT_MODE = 4
 _IFA_ADDRESS, _IFA_LOCAL, _IFA_BROADCAST = 1, 2, 4
 _IFLA_LINK_NETNSID, _IFA_TARGET_NETNSID = 37, 10
-_IFA_F_NODAD = 2
+_IFA_F_NODAD, _IFA_F_DEPRECATED, _IFA_F_PERMANENT = 0x02, 0x20, 0x80
 _IFA_F_TEMPORARY, _IFA_F_TENTATIVE = 0x01, 0x40  # In IPv4 the first marks a secondary address.
 _SCOPE_GLOBAL = 0
 
@@ -92,10 +92,18 @@ def addresses(socket: Socket, link: Link | None = None) -> list[InterfaceAddress
 
 
 def lasting_addresses(socket: Socket) -> list[tuple[int, Address]]:
-    """With each one's link, and without IPv6's temporary and tentative ones."""
+    """With each one's link, and without IPv6's temporary and tentative ones.
+
+    In Go flanneld's order, so that a swap keeps the node's address: static ones before leased
+    ones, and deprecated ones last.
+    """
+    listed = sorted(
+        _global_addresses(socket),
+        key=lambda each: (each[1] & _IFA_F_DEPRECATED, not each[1] & _IFA_F_PERMANENT),
+    )
     return [
         (ifindex, address.ip)
-        for ifindex, flags, address in _global_addresses(socket)
+        for ifindex, flags, address in listed
         if address.version == 4 or not flags & (_IFA_F_TEMPORARY | _IFA_F_TENTATIVE)
     ]
 

@@ -29,15 +29,18 @@ class Forward(NamedTuple):
     host_ip: IPv4Address | IPv6Address | None
 
 
-def node_chain_names(version: int) -> tuple[str, str]:
-    return ("postrouting", "forward") if version == 4 else ("postrouting6", "forward6")
+def node_chain_names(network: Prefix) -> tuple[str, str]:
+    """Each network has its own, since a node may run a daemon for each of several."""
+    suffix = str(network).replace(":", "_").replace("/", "-")
+    return f"masquerade-{suffix}", f"forward-{suffix}"
 
 
 def masquerading(network: Prefix, subnet: Prefix, randomises_ports: bool) -> Chain:
     ip, action = _IP[network.version], "masquerade" + " fully-random" * randomises_ports
     rules = [
         _LEAVE_TO_KUBE_PROXY,
-        f"{ip} saddr {network} {ip} daddr {network} return",
+        f"{ip} saddr {subnet} {ip} daddr {network} return",
+        f"{ip} saddr {network} {ip} daddr {subnet} return",
         f"{ip} saddr {network} {ip} daddr != {_MULTICAST[network.version]} {action}",
         # Local pods see their outside clients' addresses.
         f"{ip} daddr {subnet} return",

@@ -40,6 +40,12 @@ class Message(NamedTuple):
     harmless: tuple[int, ...] = ()  # Errors which mean that the work is already done.
 
 
+class Refusal(OSError):
+    def __init__(self, code: int, request: Message, reason: str) -> None:
+        super().__init__(code, f"cannot {request.purpose}: {reason}")
+        self.request = request
+
+
 def attribute(kind: int, payload: bytes) -> bytes:
     return _ATTRIBUTE.pack(4 + len(payload), kind) + payload + bytes(-len(payload) % 4)
 
@@ -98,7 +104,7 @@ class Socket:
         if failures := self.write_all(messages):
             raise failures[0]
 
-    def write_all(self, messages: Sequence[Message]) -> list[OSError]:
+    def write_all(self, messages: Sequence[Message]) -> list[Refusal]:
         """Send every message in order, and return the failures. One does not stop the rest."""
         failures = []
         for start in range(0, len(messages), _BATCH):
@@ -169,10 +175,10 @@ def _messages(data: bytes) -> Iterator[tuple[int, int, int, bytes]]:
         offset += (length + 3) & ~3
 
 
-def _failure(message: Message, flags: int, body: bytes) -> OSError | None:
+def _failure(message: Message, flags: int, body: bytes) -> Refusal | None:
     code = -_ERROR_CODE.unpack_from(body)[0]
     if code == 0 or code in message.harmless:
         return None
     details = attributes(body, 4 + _HEADER.size) if flags & _ACK_TLVS else {}
     reason = as_text(details.get(_NLMSGERR_ATTR_MSG)) or os.strerror(code)
-    return OSError(code, f"cannot {message.purpose}: {reason}")
+    return Refusal(code, message, reason)

@@ -7,12 +7,12 @@ Each costs three kernel entries, and nothing is learned or flooded. For a peer w
     FDB         MAC -> its public IP   fills in the outer packet
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from vxlan import routes
 from vxlan.links import Address, Prefix
-from vxlan.netlink import Message, Socket
+from vxlan.netlink import Message, Refusal, Socket
 from vxlan.routes import FDB, MAIN_TABLE, NEIGHBOURS, Neighbour, Route
 
 
@@ -31,6 +31,12 @@ class Entries(NamedTuple):
     fdb: set[Neighbour]
 
 
+class Outcome(NamedTuple):
+    writes: int
+    failures: list[Refusal]
+    unreachable: Mapping[Peer, str] = {}  # Refused for a fault of the peer's own.
+
+
 def wanted_entries(peers: Collection[Peer]) -> Entries:
     wanted = Entries(set(), set(), set())
     for peer in peers:
@@ -41,12 +47,16 @@ def wanted_entries(peers: Collection[Peer]) -> Entries:
     return wanted
 
 
-def held_entries(socket: Socket, ifindex: int, version: int) -> Entries:
-    return Entries(
-        {route for route in routes.routes(socket, version, ifindex) if route.table == MAIN_TABLE},
-        NEIGHBOURS[version].entries(socket, ifindex),
-        FDB.entries(socket, ifindex),
-    )
+def held_entries(socket: Socket, ifindex: int, network: Prefix) -> Entries:
+    """Without the routes by which others lead more traffic into the tunnel."""
+    ours = {
+        route
+        for route in routes.routes(socket, network.version, ifindex)
+        if route.table == MAIN_TABLE
+        if route.gateway == route.destination or route.leads_into(network)
+    }
+    neighbours = NEIGHBOURS[network.version].entries(socket, ifindex)
+    return Entries(ours, neighbours, FDB.entries(socket, ifindex))
 
 
 def changes(ifindex: int, held: Entries, wanted: Entries, version: int = 4) -> list[Message]:
@@ -65,9 +75,9 @@ def changes(ifindex: int, held: Entries, wanted: Entries, version: int = 4) -> l
     ]
 
 
-def sync(ifindex: int, peers: Collection[Peer], version: int = 4) -> tuple[int, list[OSError]]:
-    """Make the VTEP hold exactly these peers. Returns the number of writes, and their failures."""
+def sync(ifindex: int, network: Prefix, peers: Collection[Peer]) -> Outcome:
+    """Make the VTEP hold exactly these peers."""
     with Socket() as socket:
-        held = held_entries(socket, ifindex, version)
-        messages = changes(ifindex, held, wanted_entries(peers), version)
-        return len(messages), socket.write_all(messages)
+        held = held_entries(socket, ifindex, network)
+        messages = changes(ifindex, held, wanted_entries(peers), network.version)
+        return Outcome(len(messages), socket.write_all(messages))

@@ -2,6 +2,7 @@
 
 import errno
 import struct
+from ipaddress import ip_address
 from socket import AF_INET, AF_INET6, inet_ntop
 from typing import NamedTuple
 
@@ -51,6 +52,10 @@ class Route(NamedTuple):
     def __str__(self) -> str:
         via = f" via {_show(self.gateway)}" if self.gateway else ""
         return f"{_show(self.destination)}/{self.prefix_length}{via}"
+
+    def leads_into(self, network: Prefix) -> bool:
+        """To a part of it, that is, and not to the whole."""
+        return self.prefix_length > network.prefixlen and ip_address(self.destination) in network
 
 
 class Neighbour(NamedTuple):

@@ -24,6 +24,7 @@ class Vtep(NamedTuple):
     address: Address
     gbp: bool = False
     learning: bool = False
+    other_local: Address | None = None  # Will do on a device that exists. Go's uses the public IP.
 
 
 class Device(NamedTuple):
@@ -108,7 +109,10 @@ def _matches(link: Any, vtep: Vtep) -> bool:
         raise OSError(errno.EEXIST, f"link {vtep.name} exists and is not a VXLAN device")
     held = link.get(("linkinfo", "data"))
     has_gbp = any(name == "IFLA_VXLAN_GBP" for name, _ in held["attrs"])
-    return has_gbp == vtep.gbp and all(held.get(k) == v for k, v in _settings(vtep).items())
+    return has_gbp == vtep.gbp and any(
+        all(held.get(key) == value for key, value in _settings(vtep._replace(local=local)).items())
+        for local in (vtep.local, vtep.other_local or vtep.local)
+    )
 
 
 def _create(ip: Any, vtep: Vtep, mac: bytes) -> None:

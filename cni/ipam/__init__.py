@@ -1,6 +1,6 @@
 """An attachment's addresses, from the built-in host-local or from any other IPAM plugin."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Protocol

@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from cni.config import Prefix
@@ -49,6 +49,7 @@ class LinuxBackend:
             address=subnet.network_address,
             gbp=config.gbp,
             learning=config.learning,
+            other_local=underlay.public_ip,
         )
         self._vtep_index, mac, changes = vtep.ensure(wanted, mac, force_mac=force_mac)
         if changes:
@@ -56,19 +57,22 @@ class LinuxBackend:
         self.writes += len(changes)
         return mac
 
-    def sync(self, wanted: list[peers.Peer]) -> None:
-        config, direct, results = self._config, set(wanted), []
+    def sync(self, wanted: list[peers.Peer]) -> Mapping[peers.Peer, str]:
+        config, direct, outcomes = self._config, set(wanted), []
         if config.is_vxlan:
-            direct = gateways.on_link(self._underlay_index, wanted if config.direct_routing else [])
+            direct = (
+                gateways.on_link(self._underlay_index, wanted) if config.direct_routing else set()
+            )
         if config.direct_routing or not config.is_vxlan:
             where = (self._underlay_index, config.network)
-            results.append(gateways.sync(*where, direct, beside_vtep=config.is_vxlan))
+            outcomes.append(gateways.sync(*where, direct, beside_vtep=config.is_vxlan))
         if config.is_vxlan:
             tunnelled = [peer for peer in wanted if peer not in direct]
-            results.append(peers.sync(self._vtep_index, tunnelled, config.network.version))
-        writes = sum(count for count, _ in results)
+            outcomes.append(peers.sync(self._vtep_index, config.network, tunnelled))
+        writes = sum(each.writes for each in outcomes)
         self.writes += writes
-        check_writes(writes, [failure for _, failures in results for failure in failures])
+        check_writes(writes, [failure for each in outcomes for failure in each.failures])
+        return outcomes[0].unreachable
 
     def prepare_for_pods(self, subnet: Prefix) -> None:
         self.writes += self._rules.ensure(subnet)
@@ -78,16 +82,20 @@ class LinuxBackend:
                     log.info("added a blackhole route for %s", subnet)
                     self.writes += 1
 
-    def drift(self) -> Iterator[bool]:
-        # Rules are polled, twice a period: listening would slow every reload by kube-proxy.
-        period, due = self._options.iptables_resync / 2, 0.0
+    def drift(self) -> list[Iterator[bool]]:
+        return [self._kernel_events(), self._rule_checks()]
+
+    def _kernel_events(self) -> Iterator[bool]:
         with Monitor(self._config.network, self._links) as monitor:
             yield True  # Anything before this moment went unheard.
             while True:
-                if time.monotonic() >= due:
-                    due = time.monotonic() + period
-                    yield self._rules.have_drifted()
-                yield monitor.wait(min(due - time.monotonic(), 1))
+                yield monitor.wait(1)
+
+    def _rule_checks(self) -> Iterator[bool]:
+        # Twice a period. Listening instead would slow every reload by kube-proxy.
+        while True:
+            time.sleep(self._options.iptables_resync / 2)
+            yield self._rules.have_drifted()
 
     def _links(self) -> tuple[int, int]:
         return self._underlay_index, self._vtep_index

@@ -1,6 +1,7 @@
 """A Linux node's masquerade and forward rules, for one address family."""
 
 import logging
+from contextlib import suppress
 from typing import NamedTuple
 
 from cni.config import Prefix
@@ -9,6 +10,8 @@ from vxlan.nat import NODE_TABLE
 from vxlan.nftables import Chain
 
 log = logging.getLogger(__name__)
+
+_UNNAMED_CHAIN = "postrouting"  # A node that was upgraded in place may have this one.
 
 
 class Policy(NamedTuple):
@@ -34,8 +37,8 @@ class Rules:
                 NODE_TABLE.write(chains)
                 log.info("wrote the nftables chains %s", ", ".join(chains))
                 writes += 1
-            ours = nat.node_chain_names(self._network.version)
-            NODE_TABLE.delete(NODE_TABLE.chain_names() & (set(ours) - set(chains)))
+            ours = {*nat.node_chain_names(self._network), _UNNAMED_CHAIN}
+            NODE_TABLE.delete(NODE_TABLE.chain_names() & (ours - set(chains)))
             self._written = chains
             if commands := self._iptables_commands():
                 iptables.run(commands)
@@ -46,15 +49,18 @@ class Rules:
         return writes + len(commands)
 
     def have_drifted(self) -> bool:
-        chains = self._written
-        if chains is not None and (not NODE_TABLE.holds(chains) or self._iptables_commands()):
+        chains, is_whole = self._written, False
+        with suppress(OSError):  # The pass will meet it too, and report it.
+            is_whole = chains is None or (
+                NODE_TABLE.holds(chains) and not self._iptables_commands()
+            )
+        if not is_whole:
             self._is_suspect = True
-            return True
-        return False
+        return not is_whole
 
     def _chains(self, subnet: Prefix) -> dict[str, Chain]:
         policy, chains = self._policy, {}
-        masquerade, forward = nat.node_chain_names(self._network.version)
+        masquerade, forward = nat.node_chain_names(self._network)
         if policy.masquerades:
             chains[masquerade] = nat.masquerading(self._network, subnet, policy.randomises_ports)
         if policy.forwards:

@@ -21,6 +21,16 @@ examples:
   flanneld --register-service --node-name=win1 --kube-subnet-mgr --kubeconfig-file=C:\\k\\config
 """
 _SERVICE_LOG = "/var/log/flanneld/flanneld.log"
+_POSIX_CLASSES = {
+    "alnum": "0-9A-Za-z",
+    "alpha": "A-Za-z",
+    "digit": "0-9",
+    "lower": "a-z",
+    "space": r"\s",
+    "upper": "A-Z",
+    "word": "0-9A-Za-z_",
+    "xdigit": "0-9A-Fa-f",
+}
 
 
 def _boolean(text: str) -> bool:
@@ -35,8 +45,9 @@ def _path(text: str) -> str:
 
 def _regex(text: str) -> str:
     try:
-        return re.compile(text).pattern
-    except re.error as error:
+        # Go knows POSIX's classes, and Python would read one as a list of its letters.
+        return re.compile(re.sub(r"\[:(\w+):]", lambda m: _POSIX_CLASSES[m[1]], text)).pattern
+    except (re.error, KeyError) as error:
         raise ValueError(f"{text!r} is not a regular expression: {error}") from error
 
 

@@ -32,6 +32,7 @@ class _Entry(NamedTuple):
     lease: Lease
     grant: str  # etcd's own lease, which expires the key. A reservation has none.
     revision: str
+    created: str
 
 
 class EtcdStore(Store):
@@ -53,7 +54,8 @@ class EtcdStore(Store):
         self.config_key = f"{prefix.rstrip('/')}/config"
         self._subnets = f"{prefix.rstrip('/')}/subnets/"
         self._margin = 60 * renew_margin_minutes
-        self._own = ""
+        self._own = self._own_created = ""
+        self._own_ips: set[Address | None] = set()
         self._check_at = math.inf  # By the wall clock, which runs on while a machine sleeps.
 
     def net_conf(self) -> dict[str, Any]:
@@ -80,13 +82,14 @@ class EtcdStore(Store):
             entries, revision = self._list()
             name = self._adopt(entries, pools, addresses)
             if name := name or self._take(entries, revision, pools, addresses, previous):
-                self._own, self._check_at = name, 0
+                self._own, self._own_created, self._check_at = name, "", 0
+                self._own_ips = set(public_ips)
                 return name
         raise FlannelError("other nodes keep taking subnets first")
 
     def watch(self) -> Iterator[Update]:
         entries, revision = self._list()
-        self._require_own(self._own not in entries)
+        self._require_own(entries.get(self._own))
         yield Update({name: entry.lease for name, entry in entries.items()}, is_complete=True)
         while revision:  # Once it has been compacted away, only a new listing will do.
             self._renew_if_due()
@@ -97,9 +100,14 @@ class EtcdStore(Store):
                 raise FlannelError("etcd ended the watch as soon as it began")
 
     def publish(self, node: str, lease: Lease) -> None:
-        key = encoded(self._subnets + node)
-        put = {"key": key, "value": encoded(etcd_format.render(lease)), "ignore_lease": True}
-        self._etcd.call("kv/put", put)
+        key = {"key": encoded(self._subnets + node)}
+        put = key | {"value": encoded(etcd_format.render(lease)), "ignore_lease": True}
+        is_same_key = {"target": "CREATE", "result": "EQUAL", "create_revision": self._own_created}
+        compare = [key | is_same_key] if node == self._own and self._own_created else []
+        transaction = {"compare": compare, "success": [{"request_put": put}]}
+        if not self._etcd.call("kv/txn", transaction).get("succeeded"):
+            raise FlannelError(f"the lease {node} is no longer this node's")
+        self._own_ips = {lease.ipv4.public_ip, lease.ipv6.public_ip} - {None}
 
     def _adopt(
         self, entries: dict[str, _Entry], pools: dict[NetConf, pool.Pool], ips: dict[int, Address]
@@ -156,7 +164,7 @@ class EtcdStore(Store):
     def _check_expiry(self) -> None:
         key = {"key": encoded(self._subnets + self._own)}
         found = self._etcd.call("kv/range", key).get("kvs", [])
-        self._require_own(not found)
+        self._require_own(self._entry(found[0])[1] if found else None)
         entry, left = self._entry(found[0])[1], math.inf
         if entry.grant:
             left = int(self._etcd.call("lease/timetolive", {"ID": entry.grant}).get("TTL", 0))
@@ -182,8 +190,8 @@ class EtcdStore(Store):
                 revision = int(entry.revision)
                 leases[name] = None if event.get("type") == "DELETE" else entry.lease
                 if name == self._own:
+                    self._require_own(entry if leases[name] else None)
                     self._check_at = 0  # Someone may have given it another expiry, or none.
-            self._require_own(leases.get(self._own, Lease()) is None)
             yield Update(leases)
             if time.time() >= self._check_at:
                 break
@@ -199,7 +207,12 @@ class EtcdStore(Store):
     def _entry(self, pair: dict[str, str]) -> tuple[str, _Entry]:
         name = decoded(pair["key"]).decode(errors="replace").removeprefix(self._subnets)
         lease = etcd_format.parse(name, decoded(pair.get("value", "")))
-        return name, _Entry(lease, pair.get("lease", "").lstrip("0"), pair["mod_revision"])
+        return name, _Entry(
+            lease,
+            pair.get("lease", "").lstrip("0"),
+            pair["mod_revision"],
+            pair.get("create_revision", ""),
+        )
 
     def _grant(self) -> str:
         return str(self._etcd.call("lease/grant", {"TTL": _LEASE_SECONDS})["ID"])
@@ -211,6 +224,13 @@ class EtcdStore(Store):
         self._etcd.call("lease/revoke", {"ID": grant})
         return False
 
-    def _require_own(self, is_gone: bool) -> None:
-        if self._own and is_gone:
+    def _require_own(self, entry: _Entry | None) -> None:
+        if not self._own:
+            return
+        if entry is None:
             raise FatalError(f"this node's lease {self._own} has been deleted or has expired")
+        # A key that was made again while this node was out of touch may be another node's.
+        holder = entry.lease.ipv4.public_ip or entry.lease.ipv6.public_ip
+        if entry.created != self._own_created and holder not in self._own_ips:
+            raise FatalError(f"this node's lease {self._own} has passed to the node at {holder}")
+        self._own_created = entry.created

@@ -109,11 +109,18 @@ class EtcdClient:
             if not self._login or response.status_code != _UNAUTHENTICATED:
                 return _checked(response)
             response.close()
-        with closing(
-            _checked(self._post(endpoint, "auth/authenticate", self._login, "", {}))
-        ) as login:
-            self._token = str(_object(login.read()).get("token", ""))
+        self._token = self._log_in(endpoint)
         return _checked(self._post(endpoint, method, request, self._token, how))
+
+    def _log_in(self, endpoint: httpx2.URL) -> str:
+        try:
+            reply = _checked(self._post(endpoint, "auth/authenticate", self._login, "", {}))
+        except FlannelError as error:
+            if "authentication is not enabled" in str(error):  # Go's client carries on too.
+                return ""
+            raise
+        with closing(reply):
+            return str(_object(reply.read()).get("token", ""))
 
     def _post(
         self, endpoint: httpx2.URL, method: str, body: object, token: str, how: dict[str, Any]

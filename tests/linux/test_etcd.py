@@ -194,3 +194,23 @@ def test_tls_and_a_password(secure, node):
     daemon.until(lambda: node.peers() == entries(PEER))
     with pytest.raises(flannel.FlannelError, match="certificate verify failed"):
         flannel.EtcdStore([etcd.url]).net_conf()
+
+
+def test_a_user_name_does_no_harm_where_authentication_is_off(etcd):
+    etcd.configure(ONE_SUBNET)
+    assert flannel.EtcdStore([etcd.url], username="u", password="p").net_conf() == ONE_SUBNET
+
+
+def test_a_lease_that_was_lost_while_out_of_touch_is_not_taken_back(etcd):
+    etcd.configure(ONE_SUBNET)
+    store = flannel.EtcdStore([etcd.url])
+    store.acquire(ADDRESS)
+    lease = next(store.watch()).leases[OWN]
+    etcd.delete(OWN)
+    with pytest.raises(flannel.FatalError, match="has been deleted"):
+        next(store.watch())
+    flannel.EtcdStore([etcd.url]).acquire([ip_address("192.0.2.12")])
+    with pytest.raises(flannel.FlannelError, match="no longer this node's"):
+        store.publish(OWN, lease)
+    with pytest.raises(flannel.FatalError, match=r"passed to the node at 192\.0\.2\.12"):
+        next(store.watch())

@@ -137,3 +137,35 @@ def test_a_second_daemon_is_refused_and_disturbs_nothing(cluster, node, start):
     start().ready()
     assert start().says("another flanneld is running on this node").exit_code() == 1
     assert status(node)[0] == 0
+    assert start("--subnet-file=/run/other.env").says("it has 10.244.0.0/16").exit_code() == 1
+
+
+def test_a_daemon_for_another_network_leaves_the_firsts_rules(cluster, etcd, node, start):
+    cluster.add_node("n1", "10.244.1.0/24")
+    start("--ip-masq").ready()
+    etcd.configure({"Network": "10.9.0.0/16", "Backend": {"Type": "vxlan"}})
+    node.flanneld(etcd.flag, "--ip-masq", "--subnet-file=/run/other.env").ready()
+    assert node.rules().count("hook postrouting") == 2
+
+
+def test_another_user_cannot_keep_it_from_starting(cluster, node, start):
+    squat = "import os, socket, time; os.setuid(65534); s = socket.socket(socket.AF_UNIX); "
+    squat += (
+        "s.bind('\\0pyflannel/flannel.4096'); s.listen(); print('held', flush=True); time.sleep(60)"
+    )
+    node.daemon([*node.prefix, OUR_BIN / "python", "-c", squat], {}).says("held\n")
+    cluster.add_node("n1", "10.244.1.0/24")
+    assert start().ready().stop() == 0
+
+
+def test_a_static_address_comes_before_a_leased_one_and_a_deprecated_one_last(cluster, node, start):
+    node.run("ip link add eth1 up type bridge")
+    for address in (
+        "10.1.0.1/24 preferred_lft 0",
+        "10.2.0.1/24 valid_lft 99 preferred_lft 99",
+        "10.3.0.1/24",
+    ):
+        node.run(f"ip addr add {address} dev eth1")
+    cluster.add_node("n1", "10.244.1.0/24")
+    start("--iface=eth1").ready()
+    assert cluster.published("n1")[f"{PREFIX}public-ip"] == "10.3.0.1"

@@ -166,6 +166,11 @@ def test_state_and_traffic(case, make_host, request):
     assert [daemon.log().count("created") for daemon in daemons] == [
         len(families) * ("vxlan" in case)
     ] * 3
+    if "directrouting" in case:
+        assert [hosts[0].routes()[f"10.244.{n}.0/24"] for n in (2, 3)] == [
+            "192.0.2.12",
+            "10.244.3.0",
+        ]
     if case in CASES and CORPUS:
         assert net_conf == recorded(case, "net-conf.json")
         is_kube = case.startswith("kube")

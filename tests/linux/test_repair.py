@@ -23,6 +23,11 @@ def start(cluster, node):
     return start
 
 
+def host_gw(public_ip):
+    said = {f"{PREFIX}backend-type": "host-gw", f"{PREFIX}backend-data": "null"}
+    return annotations(public_ip, "") | said
+
+
 def metric(node, name):
     return float(
         re.search(rf"(?m)^{re.escape(name)} (\S+)", http_get(node, 8081, "/metrics")[1])[1]
@@ -106,8 +111,7 @@ def test_a_changed_mac_or_address_reaches_the_peers(cluster, node, make_host, st
 
 
 def test_host_gw_routes_return_and_only_ours_are_pruned(cluster, node, start):
-    published = annotations(PEER[1], "") | {f"{PREFIX}backend-type": "host-gw"}
-    cluster.add_node("n2", PEER[0], published | {f"{PREFIX}backend-data": "null"})
+    cluster.add_node("n2", PEER[0], host_gw(PEER[1]))
     for prefix in ("10.244.7.0/24", "10.244.0.0/16", "10.9.0.0/24"):
         node.run(f"ip route add {prefix} via 192.0.2.17")
     daemon, before = start(net_conf=HOST_GW), node.routes()
@@ -121,7 +125,7 @@ def test_host_gw_routes_return_and_only_ours_are_pruned(cluster, node, start):
 def test_flushed_rules_return(node, start):
     daemon, before = start("--ip-masq", "--iptables-resync=1"), node.rules()
     assert ("fully-random" in before, "hook forward" in before) == (True, True)
-    for drift in ("flush ruleset", "flush chain inet pyflannel postrouting"):
+    for drift in ("flush ruleset", "flush chain inet pyflannel masquerade-10.244.0.0-16"):
         node.run(f"nft {drift}")
         daemon.until(lambda: node.rules() == before)
 
@@ -133,6 +137,7 @@ def test_dockers_forward_policy_gets_upstreams_chain(node, make_host, start, ipt
     daemon, outside = start("--ip-masq", "--iptables-resync=1"), make_host("outside", 100)
     pod = node.pod("pod")
     node.cnitool("add", stock_conflist(), pod).ok()
+    node.run([iptables, "-A", "FORWARD", "-m", "comment", "--comment", "it's\n"])
     assert "FLANNEL" not in node.text(f"{iptables} -S")
     for drift in ("-P FORWARD DROP", "-F"):
         node.run(f"{iptables} {drift}")
@@ -159,8 +164,11 @@ def test_the_blackhole_route_gives_way_to_the_bridge(node, start):
 )
 def test_a_steady_state_writes_nothing(cluster, node, start, net_conf):
     node.add_ipv6()
-    cluster.add_peer("n2", *PEER)
+    cluster.add_node(
+        "n2", PEER[0], host_gw(PEER[1]) if net_conf is HOST_GW else annotations(*PEER[1:])
+    )
     daemon = start("--ip-masq", "--ip-blackhole-route", net_conf=net_conf)
+    assert PEER[0] in node.routes()
 
     def one_more_pass(name):
         cluster.add_node(name)
@@ -179,3 +187,37 @@ def test_a_steady_state_writes_nothing(cluster, node, start, net_conf):
         one_more_pass(name)
     assert (written(), monitor.log()) == (before, "")
     assert metric(node, "flannel_repairs_total") == 0
+
+
+def test_a_peer_off_the_lan_is_named_and_leaves_the_node_ready(cluster, node, start):
+    cluster.add_node("near", PEER[0], host_gw(PEER[1]))
+    cluster.add_node("far", "10.244.3.0/24", host_gw("198.51.100.13"))
+    start(net_conf=HOST_GW)
+    peers = node.status()["peers"]
+    assert (peers["programmed"], peers["faults"]) == (
+        1,
+        {"far": "its public IP is not on this node's LAN"},
+    )
+
+
+def test_a_route_that_leads_other_traffic_into_the_tunnel_stays(cluster, node, start):
+    cluster.add_peer("n2", *PEER)
+    daemon = start()
+    for prefix in ("172.30.0.0/16", "10.244.9.0/24"):
+        node.run(f"ip route add {prefix} via 10.244.2.0 dev flannel.4096 onlink")
+    daemon.until(lambda: "10.244.9.0/24" not in node.routes())
+    assert "172.30.0.0/16" in node.routes()
+
+
+def test_ipv4_is_still_repaired_while_ipv6_is_in_trouble(cluster, node, start):
+    node.add_ipv6()
+    daemon = start("--ip-masq", "--iptables-resync=1", net_conf=MIXED_NET_CONF | DUAL_STACK)
+    assert http_get(node, 8081, "/healthz", "::1")[0] == 200
+    node.run("ip addr del 2001:db8::11/64 dev eth0")
+    daemon.says("waiting for eth0 to have an address")
+    node.run("nft flush ruleset")
+    node.run("ip link set flannel.4096 address 02:00:00:00:00:77")
+    daemon.until(
+        lambda: "masquerade-10.244" in node.rules() and ":77" in str(cluster.published("n1"))
+    )
+    assert cluster.published("n1")[f"{PREFIX}public-ipv6"] == "2001:db8::11"

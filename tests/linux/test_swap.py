@@ -110,3 +110,11 @@ def test_side_by_side_with_go(hosts, make_host, request, store_name, backend):
         hosts[1].flanneld(*flags, net_conf=net_conf).ready()
     assert [host.subnet_file.read_text() for host in hosts] == leases
     assert [source_seen(pod, outside) for pod in pods] == [host.address for host in hosts]
+
+
+def test_gos_device_is_adopted_when_it_sends_from_the_public_ip(cluster, node):
+    node.run("ip addr add 203.0.113.1/32 dev lo")
+    node.run(["sh", "-ec", GO_STATE.format(own=1, peer=2).replace(node.address, "203.0.113.1")])
+    cluster.add_node("n1", "10.244.1.0/24")
+    store = ["--kube-subnet-mgr", f"--kubeconfig-file={cluster.kubeconfig}"]
+    assert "created" not in node.flanneld(*store, *FLAGS, "--public-ip=203.0.113.1").ready().log()

@@ -298,10 +298,10 @@ def source_seen(client, server, *, via=None, port=0, kind=socket.SOCK_STREAM):
         return source[0]
 
 
-def http_get(host, port, path):
+def http_get(host, port, path, loopback="127.0.0.1"):
     """The status and body of an answer from the host's loopback."""
     with host.entered():
-        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=10)
+        connection = http.client.HTTPConnection(loopback, port, timeout=10)
         connection.connect()
     with closing(connection):
         connection.request("GET", path)

@@ -26,6 +26,10 @@ def test_every_flag_of_upstreams_is_taken_in_gos_syntax():
     assert vars(flags.parse(flags.for_service(given)[1:])).keys() == vars(given).keys()
 
 
+def test_a_pattern_may_have_posix_classes():
+    assert flags.parse(["--iface-regex=^eth[[:digit:]_]+$"]).iface_regex == ("^eth[0-9_]+$",)
+
+
 def test_the_environment_fills_in_what_flags_do_not_give(monkeypatch):
     for name, value in {"IP_MASQ": "true", "IFACE": "eth9", "PUBLIC_IP": "192.0.2.9"}.items():
         monkeypatch.setenv(f"FLANNELD_{name}", value)

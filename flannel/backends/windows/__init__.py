@@ -51,17 +51,18 @@ class WindowsBackend:
         self._current, adapter = self._network.ensure(underlay.address, subnet)
         return self._datapath.prepare(self._current, adapter, subnet)
 
-    def sync(self, peers: list[Peer]) -> None:
+    def sync(self, peers: list[Peer]) -> dict[Peer, str]:
         self._datapath.sync(peers)
+        return {}
 
     def prepare_for_pods(self, subnet: Prefix) -> None:
         self._reservations.sweep_if_due(self._current.id)  # First, since it may make room.
         if self._needs_source_vip:
             self._reservations.keep_source_vip(subnet)
 
-    def drift(self) -> Iterator[bool]:
+    def drift(self) -> list[Iterator[bool]]:
         """None is reported; the timer's pass finds it."""
-        return iter(())
+        return []
 
     def status(self) -> dict[str, Any]:
         return self._reservations.status()
