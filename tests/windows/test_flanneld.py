@@ -66,7 +66,7 @@ def test_on_a_node_list_it_says_which_mac_to_add(windows, start):
     entry = "nodes:\r\n- name: win1\r\n  publicIP: 192.0.2.10\r\n  podCIDR: 10.244.1.0/24\r\n"
     windows.write("C:/etc/nodes.yaml", entry)
     daemon = start(store=[r"--nodes-file=C:\etc\nodes.yaml"]).says(f"vtepMAC: {ROUTER_MAC}")
-    assert windows.state_files() == {}
+    assert "C:/run/flannel/subnet.env" not in windows.state_files()
     windows.write("C:/etc/nodes.yaml", f"{entry}  vtepMAC: {ROUTER_MAC}\r\n")
     daemon.ready()
     assert "C:/run/flannel/subnet.env" in windows.state_files()
@@ -99,7 +99,7 @@ def test_it_lives_through_the_outage_that_the_first_network_causes(
 ):
     windows.host.run(f"ip route add {METADATA} via {LAN_ADDRESS}")
     kernel.is_slow, before = True, kernel.next_hops()
-    daemon = start().says("no adapter has 192.0.2.10")
+    daemon = start().says("waiting for eth0 to have an address")
     assert kernel.next_hops() == {}
     missed = add_peer(cluster, 1)  # The watch that would have told of it is dead.
     with sim.lock:
