@@ -11,6 +11,7 @@ from flannel.lease import Claim, Lease
 from flannel.reading import reading
 from flannel.stores import file, kubeconfig
 from tests.support.hosts import DUAL_STACK
+from tests.support.tools import corpus_files
 from tests.support.windows_node import OVERLAY
 
 NETWORK = IPv4Network("10.244.0.0/16")
@@ -151,3 +152,10 @@ def test_in_a_dual_stack_cluster_a_windows_node_is_ipv4(saved):
     path = saved(net_conf() | DUAL_STACK)
     assert [each.name for each in load(path, windows=False)] == ["flannel.1", "flannel-v6.1"]
     assert [each.network for each in load(path, windows=True)] == [NETWORK]
+
+
+@pytest.mark.parametrize("path", corpus_files("configs/*.net-conf.json"))
+def test_shipped_net_confs_load(path):
+    (config,) = load(str(path), windows="linux" not in path.name)
+    assert f'"{config.network}"' in path.read_text()
+    assert f'"{config.backend}"' in path.read_text()
