@@ -10,7 +10,7 @@ from importlib.metadata import version
 import hns
 from cni import subnet_env
 from cni.ipam import store
-from flannel import kube_proxy, readiness, status
+from flannel import conf_dir, kube_proxy, readiness, status
 from flannel.cli import use_utf8
 from flannel.errors import MAY_PASS, FlannelError
 
@@ -69,6 +69,11 @@ def _parser() -> argparse.ArgumentParser:
     _add_path(report, "--subnet-file", subnet_env.DEFAULT_PATH, "flanneld's lease")
     report.add_argument("--json", action="store_true", help="report as JSON")
 
+    summary = "check that the runtime would use our CNI config, and not one that shadows it"
+    config = command("config", _config, summary, "check /etc/cni/net.d")
+    config.add_argument("action", choices=["check"])
+    config.add_argument("directory", help="the runtime's CNI config directory")
+
     summary = "check our assumptions against this machine's HNS, on scratch networks"
     selftest = command("selftest", _selftest, summary, "--yes --json")
     selftest.add_argument("--yes", action="store_true", help="also run what can cut the host off")
@@ -96,6 +101,11 @@ def _wait(options: argparse.Namespace) -> int:
     probe = partial(readiness.check, options.subnet_file, options.client, options.network_name)
     ready = readiness.wait(probe, options.timeout, lambda reason: _note(f"waiting: {reason}"))
     print(f"ready: {ready.subnet}" + (f" on {ready.network.name}" if ready.network else ""))
+    return 0
+
+
+def _config(options: argparse.Namespace) -> int:
+    print(f"the runtime uses {conf_dir.winner(options.directory)}")
     return 0
 
 
