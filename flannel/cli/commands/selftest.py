@@ -1,0 +1,42 @@
+"""pyflannel selftest."""
+
+import argparse
+import json
+
+from flannel.cli.commands import Commands, add_json, on_windows
+from flannel.cli.terminal import is_confirmed, note
+
+_LINK_WARNING = """\
+The overlay and bridge checks make a network on this host's adapter. That can cut the host off for
+about 25 s, up to four times, and end remote sessions. Routes that are lost are put back."""
+
+
+def register(commands: Commands) -> None:
+    summary = "check our assumptions against this machine's HNS, on scratch networks"
+    selftest = commands.add("selftest", _selftest, summary, "--yes --json")
+    selftest.add_argument("--yes", action="store_true", help="also run what can cut the host off")
+    add_json(selftest)
+
+
+def _selftest(options: argparse.Namespace) -> int:
+    from flannel.selftest import suite
+
+    client, findings = on_windows(options, "selftest"), []
+    hns_version = client.version()
+
+    def report(finding: suite.Finding) -> None:
+        findings.append(finding)
+        if not options.json:
+            detail = f"\n{'':13}{finding.detail}" if finding.detail else ""
+            print(f"{finding.verdict:13}{finding.check}: {finding.assumption}{detail}", flush=True)
+
+    note(_LINK_WARNING)
+    suite.run(client, report, may_cut_link=options.yes or is_confirmed("Run them too?"))
+    verdicts = [finding.verdict for finding in findings]
+    if options.json:
+        listed = [finding._asdict() for finding in findings]
+        print(json.dumps({"hnsVersion": str(hns_version), "checks": listed}, indent=1))
+    else:
+        counts = (f"{verdicts.count(each)} {each}" for each in ("held", "failed", "not checked"))
+        print(f"HNS {hns_version}: {', '.join(counts)}")
+    return int("failed" in verdicts)

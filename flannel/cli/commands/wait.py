@@ -1,0 +1,48 @@
+"""pyflannel wait, and kube-proxy-config, which follows it."""
+
+import argparse
+from functools import partial
+
+from cni.ipam import store
+from flannel import kube_proxy, readiness
+from flannel.cli.commands import Commands, add_path, add_subnet_file, on_windows, seconds
+from flannel.cli.terminal import note
+from flannel.errors import FlannelError
+
+
+def register(commands: Commands) -> None:
+    wait = commands.add("wait", _wait, "block until pods can attach on this node", "--timeout=300")
+    wait.add_argument(
+        "--timeout", type=seconds, default=0, metavar="SECONDS", help="exit with 1 after this long"
+    )
+    summary = "print kube-proxy's configuration for this Windows node, or update a file of it"
+    example = r"--update=C:\k\kube-proxy.yaml"
+    proxy = commands.add("kube-proxy-config", _kube_proxy, summary, example)
+    proxy.add_argument("--update", metavar="FILE", help="set the keys in this file instead")
+    add_path(proxy, "--ipam-dir", store.DEFAULT_DIRECTORY, "host-local's dataDir")
+    for each in (wait, proxy):
+        add_subnet_file(each)
+        each.add_argument("--network-name", metavar="NAME", help="default: the lease's HNS network")
+
+
+def _wait(options: argparse.Namespace) -> int:
+    probe = partial(readiness.check, options.subnet_file, options.client, options.network_name)
+    ready = readiness.wait(probe, options.timeout, lambda reason: note(f"waiting: {reason}"))
+    print(f"ready: {ready.subnet}" + (f" on {ready.network.name}" if ready.network else ""))
+    return 0
+
+
+def _kube_proxy(options: argparse.Namespace) -> int:
+    client = on_windows(options, "kube-proxy-config")
+    try:
+        ready = readiness.check(options.subnet_file, client, options.network_name)
+    except FlannelError as error:
+        raise FlannelError(f"{error}. Run `pyflannel wait` first.") from error
+    settings = kube_proxy.settings(ready, client, options.ipam_dir)
+    if not options.update:
+        print(kube_proxy.render(settings), end="")
+    elif kube_proxy.update(options.update, settings):
+        print(f"updated {options.update}; restart kube-proxy if it is running")
+    else:
+        print(f"{options.update} is up to date")
+    return 0
