@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from cni import daemon_status, files
 from cni.config import Field
-from flannel import netconf, underlay
+from flannel import netconf, settings, underlay
 from flannel.agent import Agent
 from flannel.errors import MAY_PASS, FatalError, SetupError
 from flannel.family import Family
@@ -54,15 +54,20 @@ def run(
 
 
 @contextmanager
-def started(options: Options, stop: threading.Event) -> Iterator["Daemon"]:
-    """Holds the node's lock, answers probes, and leaves the reason for ending in the status."""
+def started(
+    options: Options, stop: threading.Event, flags: Mapping[str, Any] | None = None
+) -> Iterator["Daemon"]:
+    """Holds the node's lock, answers probes, and leaves the reason for ending in the status.
+
+    `flags` go into the status too, for `pyflannel doctor`.
+    """
     with ExitStack() as stack:
         _lock(stack, options.subnet_file)
         metrics = Metrics(options.ipam_dir)
         health = Health(daemon_status.path_beside(options.subnet_file), metrics)
         ending = "stopped"
         try:
-            health.publish()
+            health.describe("flags", flags or {"ipam-dir": os.path.abspath(options.ipam_dir)})
             if options.healthz_port:
                 from flannel import probes
 
@@ -106,6 +111,7 @@ class Daemon:
                 return answer
 
     def serve(self, store: Store, node: str, configs: list[NetConf]) -> None:
+        self._health.describe("netConf", settings.net_conf(configs))
         follower = Follower(store, self._on_store_problem)
         families = [
             Family(each, self._locators[each.network.version], self._backend(each, follower))

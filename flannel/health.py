@@ -24,10 +24,17 @@ class Health:
         self._lock = threading.RLock()
         self._problems = {"reconcile": "starting: waiting for the first list of leases"}
         self._details: dict[str, Any] = {}
+        self._settings: dict[str, Any] = {}
         self._pass_began = 0.0
         self._busy_since: float | None = None
         self._written: bytes | None = None
         self._is_writable = True
+
+    def describe(self, name: str, setting: object) -> None:
+        """Add to the document's settings, which must hold no secret."""
+        with self._lock:
+            self._settings[name] = setting
+            self.publish()
 
     def report(self, source: str, problem: str) -> None:
         """Set one source's problem; an empty one clears it."""
@@ -75,7 +82,7 @@ class Health:
         with self._lock:
             error = next(iter(self.problems()), "")
             document = {"format": FORMAT, "ready": not error, "error": error, **self._details}
-            content = json.dumps(document, indent=1).encode()
+            content = json.dumps(document | {"settings": self._settings}, indent=1).encode()
             if content == self._written and os.path.exists(self._path):
                 return
             try:

@@ -1,14 +1,17 @@
 """flanneld's flags: upstream's, in Go's syntax and from the environment, and a few of our own."""
 
 import argparse
+import dataclasses
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import Any, NamedTuple
 
+from flannel import settings
+from flannel.host_process import in_sandbox
 from flannel.options import Options
 
 _EPILOG = """\
@@ -21,6 +24,7 @@ examples:
   flanneld --register-service --node-name=win1 --kube-subnet-mgr --kubeconfig-file=C:\\k\\config
 """
 _SERVICE_LOG = "/var/log/flanneld/flanneld.log"
+_IN_SANDBOX = ("net-config-path", "kubeconfig-file", "nodes-file")
 _POSIX_CLASSES = {
     "alnum": "0-9A-Za-z",
     "alpha": "A-Za-z",
@@ -40,6 +44,14 @@ def _boolean(text: str) -> bool:
 
 
 def _path(text: str) -> str:
+    return text
+
+
+def _urls(text: str) -> str:
+    return text
+
+
+def _secret(text: str) -> str:
     return text
 
 
@@ -96,7 +108,7 @@ _GROUPS = {
     "leases in Kubernetes or a file": [
         _Flag("kube-subnet-mgr", _boolean, "take leases from Nodes", False),
         _Flag("kubeconfig-file", _path, "how to reach the API server, when not in a pod"),
-        _Flag("kube-api-url", str, "the API server, in place of the kubeconfig's or the pod's"),
+        _Flag("kube-api-url", _urls, "the API server, in place of the kubeconfig's or the pod's"),
         _Flag(
             "kube-annotation-prefix", str, "of the Node's annotations", "flannel.alpha.coreos.com"
         ),
@@ -105,13 +117,15 @@ _GROUPS = {
         _Flag("node-name", str, "this node's name, in place of NODE_NAME"),
     ],
     "leases in etcd": [
-        _Flag("etcd-endpoints", str, "with commas", "http://127.0.0.1:4001,http://127.0.0.1:2379"),
+        _Flag(
+            "etcd-endpoints", _urls, "with commas", "http://127.0.0.1:4001,http://127.0.0.1:2379"
+        ),
         _Flag("etcd-prefix", str, "of the keys", "/coreos.com/network"),
         _Flag("etcd-cafile", _path, "the authority to trust"),
         _Flag("etcd-certfile", _path, "the client certificate"),
         _Flag("etcd-keyfile", _path, "its key"),
         _Flag("etcd-username", str, "the user", ""),
-        _Flag("etcd-password", str, "its password, which is safer in the environment", ""),
+        _Flag("etcd-password", _secret, "its password, which is safer in the environment", ""),
         _Flag("subnet-lease-renew-margin", _between(1, 1439), "minutes before expiry", 60),
     ],
     "reporting": [
@@ -149,19 +163,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     given = parser.parse_args(map(_with_two_dashes, sys.argv[1:] if argv is None else argv))
     if given.version:
         parser.exit(0, f"flanneld (pyflannel) {version('pyflannel')}\n")
-    for flag in _FLAGS.values():
-        source, texts = f"--{flag.name}", getattr(given, flag.attribute)
-        if texts is None and not flag.name.endswith("-service"):
-            source = f"FLANNELD_{flag.attribute.upper()}"
-            texts = [os.environ.get(source, "")]
-        try:
-            values = [flag.parse(text) for text in texts or () if text]  # Empty is unset.
-        except ValueError as error:
-            parser.error(f"{source}: {error}")
-        is_repeatable = flag.default == ()
-        setattr(
-            given, flag.attribute, tuple(values) if is_repeatable else [flag.default, *values][-1]
-        )
+    try:
+        for flag in _FLAGS.values():
+            setattr(given, flag.attribute, _value(flag, getattr(given, flag.attribute)))
+    except ValueError as error:
+        parser.error(str(error))
     given.node_name = given.node_name or os.environ.get("NODE_NAME")
     if given.run_service and not given.log_file:
         given.log_file = _SERVICE_LOG
@@ -171,6 +177,35 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error("a service needs --node-name")
     if given.register_service and given.etcd_password:
         parser.error("any user can read a service's flags; give it FLANNELD_ETCD_PASSWORD instead")
+    return given
+
+
+def options(given: argparse.Namespace) -> Options:
+    return Options(**{f.name: getattr(given, f.name) for f in dataclasses.fields(Options)})
+
+
+def for_status(given: argparse.Namespace) -> dict[str, Any]:
+    """The flags in effect, for a reader that has another working directory, and may be anyone."""
+    shown: dict[str, Any] = {}
+    for flag in _FLAGS.values():
+        held = getattr(given, flag.attribute)
+        if held is None or flag.parse is _secret:
+            continue
+        if flag.parse is _path:
+            held = os.path.abspath(in_sandbox(held) if flag.name in _IN_SANDBOX else held)
+        elif flag.parse is _urls:
+            held = settings.without_credentials(held)
+        shown[flag.name] = held if isinstance(held, int | tuple) else str(held)
+    return shown
+
+
+def from_status(shown: Mapping[str, Any]) -> argparse.Namespace:
+    """The reverse. What is left out comes from the environment. Raises ValueError."""
+    given = argparse.Namespace()
+    for flag in _FLAGS.values():
+        held = shown.get(flag.name)
+        texts = None if held is None else [*map(str, held if isinstance(held, list) else [held])]
+        setattr(given, flag.attribute, _value(flag, texts))
     return given
 
 
@@ -184,6 +219,19 @@ def for_service(given: argparse.Namespace) -> list[str]:
                 shown = os.path.abspath(value) if flag.parse is _path else value
                 arguments.append(f"--{flag.name}={shown}")
     return arguments
+
+
+def _value(flag: _Flag, texts: list[str] | None) -> Any:
+    source = f"--{flag.name}"
+    if texts is None and not flag.name.endswith("-service"):
+        source = f"FLANNELD_{flag.attribute.upper()}"
+        texts = [os.environ.get(source, "")]
+    try:
+        values = [flag.parse(text) for text in texts or () if text]  # Empty is unset.
+    except ValueError as error:
+        raise ValueError(f"{source}: {error}") from error
+    is_repeatable = flag.default == ()
+    return tuple(values) if is_repeatable else [flag.default, *values][-1]
 
 
 def _parser() -> argparse.ArgumentParser:

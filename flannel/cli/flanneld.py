@@ -1,7 +1,6 @@
 """The flanneld command."""
 
 import argparse
-import dataclasses
 import logging
 import os
 import signal
@@ -16,12 +15,11 @@ from cni import subnet_env
 from cni.config import Field
 from cni.errors import CniError
 from flannel import daemon, netconf
-from flannel.cli import flags, logs, use_utf8
+from flannel.cli import flags, logs, stores, use_utf8
 from flannel.daemon import Daemon
 from flannel.errors import FatalError, SetupError
 from flannel.host_process import in_sandbox
 from flannel.netconf import NetConf
-from flannel.options import Options
 from flannel.reading import reading
 
 log = logging.getLogger("flannel")
@@ -61,10 +59,10 @@ def _as_service(given: argparse.Namespace) -> int:
 
 
 def _serve(given: argparse.Namespace, stop: threading.Event) -> int:
-    options = Options(**{f.name: getattr(given, f.name) for f in dataclasses.fields(Options)})
+    options, shown = flags.options(given), flags.for_status(given)
     serve = _on_kubernetes if given.kube_subnet_mgr else _on_file if given.nodes_file else _on_etcd
     try:
-        with suppress(KeyboardInterrupt), daemon.started(options, stop) as running:
+        with suppress(KeyboardInterrupt), daemon.started(options, stop, shown) as running:
             serve(running, given)
     except Exception as error:
         log.error("%s", error, exc_info=not isinstance(error, SetupError | FatalError))
@@ -74,18 +72,11 @@ def _serve(given: argparse.Namespace, stop: threading.Event) -> int:
 
 
 def _on_kubernetes(running: Daemon, given: argparse.Namespace) -> None:
-    from flannel.stores.kubernetes import KubernetesStore
-
     configs = _net_conf_file(given)
     pod = (os.environ.get("POD_NAMESPACE", ""), os.environ.get("POD_NAME", ""))
     if not given.node_name and not all(pod):
         raise SetupError("set NODE_NAME to this machine's Node, or POD_NAME and POD_NAMESPACE")
-    store = KubernetesStore(
-        given.kubeconfig_file,
-        api_url=given.kube_api_url,
-        annotation_prefix=given.kube_annotation_prefix,
-        set_node_network_unavailable=given.set_node_network_unavailable,
-    )
+    store = stores.kubernetes(given)
     node = given.node_name or running.persist(partial(store.node_of_pod, *pod))
     running.serve(store, node, configs)
 
@@ -102,18 +93,7 @@ def _on_file(running: Daemon, given: argparse.Namespace) -> None:
 
 
 def _on_etcd(running: Daemon, given: argparse.Namespace) -> None:
-    from flannel.stores.etcd import EtcdStore
-
-    store = EtcdStore(
-        given.etcd_endpoints.replace(",", " ").split(),
-        prefix=given.etcd_prefix,
-        cafile=given.etcd_cafile,
-        certfile=given.etcd_certfile,
-        keyfile=given.etcd_keyfile,
-        username=given.etcd_username,
-        password=given.etcd_password,
-        renew_margin_minutes=given.subnet_lease_renew_margin,
-    )
+    store = stores.etcd(given)
     configs = _parsed(Field(running.persist(store.net_conf)), store.config_key)
     public_ips, previous = [running.locate(config).public_ip for config in configs], []
     with suppress(OSError, CniError):

@@ -7,10 +7,10 @@ from importlib.metadata import version
 
 import hns
 from flannel.cli import use_utf8
-from flannel.cli.commands import Commands, config, demo, selftest, status, wait
+from flannel.cli.commands import Commands, config, demo, doctor, ipam, selftest, status, wait
 from flannel.errors import MAY_PASS
 
-_MODULES = (demo, config, status, wait, selftest)
+_MODULES = (demo, config, status, doctor, ipam, wait, selftest)
 
 
 def main(argv: Sequence[str] | None = None, *, client: hns.Client | None = None) -> int:
