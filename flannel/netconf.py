@@ -8,7 +8,7 @@ from cni import text
 from cni.config import Field, Prefix
 from cni.endpoint import covers
 from flannel.errors import SetupError
-from flannel.reading import pod_network, reading
+from flannel.reading import comma_separated, pod_network, reading
 
 log = logging.getLogger(__name__)
 
@@ -82,9 +82,7 @@ def parse(config: Field, *, windows: bool) -> list[NetConf]:
 
 
 def _host_gw(backend: Field, network: Prefix) -> NetConf:
-    listed = backend["DNSServerList"]
-    servers = (Field(each, listed.path) for each in listed.text().replace(",", " ").split())
-    dns = tuple(str(server.address()) for server in servers)
+    dns = tuple(str(server.address()) for server in comma_separated(backend["DNSServerList"]))
     return NetConf(network, 0, 0, 0, backend["Name"].text("cbr0"), "host-gw", dns)
 
 

@@ -38,14 +38,33 @@ def load_yaml(path: str, *, as_text: bool = False) -> Any:
 
 def parse_yaml(content: str, *, as_text: bool = False) -> Any:
     """With `as_text` scalars stay text: YAML would read the MAC 12:34:56:00:00:01 as a number."""
-    try:
+    with _yaml_errors():
         return yaml.load(content, _TEXT_LOADER if as_text else _LOADER)
+
+
+def parse_yaml_stream(content: str) -> list[Any]:
+    with _yaml_errors():
+        return list(yaml.load_all(content, _LOADER))
+
+
+@contextmanager
+def _yaml_errors() -> Iterator[None]:
+    try:
+        yield
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         # Not the error's own text, which can quote the line, and with it a credential.
         mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}" if mark else ""
         problem = getattr(error, "problem", None) or "a character or value that YAML does not allow"
         raise ConfigError(f"not valid YAML{where}: {problem}") from None
+
+
+def comma_separated(field: Field) -> list[Field]:
+    return [Field(each, field.path) for each in field.text().replace(",", " ").split()]
+
+
+def subnets(field: Field) -> list[Prefix]:
+    return [each.subnet() for each in comma_separated(field)]
 
 
 def ipv4_address(field: Field) -> IPv4Address:

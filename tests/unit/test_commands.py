@@ -214,18 +214,17 @@ def test_a_log_that_cannot_be_rotated_goes_on_growing(tmp_path, monkeypatch):
 
 
 def test_config_check_names_the_file_that_wins(command, tmp_path):
-    assert "has no file" in command("config", "check", str(tmp_path))[2]
+    assert "has no file" in command("config", "check", str(tmp_path))[1]
     (tmp_path / "10-flannel.conf").write_text('{"name": "cbr0", "type": "flannel"}')
     for content, named in [
         ('{"plugins": [{"type": "nat"}]}', "wins, being first by name.*shadows 10-flannel.conf"),
         ("{", "is not valid JSON"),
     ]:
         (shadow := tmp_path / "0-containerd-nat.json").write_text(content)
-        code, _, said = command("config", "check", str(tmp_path))
+        code, said, _ = command("config", "check", str(tmp_path))
         assert code == 1
         assert re.search(f"0-containerd-nat.json {named}", said)
     shadow.rename(tmp_path / "0-containerd-nat.json.off")
-    assert command("config", "check", str(tmp_path))[:2] == (
-        0,
-        f"the runtime uses {tmp_path}/10-flannel.conf\n",
-    )
+    code, said, _ = command("config", "check", str(tmp_path))
+    assert code == 0
+    assert f"the runtime uses {tmp_path}/10-flannel.conf\n" in said

@@ -1,0 +1,1 @@
+"""Making and checking a node's net-conf.json and conflist."""

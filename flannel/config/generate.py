@@ -1,0 +1,159 @@
+"""Everything that a node needs written, and how its daemon is to run. Nothing is written here."""
+
+import json
+import ntpath
+import os
+import posixpath
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from cni.config import Field
+from cni.errors import ConfigError
+from flannel import netconf
+from flannel.config import conf_dir, documents, sources
+from flannel.config.checks import Context, check_conflist
+from flannel.config.discover import Survey
+from flannel.config.presets import Layout, Preset
+from flannel.config.settings import DEFAULT, FLAG, Facts, Settings, flag_of, resolve
+from flannel.errors import SetupError
+from flannel.netconf import NetConf
+from flannel.underlay import Host
+
+_MOVING = "docs/migrating.md has the steps"
+
+
+class Target(NamedTuple):
+    preset: Preset
+    windows: bool
+    host: Host | None  # None unless the node is this machine.
+    kubeconfig: str | None = None
+    conf_dir: str | None = None
+    discovers: bool = True
+
+
+class Generated(NamedTuple):
+    files: dict[str, bytes]  # By absolute path on the node.
+    bin_dir: str
+    daemon_flags: list[str] | None  # None when the distribution runs the daemon.
+    is_vxlan: bool
+    notes: list[str]
+    conflist: bytes
+    net_conf: bytes
+
+
+def generate(target: Target, flags: Mapping[str, str]) -> Generated:
+    """`flags` holds the settings that were given, as written. Raises SetupError."""
+    layout, cluster, notes = _layout(target), Survey([], []), list[str]()
+    if target.discovers:
+        usual = [layout.kubeconfig, layout.kubelet_kubeconfig] if target.host else []
+        cluster = sources.ask_cluster(target.kubeconfig, usual, notes)
+    try:
+        facts = sources.gather(flags, cluster, target.host, target.preset)
+        settings = resolve(facts, cluster.nodes, windows=target.windows)
+    except ConfigError as error:
+        raise SetupError(str(error)) from error
+    configs = _as_the_daemon_reads(settings, facts, target)
+    conflist = _conflist(settings, configs, target)
+    net_conf = _encoded(settings.net_conf)
+    join = ntpath.join if target.windows else posixpath.join
+    files = {join(layout.conf_dir, layout.conflist_name): conflist}
+    if layout.net_conf_path:
+        files[layout.net_conf_path] = net_conf
+    if layout.drop_in:
+        files[layout.drop_in] = f"flannel-conf: {json.dumps(layout.net_conf_path)}\n".encode()
+    notes += _origins(facts)
+    notes += _cautions(target, layout, settings, configs[0], cluster)
+    daemon_flags = None if target.preset.runs_daemon else _daemon_flags(layout, settings, facts)
+    is_vxlan = configs[0].is_vxlan
+    return Generated(files, layout.bin_dir, daemon_flags, is_vxlan, notes, conflist, net_conf)
+
+
+def _layout(target: Target) -> Layout:
+    layout = target.preset.on(windows=target.windows)
+    if target.conf_dir:
+        is_absolute = ntpath.isabs if target.windows else posixpath.isabs
+        directory = target.conf_dir
+        layout = layout._replace(
+            conf_dir=directory if is_absolute(directory) else os.path.abspath(directory)
+        )
+    if target.kubeconfig and target.host:  # For another machine, it serves only discovery.
+        layout = layout._replace(kubeconfig=os.path.abspath(target.kubeconfig))
+    return layout
+
+
+def _as_the_daemon_reads(settings: Settings, facts: Facts, target: Target) -> list[NetConf]:
+    try:
+        configs = netconf.parse(Field(settings.net_conf), windows=target.windows)
+    except ConfigError as error:
+        source = facts.source("vni")
+        moving = f". The backend's settings are from {source}; {_MOVING}"
+        raise SetupError(f"{error}{moving * (source not in (FLAG, DEFAULT))}") from error
+    config, layout = configs[0], target.preset.on(windows=target.windows)
+    # Their kube-proxy looks for the network flannel.4096, and RKE2's daemon takes no other.
+    is_fixed = target.preset.runs_daemon and (target.windows or not layout.net_conf_path)
+    if is_fixed and (config.name, config.port) != ("flannel.4096", 4789):
+        raise SetupError(f"the {target.preset.name} preset needs vxlan with VNI 4096 and port 4789")
+    if not layout.net_conf_path and facts.source("mtu"):
+        raise SetupError(f"--mtu: {target.preset.name} writes its own net-conf.json; set it there")
+    return configs
+
+
+def _conflist(settings: Settings, configs: list[NetConf], target: Target) -> bytes:
+    if target.windows:
+        document = documents.for_windows(settings, configs[0])
+    else:
+        document = documents.for_linux(settings, target.preset.chained)
+    context = Context(target.windows, configs, settings.service_cidrs, settings.node_ip)
+    for finding in check_conflist(Field(document), "the conflist", context):
+        if finding.verdict == "fail":
+            raise SetupError(f"{finding.cause}; {finding.remedy}")
+    return _encoded(document)
+
+
+def _daemon_flags(layout: Layout, settings: Settings, facts: Facts) -> list[str]:
+    flags = ["--kube-subnet-mgr", "--ip-masq", f"--kubeconfig-file={layout.kubeconfig}"]
+    flags.append(f"--net-config-path={layout.net_conf_path}")
+    if settings.node_name:
+        flags.append(f"--node-name={settings.node_name}")
+    # Left to find the default route itself, the daemon also survives a change of address.
+    if settings.node_ip and facts.source("node_ip") != sources.DEFAULT_ROUTE:
+        flags.append(f"--iface={settings.node_ip}")
+    return flags
+
+
+def _origins(facts: Facts) -> Iterator[str]:
+    by_source: dict[str, list[str]] = {}
+    for setting, value, source in facts.used.values():
+        if source != FLAG and setting != "net_conf":
+            by_source.setdefault(source, []).append(f"{flag_of(setting)}={value}")
+    for source, flags in by_source.items():
+        yield f"from {source}: {' '.join(flags)}"
+
+
+def _cautions(
+    target: Target, layout: Layout, settings: Settings, config: NetConf, cluster: Survey
+) -> Iterator[str]:
+    yield from layout.notes
+    ours = {"backend": config.backend, "vni": str(config.vni) if config.is_vxlan else None}
+    for setting, value in ours.items():
+        others = (f for f in cluster.facts if f.setting == setting and f.value != value)
+        if value and (other := next(others, None)):
+            yield f"{other.source} has {setting} {other.value}, not {value}; {_MOVING}"
+    if config.is_vxlan and (config.vni < 4096 or config.port != 4789):
+        yield f"Windows nodes cannot join VNI {config.vni} on port {config.port}; {_MOVING}"
+    if target.windows and not config.is_vxlan:
+        if settings.lan:
+            yield f"hosts in {settings.lan} see pods' own addresses, and need a route back to them"
+        else:
+            yield "without --lan, pods reach the node's LAN under the node's address"
+    if not target.host:
+        return
+    if not target.preset.runs_daemon and not os.path.isfile(layout.kubeconfig):
+        yield f"the daemon needs a kubeconfig at {layout.kubeconfig}; or pass --kubeconfig"
+    for path in conf_dir.candidates(layout.conf_dir) if os.path.isdir(layout.conf_dir) else ():
+        if os.path.basename(path) < layout.conflist_name:
+            yield f"move {path} away: the runtime uses only the first file by name"
+
+
+def _encoded(document: object) -> bytes:
+    return f"{json.dumps(document, indent=2)}\n".encode()
