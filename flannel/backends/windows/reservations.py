@@ -3,7 +3,6 @@
 import logging
 import os
 import time
-from contextlib import ExitStack, suppress
 from typing import Any
 from uuid import UUID
 
@@ -12,6 +11,7 @@ from cni.config import Address, Prefix
 from cni.ipam import source_vip, store
 from cni.plugins import flannel
 from cni.request import Owner
+from flannel import leaks
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 class Reservations:
     def __init__(self, client: hns.Client, network: str, directory: str, seconds: float) -> None:
         self._client, self._network, self._data_directory = client, network, directory
-        self._directory, self._seconds = os.path.join(directory, network), seconds
+        self._ledger, self._seconds = leaks.Ledger(directory, network, self._look), seconds
         self._source_vip: Address | None = None
         self._swept: tuple[UUID | None, float] | None = None
         self._orphaned_at: dict[tuple[Address, Owner], float] = {}
@@ -54,46 +54,24 @@ class Reservations:
 
         Once would do for our plugins, which hold the attachment's lock; Go's take none.
         """
-        owners = {}
-        if os.path.isdir(self._directory):
-            with store.locked(self._directory) as files:  # Windows cannot delete a file being read.
-                owners = files.owners()
-        with ExitStack() as locks:
-            suspects, idle = self._orphans(owners), set()
-            for container in {owner.container_id for owner in suspects.values()}:
-                with suppress(BlockingIOError):  # An ADD or a DEL is at work on it.
-                    where = (self._data_directory, self._network, container)
-                    locks.enter_context(store.attachment_lock(*where, wait=False))
-                    idle.add(container)
-            orphans = self._orphans({a: o for a, o in suspects.items() if o.container_id in idle})
+        with self._ledger.orphans(self._ledger.owners()) as found:
+            orphans = found.idle
             for address, (container, _) in orphans.items():
                 if container and container not in self._lost:
                     log.warning("pod %s (%s) has lost its endpoint; delete it", container, address)
                     self._lost[container] = address
             self._orphaned_at = {key: self._orphaned_at.get(key, now) for key in orphans.items()}
-            self._release([k for k, at in self._orphaned_at.items() if now - at >= self._seconds])
-
-    def _orphans(self, owners: dict[Address, Owner]) -> dict[Address, Owner]:
-        pods = {a: owner for a, owner in owners.items() if not source_vip.is_owner(owner)}
-        endpoints = self._client.endpoint_summaries() if pods else []
-        addresses = {address for endpoint in endpoints for address in endpoint.addresses}
-        names = {endpoint.name for endpoint in endpoints}
-        self._lost = {c: a for c, a in self._lost.items() if f"{c}_{self._network}" not in names}
-        return {
-            address: owner
-            for address, owner in pods.items()
-            if address not in addresses and f"{owner.container_id}_{self._network}" not in names
-        }
-
-    def _release(self, leaked: list[tuple[Address, Owner]]) -> None:
-        if not leaked:
-            return
-        with store.locked(self._directory) as files:
-            for address, owner in files.owners().items() & leaked:
-                files.release(address)
+            due = [key for key, at in self._orphaned_at.items() if now - at >= self._seconds]
+            for address, owner in self._ledger.release(due).items():
                 log.info("freed %s, which %s held", address, owner.container_id or "nobody")
-        for key in leaked:
-            del self._orphaned_at[key]
+            for key in due:
+                del self._orphaned_at[key]
+
+    def _look(self) -> leaks.IsLive:
+        is_live = leaks.live_in_hns(self._client, self._network)
+        # By name alone: a lost pod's address may have gone to another since.
+        self._lost = {c: a for c, a in self._lost.items() if not is_live(None, Owner(c, ""))}
+        return is_live
 
 
 def reserve_source_vip(
