@@ -1,57 +1,102 @@
-"""What `pyflannel status` shows: the daemon's document, and whether the daemon is running."""
+"""What `pyflannel status` shows: the daemon's document, with the peers and pods as they are now."""
 
-import os
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from cni import daemon_status, files, text
 from cni.config import Field
-from flannel.errors import FlannelError
-from flannel.reading import reading
+from flannel import settings
+from flannel.cli.tables import table
+from flannel.cli.terminal import plain
+from flannel.errors import MAY_PASS
+from flannel.survey import peers
+from flannel.survey.addresses import Addresses
+from flannel.survey.facts import if_known
+from flannel.survey.node import Node
 
 
-def read(subnet_file: str) -> dict[str, Any]:
-    path = daemon_status.path_beside(subnet_file)
-    with reading(path):
-        if (content := files.read(path)) is None:
-            raise FlannelError(
-                f"there is no {path}: our flanneld has not run with this --subnet-file"
-            )
-        document = Field(text.parse_json(content, path))
-        is_running = _is_locked(daemon_status.lock_beside(subnet_file))
-        status = document.replaced(
-            {"running": is_running, "ready": is_running and document["ready"].flag()}
+def report(node: Node) -> dict[str, Any]:
+    """`unknown` says what could not be found out, and why."""
+    daemon, unknown = node.daemon, {}
+
+    def attempt(what: str, find: Callable[[], Any]) -> Any:
+        try:
+            return find()
+        except MAY_PASS as error:
+            unknown[what] = str(error)
+            return None
+
+    attempt("leases", lambda: node.leases)
+    found = {
+        "lease": attempt("lease", lambda: _lease(node)),
+        "netConf": attempt("backend", lambda: settings.net_conf(node.configs)),
+        "peerList": attempt("peers", lambda: [each.to_json() for each in peers.of(node)]),
+        "pods": attempt("pods", lambda: _pods(node)),
+    }
+    state = {"running": daemon.is_running, "ready": daemon.is_ready, "error": daemon.error}
+    return daemon.document | state | found | {"unknown": unknown}
+
+
+def describe(node: Node, status: dict[str, Any]) -> Iterator[str]:
+    yield from map(plain, _summary(node, status))
+    peer_columns = {"PEER": "name", "SUBNET": "subnet", "ADDRESS": "publicIP", "STATE": "state"}
+    pod_columns = {"POD": "pod", "ADDRESS": "address", "CONTAINER": "container"}
+    for rows, columns in ((status["peerList"], peer_columns), (status["pods"], pod_columns)):
+        if rows:
+            yield "\n" + table(columns, [[row[key] for key in columns.values()] for row in rows])
+
+
+def _summary(node: Node, status: dict[str, Any]) -> Iterator[str]:
+    document, listed = Field(status), status["peerList"]
+    yield f"flanneld    {node.daemon.summary}"
+    lease = status["lease"] or {}
+    if name := lease.get("node") or node.daemon.node:
+        yield f"node        {name}"
+    subnets = lease.get("subnets") or document["subnets"].texts()
+    yield f"subnet      {', '.join(subnets) or 'none yet'}"
+    if lease:
+        yield f"interface   {lease['interface']} ({lease['address']})" + (
+            f", reached at {lease['publicIP']}" if lease["publicIP"] != lease["address"] else ""
         )
-        list(describe(status))  # So that a damaged document is refused here, by its path.
-        return status
-
-
-def describe(status: dict[str, Any]) -> Iterator[str]:
-    document = Field(status)
-    peers, error = document["peers"], str(document["error"].value or "")
-    state = "ready" if status["ready"] else "not ready" if status["running"] else "not running"
-    yield f"flanneld    {state}" + (f": {error}" if error else "")
-    if node := document["node"].text():
-        yield f"node        {node}"
-        yield f"subnet      {', '.join(document['subnets'].texts()) or 'none yet'}"
-        yield f"backend     {document['backend'].text()}"
-        counts = (
-            f"{peers[each].number(0, 2**32)} {each}" for each in ("programmed", "pending", "faulty")
-        )
-        yield f"peers       {', '.join(counts)}"
-    yield from (f"  pending   {name}" for name in peers["pendingNodes"].texts())
-    yield from (f"  faulty    {name}: {why}" for name, why in peers["faults"].mapping().items())
+    if status["netConf"]:
+        yield f"backend     {_backend(node)}"
+    if listed is not None:
+        counts = Counter(dict.fromkeys(("programmed", "pending", "faulty"), 0))
+        counts.update(peer["state"] for peer in listed)
+        yield f"peers       {', '.join(f'{count} {state}' for state, count in counts.items())}"
+        yield from (f"  faulty    {p['name']}: {p['reason']}" for p in listed if p["reason"])
+    if status["pods"] is not None:
+        yield f"pods        {len({pod['container'] or pod['address'] for pod in status['pods']})}"
     if address := document["sourceVip"].text():
         yield f"source VIP  {address}"
-    for pod, address in document["lostPods"].mapping().items():
+    for pod, address in node.daemon.lost_pods.items():
         yield f"lost pod    {pod} ({address}) has no endpoint; delete it"
+    by_reason: dict[str, list[str]] = {}
+    for what, reason in status["unknown"].items():
+        by_reason.setdefault(reason, []).append(what)
+    yield from (f"unknown     {', '.join(what)}: {why}" for why, what in by_reason.items())
 
 
-def _is_locked(path: str) -> bool:
-    try:
-        if os.path.exists(path):
-            with files.locked(path, wait=False):
-                pass
-    except BlockingIOError:
-        return True
-    return False
+def _backend(node: Node) -> str:
+    config = node.configs[0]
+    networks = " and ".join(str(each.network) for each in node.configs)
+    if not config.is_vxlan:
+        return f"host-gw, for {networks}"
+    end = if_known(lambda: node.end(config))
+    port = (end.port if end else config.port) or "the kernel's default"
+    return f"vxlan, for {networks}: {config.name}, VNI {config.vni}, port {port}"
+
+
+def _lease(node: Node) -> dict[str, Any]:
+    subnets, underlay = [node.subnet(each) for each in node.configs], node.underlay(node.configs[0])
+    return {
+        "node": if_known(lambda: node.name),
+        "subnets": list(map(str, subnets)),
+        "interface": underlay.name,
+        "address": str(underlay.address),
+        "publicIP": str(underlay.public_ip),
+    }
+
+
+def _pods(node: Node) -> list[dict[str, Any]]:
+    return [each.to_json() for each in Addresses(node).listed() if each.state == "live"]

@@ -1,20 +1,67 @@
 """pyflannel ipam."""
 
 import argparse
-import os
+import json
+from collections import Counter
+from typing import TYPE_CHECKING
 
-from cni.ipam import store
-from flannel.cli.commands import Commands, add_path
-from flannel.cli.terminal import plain
+from flannel.cli.commands import Commands, seconds, surveying
+from flannel.cli.terminal import note
+from flannel.errors import FlannelError
+
+if TYPE_CHECKING:
+    from flannel.survey.addresses import Reservation
 
 
 def register(commands: Commands) -> None:
-    ipam = commands.add("ipam", _ipam, "list this node's reserved addresses and their owners", "")
-    add_path(ipam, "--ipam-dir", store.DEFAULT_DIRECTORY, "host-local's dataDir")
+    summary = "list this node's reserved addresses and whether their pods live, or free the leaked"
+    ipam = commands.add("ipam", _ipam, summary, "", "release --dry-run", "release --network=cbr0")
+    ipam.add_argument("action", nargs="?", choices=["list", "release"], default="list")
+    ipam.add_argument("--dry-run", action="store_true", help="only show what release would free")
+    ipam.add_argument("--network", metavar="NAME", help="only this CNI network")
+    ipam.add_argument(
+        "--min-age",
+        type=seconds,
+        default=60,
+        metavar="SECONDS",
+        help="wait until a reservation is this old, in case a Go plugin is at work (default: 60)",
+    )
+    surveying.add_flags(ipam)
 
 
 def _ipam(options: argparse.Namespace) -> int:
-    for network in sorted(os.listdir(options.ipam_dir)):
-        for address, owner in store.Store(os.path.join(options.ipam_dir, network)).owners().items():
-            print(plain(f"{network} {address} {owner.container_id}"))
+    from flannel.survey.addresses import Addresses
+
+    if options.dry_run and options.action != "release":
+        raise FlannelError("--dry-run is for `pyflannel ipam release`")
+    addresses = Addresses(surveying.node(options), options.network)
+    listed = addresses.listed()
+    if options.action == "list":
+        counts = Counter(each.state for each in listed)
+        total = ", ".join(f"{count} {state}" for state, count in counts.items())
+        _show(options, "reservations", listed, total or f"no reservations in {addresses.directory}")
+        return 0
+    leaked = [each for each in listed if each.state == "leaked"]
+    if options.dry_run:
+        _show(options, "wouldRelease", leaked, f"would release {len(leaked)}")
+    else:
+        freed = addresses.release(leaked, options.min_age, _on_wait)
+        _show(options, "released", freed, f"released {len(freed)}")
     return 0
+
+
+def _on_wait(left: float) -> None:
+    note(f"waiting {left:.0f} s, since a recent reservation may belong to a pod that is starting")
+
+
+def _show(options: argparse.Namespace, key: str, listed: "list[Reservation]", total: str) -> None:
+    from flannel.cli.tables import table
+
+    rows = [each.to_json() for each in listed]
+    if options.json:
+        print(json.dumps({key: rows}, indent=1))
+        return
+    columns = ("network", "address", "state", "pod", "container")
+    if rows:
+        print(table(map(str.upper, columns), [[row[c] for c in columns] for row in rows]))
+    print(total)

@@ -3,18 +3,23 @@
 import argparse
 import json
 
-from flannel import status
-from flannel.cli.commands import Commands, add_json, add_subnet_file
+from flannel.cli.commands import Commands, surveying
 
 
 def register(commands: Commands) -> None:
-    summary = "show how flanneld is doing on this node; exits with 1 unless it is ready"
-    report = commands.add("status", _status, summary, "--json")
-    add_subnet_file(report)
-    add_json(report)
+    summary = "show this node's lease, peers and pods; exits with 1 unless flanneld is ready"
+    examples = ("", "--json", "--kubeconfig-file=/etc/kubernetes/kubelet.conf")
+    status = commands.add("status", _status, summary, *examples)
+    surveying.add_flags(status)
+    surveying.add_daemon_flags(status)
 
 
 def _status(options: argparse.Namespace) -> int:
-    document = status.read(options.subnet_file)
-    print(json.dumps(document, indent=1) if options.json else "\n".join(status.describe(document)))
-    return int(not document["ready"])
+    from flannel import status
+
+    node = surveying.node(options)
+    report = status.report(node)
+    print(
+        json.dumps(report, indent=1) if options.json else "\n".join(status.describe(node, report))
+    )
+    return int(not report["ready"])

@@ -1,0 +1,75 @@
+"""Checks of what the container runtime will use: its CNI config and the plugins' executables."""
+
+import os
+from collections.abc import Iterator
+
+from cni import files, plugins
+from cni.config import Prefix
+from cni.plugins import bridge
+from flannel.config import checks, discover
+from flannel.config.rehearsal import chain
+from flannel.doctor.check import Problem, some
+from flannel.findings import Finding
+from flannel.stores import kubeconfig
+from flannel.survey.facts import if_known
+from flannel.survey.node import Node
+
+_LARGEST_LAUNCHER = 1 << 20  # Go's plugins are all larger.
+
+
+def config_findings(node: Node, service_cidrs: list[Prefix]) -> list[Finding]:
+    path, findings = checks.check_directory(node.conf_dir)
+    if not path:
+        return findings
+    env, underlay = if_known(lambda: node.env), if_known(lambda: node.underlay(node.configs[0]))
+    context = checks.Context(
+        windows=node.client is not None,
+        net_confs=if_known(lambda: node.configs) or (),
+        service_cidrs=service_cidrs or if_known(lambda: _discovered(node)) or (),
+        node_address=underlay.address if underlay else None,
+        ip_masq=env.ip_masq if env else node.flags.ip_masq,
+    )
+    return findings + checks.check_conflist(node.conflist, path, context)
+
+
+def missing(node: Node) -> Iterator[Problem]:
+    if absent := [name for name in _needed(node) if not _executable(node, name)]:
+        cause = f"the CNI config needs {some(absent)}, which {node.bin_dir} lacks"
+        remedy = "`pyflannel install` places ours; the others come from containernetworking/plugins"
+        yield Problem("fail", cause, remedy)
+
+
+def _discovered(node: Node) -> list[Prefix]:
+    if not node.flags.kube_subnet_mgr or not node.leases:  # One wait for a dead server is enough.
+        return []
+    with kubeconfig.connect(node.flags.kubeconfig_file, node.flags.kube_api_url) as api:
+        return discover.service_cidrs(api)
+
+
+def _needed(node: Node) -> list[str]:
+    """The chain's plugins, and those that the first starts. Ours start none that they contain."""
+    first, *later = chain(node.conflist)
+    name, started = first["type"].text(), []
+    is_ours = _is_ours(_executable(node, name))
+    if name == "flannel":
+        delegate = first["delegate"]["type"].text("win-bridge" if node.client else "bridge")
+        is_ours &= delegate in plugins.WINDOWS_TYPES or (
+            delegate == "bridge" and bridge.can_serve(first["delegate"])
+        )
+        started += [] if is_ours else [delegate]
+    ipam = first["ipam"]["type"].text("host-local" if name == "flannel" else "")
+    started += [ipam] if ipam and not (is_ours and ipam == "host-local") else []
+    return list(dict.fromkeys([name, *started, *(each["type"].text() for each in later)]))
+
+
+def _executable(node: Node, name: str) -> str | None:
+    names = (f"{name}.exe", name) if node.client else (name,)
+    paths = (os.path.join(node.bin_dir, each) for each in names if os.path.basename(each) == each)
+    return next((p for p in paths if os.path.isfile(p) and os.access(p, os.X_OK)), None)
+
+
+def _is_ours(path: str | None) -> bool:
+    """A launcher, or the script that pip makes. If there is none, the remedy is ours."""
+    if path is None:
+        return True
+    return os.path.getsize(path) < _LARGEST_LAUNCHER and b"from cni." in (files.read(path) or b"")

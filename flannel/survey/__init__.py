@@ -1,0 +1,1 @@
+"""A node as it is now, for `status`, `doctor` and `ipam`. It needs no daemon."""

@@ -1,0 +1,105 @@
+"""What a Linux node's kernel holds."""
+
+import os
+import subprocess
+from ipaddress import ip_address, ip_network
+from typing import Any
+
+from pyroute2 import IPRoute
+
+from cni.attach.linux_pod import Names
+from cni.config import Address
+from cni.request import Owner
+from flannel import underlay
+from flannel.leaks import IsLive
+from flannel.netconf import NetConf
+from flannel.survey import runtime_cache
+from flannel.survey.system import End
+from vxlan import links, routes
+from vxlan.netlink import Socket
+from vxlan.nftables import find_program
+from vxlan.peers import Peer
+
+_DEVICE_STEMS = {4: "flannel.", 6: "flannel-v6."}
+_DUMPS = {
+    "links.txt": "ip -details -statistics address",
+    "routes.txt": "ip route show table all",
+    "routing-rules.txt": "ip rule",
+    "neighbours.txt": "ip neighbour",
+    "fdb.txt": "bridge fdb",
+    "nftables.txt": "nft list ruleset",
+    "iptables.txt": "iptables-save",
+}
+
+
+class Linux:
+    def __init__(self) -> None:
+        self.host = underlay.this_host()
+
+    def ends(self, version: int) -> list[End]:
+        with Socket() as socket, IPRoute(groups=0) as ip:
+            return [
+                _end(socket, link, ip.link("get", index=link.ifindex)[0], version)
+                for link in links.every(socket)
+                if link.kind == "vxlan" and link.name.startswith(_DEVICE_STEMS[version])
+            ]
+
+    def peers(self, config: NetConf) -> set[Peer]:
+        version = config.network.version
+        with Socket() as socket:
+            vtep = links.find(socket, config.name) if config.is_vxlan else None
+            every = routes.routes(socket, version)
+            tunnelled, macs, hosts = set(), {}, {}
+            if vtep:
+                tunnelled = routes.routes(socket, version, vtep.ifindex)
+                macs = dict(routes.NEIGHBOURS[version].entries(socket, vtep.ifindex))
+                hosts = {mac: host for host, mac in routes.FDB.entries(socket, vtep.ifindex)}
+        found = set()
+        for route in every:
+            if route.table == routes.MAIN_TABLE and route.leads_into(config.network):
+                mac = macs.get(route.gateway, b"") if route in tunnelled else b""
+                if host := hosts.get(mac) if route in tunnelled else route.gateway:
+                    subnet = ip_network((route.destination, route.prefix_length))
+                    found.add(Peer(subnet, ip_address(host), mac))
+        return found
+
+    def liveness(self, network: str) -> IsLive:
+        with Socket() as socket:
+            veths = {link.name for link in links.veths(socket)}
+        addresses = {each.ip for each in links.addresses_behind_veths()}
+        cached = runtime_cache.attachments(network)
+
+        def is_live(address: Address | None, owner: Owner) -> bool:
+            if address in addresses or Names(network, owner).veth in veths:
+                return True
+            # Go's veths have random names, and gVisor or a VM takes the address off the pod's end.
+            known = cached.get(owner.container_id, runtime_cache.Attachment())
+            return bool(known.host_links & veths) or any(map(os.path.exists, known.namespaces))
+
+        return is_live
+
+    def dump(self) -> dict[str, Any]:
+        return {name: _output(*command.split()) for name, command in _DUMPS.items()}
+
+
+def _end(socket: Socket, link: links.Link, details: Any, version: int) -> End:
+    tunnel = details.get(("linkinfo", "data"))
+    local = tunnel.get("vxlan_local" if version == 4 else "vxlan_local6")
+    held = (each.ip for each in links.addresses(socket, link) if each.version == version)
+    return End(
+        name=link.name,
+        backend="vxlan",
+        vni=tunnel.get("vxlan_id"),
+        port=tunnel.get("vxlan_port"),
+        mac=bytes.fromhex(link.mac.replace(":", "")),
+        local=ip_address(local) if local else None,
+        subnet_start=next(held, None),
+        is_up=link.is_up,
+    )
+
+
+def _output(name: str, *arguments: str) -> str:
+    if not (program := find_program(name)):
+        return f"{name} is not installed\n"
+    done = subprocess.run([program, *arguments], capture_output=True, stdin=subprocess.DEVNULL)
+    return (done.stdout + done.stderr).decode(errors="replace")

@@ -1,0 +1,40 @@
+"""What the container runtime's CNI library remembers of each ADD, such as the pod's name."""
+
+import os
+from contextlib import suppress
+from typing import NamedTuple
+
+from cni import files, text
+from cni.config import Field
+from cni.errors import CniError
+
+DIRECTORY = "/var/lib/cni/results"
+
+
+class Attachment(NamedTuple):
+    pod: str = ""  # As namespace/name.
+    host_links: frozenset[str] = frozenset()
+    namespaces: frozenset[str] = frozenset()
+
+
+def attachments(network: str) -> dict[str, Attachment]:
+    """By container ID. A runtime need keep none, so nothing follows from a missing one."""
+    found = {}
+    for name in os.listdir(DIRECTORY) if os.path.isdir(DIRECTORY) else []:
+        if name.startswith(f"{network}-"):
+            with suppress(CniError):
+                entry = Field(text.parse_json(files.read(f"{DIRECTORY}/{name}") or b"", name))
+                if entry["networkName"].text() == network:
+                    found[entry["containerId"].text()] = _attachment(entry)
+    return found
+
+
+def _attachment(entry: Field) -> Attachment:
+    pairs = (pair.texts() for pair in entry["cniArgs"].items())
+    args = {pair[0]: pair[-1] for pair in pairs if pair}
+    interfaces = entry["result"]["interfaces"].items()
+    return Attachment(
+        "/".join(filter(None, map(args.get, ("K8S_POD_NAMESPACE", "K8S_POD_NAME")))),
+        frozenset(each["name"].text() for each in interfaces if not each["sandbox"]),
+        frozenset(each["sandbox"].text() for each in interfaces if each["sandbox"]),
+    )

@@ -1,0 +1,72 @@
+"""What a Windows node's HNS and IP stack hold."""
+
+from contextlib import suppress
+from typing import Any
+
+import hns
+from cni.config import Field
+from cni.errors import CniError
+from flannel import leaks
+from flannel.lease import parse_mac
+from flannel.netconf import NetConf
+from flannel.survey.system import End
+from flannel.underlay import Host
+from vxlan.peers import Peer
+
+VXLAN_PORT = 4789
+
+_BACKENDS = {"overlay": "vxlan", "l2bridge": "host-gw"}
+
+
+class Windows:
+    def __init__(self, client: hns.Client) -> None:
+        self._client = client
+        self.host = Host(client.host.adapters, lambda version: client.host.default_ifindex())
+
+    def ends(self, version: int) -> list[End]:
+        networks = self._client.networks() if version == 4 else []
+        return [self._end(each) for each in networks if each.type.lower() in _BACKENDS]
+
+    def peers(self, config: NetConf) -> set[Peer]:
+        if not config.is_vxlan:
+            return {
+                Peer(route.destination, route.next_hop, b"")
+                for route in self._client.host.routes()
+                if route.next_hop and config.is_leasable(route.destination)
+            }
+        found = set()
+        for network in self._client.networks(config.name):
+            for route in (Field(p.settings) for p in network.policies_of("RemoteSubnetRoute")):
+                with suppress(CniError):
+                    subnet, host = route["DestinationPrefix"], route["ProviderAddress"]
+                    mac = parse_mac(route["DistributedRouterMacAddress"])
+                    if route["IsolationId"].value == config.vni:
+                        found.add(Peer(subnet.subnet(), host.address(), mac))
+        return found
+
+    def liveness(self, network: str) -> leaks.IsLive:
+        return leaks.live_in_hns(self._client, network)
+
+    def dump(self) -> dict[str, Any]:
+        client = self._client
+        return {
+            "hns-networks.json": [each.to_json() for each in client.networks()],
+            "hns-endpoints.json": [each.to_json() for each in client.endpoints()],
+            "hns-load-balancers.json": [each.to_json() for each in client.load_balancers()],
+            "adapters.json": [each._asdict() for each in client.host.adapters()],
+            "routes.json": [each._asdict() for each in client.host.routes()],
+        }
+
+    def _end(self, network: hns.Network) -> End:
+        subnet, local = next(iter(network.subnets), hns.Subnet()), network.provider_address
+        backend = _BACKENDS[network.type.lower()]
+        return End(
+            name=network.name,
+            backend=backend,
+            vni=subnet.vni or 0,
+            port=VXLAN_PORT if backend == "vxlan" else 0,
+            mac=parse_mac(Field(network.router_mac)) if network.router_mac else b"",
+            local=local,
+            subnet_start=subnet.prefix.network_address if subnet.prefix else None,
+            is_up=bool(local and self._client.host.adapter_with(local)),
+        )
