@@ -20,6 +20,7 @@ Prefix = IPv4Network | IPv6Network
 InterfaceAddress = IPv4Interface | IPv6Interface
 
 _T = TypeVar("_T")
+_PLACEHOLDERS = ("<", "{{", "$", "%", "__")
 
 
 class Field:
@@ -36,7 +37,12 @@ class Field:
     def __getitem__(self, key: str) -> "Field":
         if self._by_name is None:
             self._by_name = {str(name).lower(): value for name, value in self.mapping().items()}
-        return Field(self._by_name.get(key.lower()), f"{self.path}.{key}" if self.path else key)
+        field = Field(self._by_name.get(key.lower()), f"{self.path}.{key}" if self.path else key)
+        if self._by_name and len(self._by_name) < len(self.value):
+            spellings = [name for name in self.value if str(name).lower() == key.lower()]
+            if any(Field(self.value[name]).value != field.value for name in spellings):
+                raise field.error(f"given twice, as {' and '.join(spellings)}; keep one")
+        return field
 
     def error(self, problem: str) -> ConfigError:
         return ConfigError(f"{self.path}: {problem}" if self.path else problem)
@@ -124,4 +130,6 @@ class Field:
         return self.value
 
     def _not(self, expected: str) -> ConfigError:
-        return self.error(f"{self.value!r:.100} is not {expected}")
+        is_unfilled = isinstance(self.value, str) and self.value.startswith(_PLACEHOLDERS)
+        fix = "; replace the placeholder" if is_unfilled else ""
+        return self.error(f"{self.value!r:.100} is not {expected}{fix}")

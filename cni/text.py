@@ -10,6 +10,16 @@ from cni.errors import CniError, Code
 _NO_BREAK_SPACE = "\u00a0"
 _STRING_OR_NO_BREAK_SPACE = r'("(?:[^"\\]|\\.)*")|\u00a0'
 
+# By what stands where the parser stopped.
+_FIXES = (
+    (r",\s*[]}]", "remove the trailing comma"),
+    (r"//|/\*|#", "remove the comment"),
+    ("['\u2018\u2019\u201c\u201d]", 'use straight double quotes (")'),
+    (r"\\", "double each backslash, or use /"),
+    (r"$", "it ends too soon: it is empty, or lacks a closing bracket"),
+    (r"[<%$]|\{\{", "replace the placeholder with a value"),
+)
+
 
 def decode(data: bytes, source: str) -> str:
     """UTF-8 with or without a byte-order mark, or UTF-16 as Windows PowerShell writes it."""
@@ -33,9 +43,28 @@ def parse_json(data: bytes, source: str) -> dict[str, Any]:
     if _NO_BREAK_SPACE in text:  # Microsoft's own samples are indented with it.
         text = re.sub(_STRING_OR_NO_BREAK_SPACE, lambda match: match[1] or " ", text)
     try:
-        document = json.loads(text)
+        document = json.loads(text, object_pairs_hook=_unambiguous)
     except (ValueError, RecursionError) as error:
-        raise CniError(Code.DECODING_FAILURE, f"{source} is not valid JSON: {error}") from error
+        problem = _explained(error) if isinstance(error, json.JSONDecodeError) else error
+        raise CniError(Code.DECODING_FAILURE, f"{source} is not valid JSON: {problem}") from error
     if not isinstance(document, dict):
         raise CniError(Code.DECODING_FAILURE, f"{source} must be a JSON object")
     return document
+
+
+def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    document = dict(pairs)
+    for key, value in pairs if len(document) < len(pairs) else ():
+        if value != document[key]:
+            raise ValueError(f"{key!r:.100} is given twice in one object; keep one")
+    return document
+
+
+def _explained(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    # Python 3.13 points at a trailing comma, and earlier ones at the bracket after it.
+    if before.endswith(",") and after.startswith(("}", "]")):
+        error = json.JSONDecodeError(error.msg, error.doc, len(before) - 1)
+        after = error.doc[error.pos :]
+    fix = next((f"; {fix}" for pattern, fix in _FIXES if re.match(pattern, after)), "")
+    return f"line {error.lineno}, column {error.colno}{fix or f': {error.msg}'}"

@@ -33,7 +33,10 @@ def read_yaml(path: str) -> str:
 
 
 def load_yaml(path: str, *, as_text: bool = False) -> Any:
-    return parse_yaml(read_yaml(path), as_text=as_text)
+    content = read_yaml(path)
+    with _yaml_errors():
+        _refuse_repeated_keys(yaml.compose(content, _TEXT_LOADER), set())
+    return parse_yaml(content, as_text=as_text)
 
 
 def parse_yaml(content: str, *, as_text: bool = False) -> Any:
@@ -47,6 +50,22 @@ def parse_yaml_stream(content: str) -> list[Any]:
         return list(yaml.load_all(content, _LOADER))
 
 
+def _refuse_repeated_keys(node: yaml.Node | None, visited: set[int]) -> None:
+    """PyYAML keeps the last, so a list entry that lacks its dash would replace the one before."""
+    if not isinstance(node, yaml.CollectionNode) or id(node) in visited:
+        return
+    visited.add(id(node))
+    keys = set()
+    for child in node.value:
+        if isinstance(node, yaml.MappingNode):
+            key, child = child
+            if str(key.value) in keys:
+                where = f"line {key.start_mark.line + 1}: {key.value!r:.100}"
+                raise ConfigError(f"{where} is given twice; keep one, or start a list entry with -")
+            keys.add(str(key.value))
+        _refuse_repeated_keys(child, visited)
+
+
 @contextmanager
 def _yaml_errors() -> Iterator[None]:
     try:
@@ -56,6 +75,8 @@ def _yaml_errors() -> Iterator[None]:
         mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}" if mark else ""
         problem = getattr(error, "problem", None) or "a character or value that YAML does not allow"
+        if "tab character" in problem or "any token" in problem:
+            problem += "; indent with spaces, and quote values that start with a symbol"
         raise ConfigError(f"not valid YAML{where}: {problem}") from None
 
 

@@ -4,6 +4,7 @@ import base64
 import os
 import ssl
 from pathlib import Path
+from typing import Any
 
 import httpx2
 import lightkube
@@ -19,6 +20,9 @@ from flannel.stores import http
 from flannel.stores.credentials import Certificate, ExecPlugin
 
 _SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
+_CAMEL_CASE = {key.lower(): key for key in ("apiVersion", "tokenFile", "installHint")}
+_INSECURE = "insecure-skip-tls-verify"
+_DEEPEST = 7  # users[0].user.exec.env[0].value
 
 
 def connect(kubeconfig: str | None, api_url: str | None = None) -> httpx2.Client:
@@ -56,7 +60,7 @@ def _client(config: lightkube.SingleConfig, server: str) -> httpx2.Client:
 
 def _from_file(path: str) -> lightkube.SingleConfig:
     with reading(path):
-        document = Field(load_yaml(path)).mapping()
+        document = _as_kubectl_writes(Field(load_yaml(path)).mapping())
     try:
         config = lightkube.KubeConfig.from_dict(document, fname=path).get()
     except KeyError as error:
@@ -69,6 +73,23 @@ def _from_file(path: str) -> lightkube.SingleConfig:
     if config.user and config.user.token_file:
         config.user.token_file = _located(config, config.user.token_file)
     return config
+
+
+def _as_kubectl_writes(value: Any, depth: int = 0) -> Any:
+    """lightkube takes keys in only one case, and each value as only one type."""
+    if depth > _DEEPEST:  # Nothing that is read lies deeper, and an alias can make a loop.
+        return None
+    if isinstance(value, list):
+        return [_as_kubectl_writes(item, depth + 1) for item in value]
+    if not isinstance(value, dict):
+        return str(value) if type(value) is int else value
+    document = {}
+    for written, item in value.items():
+        key = str(written).lower()
+        field = Field(value)[key]  # It refuses a key that is given in two cases.
+        item = field.flag() if key == _INSECURE else _as_kubectl_writes(item, depth + 1)
+        document[_CAMEL_CASE.get(key, key)] = item
+    return document
 
 
 def _in_cluster(api_url: str | None) -> lightkube.SingleConfig:
