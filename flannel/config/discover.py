@@ -63,9 +63,13 @@ def survey(api: httpx2.Client) -> Survey:
             *_kubeadm(api),
             *_controller_manager(api),
             *_dns_service(api),
-            *(fact for node in nodes for fact in _published(node)),
         ]
     return Survey([fact for fact in facts if fact.value], nodes)
+
+
+def published(nodes: list[Node]) -> list[Fact]:
+    """What Nodes say of themselves, which can differ while a cluster is changing."""
+    return [fact for node in nodes for fact in _published(node) if fact.value]
 
 
 def _flannel(api: httpx2.Client) -> Iterator[Fact]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from cni.config import Field
 from cni.errors import ConfigError
 from flannel import netconf
-from flannel.config import conf_dir, documents, sources
+from flannel.config import conf_dir, discover, documents, sources
 from flannel.config.checks import Context, check_conflist
 from flannel.config.discover import Survey
 from flannel.config.presets import Layout, Preset
@@ -45,10 +45,14 @@ def generate(target: Target, flags: Mapping[str, str]) -> Generated:
     """`flags` holds the settings that were given, as written. Raises SetupError."""
     layout, cluster, notes = _layout(target), Survey([], []), list[str]()
     if target.discovers:
-        usual = [layout.kubeconfig, layout.kubelet_kubeconfig] if target.host else []
+        own = target.preset.on(windows=target.windows)
+        usual = [own.kubeconfig, own.kubelet_kubeconfig] if target.host else []
         cluster = sources.ask_cluster(target.kubeconfig, usual, notes)
+    installed = []
+    if target.discovers and target.host:
+        installed = sources.read_installed(layout.net_conf_path, notes, windows=target.windows)
     try:
-        facts = sources.gather(flags, cluster, target.host, target.preset)
+        facts = sources.gather(flags, cluster, installed, target.host, target.preset)
         settings = resolve(facts, cluster.nodes, windows=target.windows)
     except ConfigError as error:
         raise SetupError(str(error)) from error
@@ -86,8 +90,8 @@ def _as_the_daemon_reads(settings: Settings, facts: Facts, target: Target) -> li
         configs = netconf.parse(Field(settings.net_conf), windows=target.windows)
     except ConfigError as error:
         source = facts.source("vni")
-        moving = f". The backend's settings are from {source}; {_MOVING}"
-        raise SetupError(f"{error}{moving * (source not in (FLAG, DEFAULT))}") from error
+        origin = "" if source in (FLAG, DEFAULT) else f". That is from {source}; {_MOVING}"
+        raise SetupError(f"{error}{origin}") from error
     config, layout = configs[0], target.preset.on(windows=target.windows)
     # Their kube-proxy looks for the network flannel.4096, and RKE2's daemon takes no other.
     is_fixed = target.preset.runs_daemon and (target.windows or not layout.net_conf_path)
@@ -136,7 +140,11 @@ def _cautions(
     yield from layout.notes
     ours = {"backend": config.backend, "vni": str(config.vni) if config.is_vxlan else None}
     for setting, value in ours.items():
-        others = (f for f in cluster.facts if f.setting == setting and f.value != value)
+        others = (
+            f
+            for f in discover.published(cluster.nodes)
+            if f.setting == setting and f.value != value
+        )
         if value and (other := next(others, None)):
             yield f"{other.source} has {setting} {other.value}, not {value}; {_MOVING}"
     if config.is_vxlan and (config.vni < 4096 or config.port != 4789):
@@ -149,7 +157,9 @@ def _cautions(
     if not target.host:
         return
     if not target.preset.runs_daemon and not os.path.isfile(layout.kubeconfig):
-        yield f"the daemon needs a kubeconfig at {layout.kubeconfig}; or pass --kubeconfig"
+        yield f"the daemon needs {layout.kubeconfig}: join the cluster first, or pass --kubeconfig"
+    elif not target.preset.runs_daemon and target.discovers and not cluster.nodes:
+        yield "no Node could be listed, and the daemon must; docs/joining.md has the role for that"
     for path in conf_dir.candidates(layout.conf_dir) if os.path.isdir(layout.conf_dir) else ():
         if os.path.basename(path) < layout.conflist_name:
             yield f"move {path} away: the runtime uses only the first file by name"

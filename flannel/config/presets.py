@@ -11,8 +11,8 @@ class Layout(NamedTuple):
     conflist_name: str
     net_conf_path: str | None  # None when the distribution's daemon cannot be given ours.
     subnet_file: str
-    kubeconfig: str  # The daemon's.
-    kubelet_kubeconfig: str  # It may read things that the daemon's may not.
+    kubeconfig: str  # The daemon's. Ours uses kubelet's, which renews itself.
+    kubelet_kubeconfig: str | None = None  # If it is another. It may read Services.
     drop_in: str | None = None  # The distribution's own setting that names net_conf_path.
     notes: tuple[str, ...] = ()
 
@@ -41,11 +41,10 @@ _STANDARD = Layout(
     conflist_name="10-flannel.conflist",
     net_conf_path="/etc/kube-flannel/net-conf.json",
     subnet_file="/run/flannel/subnet.env",
-    kubeconfig="/etc/kube-flannel/kubeconfig",
-    kubelet_kubeconfig="/etc/kubernetes/kubelet.conf",
+    kubeconfig="/etc/kubernetes/kubelet.conf",
 )
 _KOPS = _STANDARD._replace(
-    kubelet_kubeconfig="/var/lib/kubelet/kubeconfig",
+    kubeconfig="/var/lib/kubelet/kubeconfig",
     notes=("the cluster needs `--networking cni`: kops's own flannel is fixed at VNI 1",),
 )
 # k3s rewrites 10-flannel.conflist at each start, and RKE2 that or 07-flannel.conflist. The runtime

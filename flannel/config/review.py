@@ -46,7 +46,10 @@ def review(paths: Sequence[str], known: Known) -> list[Finding]:
     for path in paths:
         try:
             for each in _open_directory(path) if os.path.isdir(path) else _open_file(path):
-                findings.append(each) if isinstance(each, Finding) else configs.append(each)
+                if isinstance(each, Finding):
+                    findings.append(each)
+                else:
+                    configs.append(each)
         except SetupError as error:
             findings.append(Finding("fail", "unreadable", str(error)))
     findings += _check_together(configs, known)

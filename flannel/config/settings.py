@@ -59,22 +59,15 @@ def flag_of(setting: str) -> str:
     return f"--{setting.replace('_', '-')}"
 
 
-def with_net_conf_unpacked(facts: Iterable[Fact]) -> list[Fact]:
-    """The cluster's own net-conf.json settles several settings, as its Linux nodes read it."""
-    unpacked = []
-    for fact in facts:
-        unpacked.append(fact)
-        if fact.setting == "net_conf":
-            with reading(fact.source):
-                configs = netconf.parse(_document(fact.value, fact.source), windows=False)
-            values = {
-                "cluster_cidr": ",".join(str(each.network) for each in configs),
-                "backend": configs[0].backend,
-            }
-            if configs[0].is_vxlan:
-                values |= {"vni": str(configs[0].vni), "port": str(configs[0].port or _LINUX_PORT)}
-            unpacked += [Fact(setting, value, fact.source) for setting, value in values.items()]
-    return unpacked
+def unpacked(net_conf: Fact, *, windows: bool) -> list[Fact]:
+    """A net-conf.json settles several settings, with the defaults of the system that reads it."""
+    with reading(net_conf.source):
+        configs = netconf.parse(_document(net_conf.value, net_conf.source), windows=windows)
+    first, networks = configs[0], ",".join(str(each.network) for each in configs)
+    values = {"cluster_cidr": networks, "backend": first.backend}
+    if first.is_vxlan:
+        values |= {"vni": str(first.vni), "port": str(first.port or _LINUX_PORT)}
+    return [net_conf, *(Fact(setting, value, net_conf.source) for setting, value in values.items())]
 
 
 def resolve(facts: Facts, nodes: Iterable[Node], *, windows: bool) -> Settings:
@@ -133,7 +126,7 @@ def _check_ranges(
 
 
 def _net_conf(facts: Facts, networks: list[Prefix]) -> dict[str, Any]:
-    """The cluster's own, if it has one, keeps the keys that we have no flag for."""
+    """One that was found keeps the keys that we have no flag for."""
     base = _document(facts["net_conf"].text("{}"), facts.source("net_conf"))
     if not (backend := _BACKENDS.get(facts["backend"].text().lower())):
         raise facts["backend"].error(f"{facts['backend'].value!r} is not vxlan or host-gw")

@@ -2,27 +2,29 @@
 
 import os
 import socket
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from cni.config import Field
+from cni import text
 from flannel.config import discover
 from flannel.config.discover import Fact, Node, Survey
 from flannel.config.presets import Preset
-from flannel.config.settings import DEFAULT, FLAG, Facts, with_net_conf_unpacked
+from flannel.config.settings import DEFAULT, FLAG, Facts, unpacked
 from flannel.errors import FlannelError, SetupError
 from flannel.options import Options
-from flannel.reading import ipv4_address
+from flannel.reading import ipv4_address, reading
 from flannel.stores import kubeconfig
 from flannel.underlay import Host, Locator
 
 DEFAULT_ROUTE = "this host's default route"
+_DEFAULTS = {"backend": "vxlan", "vni": 4096, "domain": "cluster.local", "cni_version": "1.0.0"}
 
 
-def ask_cluster(named: str | None, usual: Sequence[str], notes: list[str]) -> Survey:
+def ask_cluster(named: str | None, usual: Sequence[str | None], notes: list[str]) -> Survey:
     """A kubeconfig that was named must work. The usual ones add what they can."""
     found = Survey([], [])
-    for path in dict.fromkeys(filter(None, [named, *filter(os.path.isfile, usual)])):
+    present = (path for path in usual if path and os.path.isfile(path))
+    for path in dict.fromkeys(filter(None, [named, *present])):
         try:
             with kubeconfig.connect(path) as api:
                 facts, nodes = discover.survey(api)
@@ -34,42 +36,67 @@ def ask_cluster(named: str | None, usual: Sequence[str], notes: list[str]) -> Su
     return found
 
 
-def gather(flags: Mapping[str, str], cluster: Survey, host: Host | None, preset: Preset) -> Facts:
+def read_installed(path: str | None, notes: list[str], *, windows: bool) -> list[Fact]:
+    """The net-conf.json that this node has, from Go's flannel or from an earlier install."""
+    if path and os.path.isfile(path):
+        try:
+            with reading(path):
+                return unpacked(Fact("net_conf", text.read(path), path), windows=windows)
+        except SetupError as error:
+            notes.append(f"no settings are kept from {error}")
+    return []
+
+
+def gather(
+    flags: Mapping[str, str],
+    cluster: Survey,
+    installed: list[Fact],
+    host: Host | None,
+    preset: Preset,
+) -> Facts:
     """`host` is None unless the config is for this machine."""
-    given = [Fact(setting, value, FLAG) for setting, value in flags.items()]
-    discovered = with_net_conf_unpacked(cluster.facts)
+    found: list[Fact] = []
+    for fact in cluster.facts:
+        found += unpacked(fact, windows=False) if fact.setting == "net_conf" else [fact]
+    found += [*installed, *discover.published(cluster.nodes)]
     if "vni" in flags:  # The cluster is moving, so the port that it has now says nothing.
-        discovered = [fact for fact in discovered if fact.setting != "port"]
-    facts = Facts([*given, *discovered, *_identity(flags, cluster.nodes, host)])
+        found = [fact for fact in found if fact.setting != "port"]
+    facts = Facts([*(Fact(setting, value, FLAG) for setting, value in flags.items()), *found])
+    _identify(facts, cluster.nodes, host)
     for setting in ("cluster_cidr", "service_cidr"):
         facts.offer(setting, getattr(preset, setting), f"the {preset.name} preset, unconfirmed")
-    defaults = {"backend": "vxlan", "vni": 4096, "domain": "cluster.local", "cni_version": "1.0.0"}
-    for setting, value in defaults.items():
+    for setting, value in _DEFAULTS.items():
         facts.offer(setting, value, DEFAULT)
     return facts
 
 
-def _identity(flags: Mapping[str, str], nodes: list[Node], host: Host | None) -> Iterator[Fact]:
+def _identify(facts: Facts, nodes: list[Node], host: Host | None) -> None:
     """The node's name and address. A Node that has either gives the other."""
-    name, address, routed = flags.get("node_name", "").lower(), flags.get("node_ip"), None
-    held = (
-        {str(each) for adapter in host.adapters() for each in adapter.addresses} if host else None
-    )
-    if host and address:
-        wanted = str(ipv4_address(Field(address, "--node-ip")))
-        if held is not None and wanted not in held:
-            raise SetupError(f"--node-ip: this host has {', '.join(sorted(held))}, not {wanted}")
-    elif host:
-        with suppress(FlannelError):
-            routed = str(Locator(host, Options(), 4).locate().address)
+    name = facts["node_name"].text().lower()
+    addresses, routed = _on_host(host) if host else (set(), None)
+    if facts["node_ip"]:
+        given = str(ipv4_address(facts["node_ip"]))
+        if host and given not in addresses:
+            raise facts["node_ip"].error(
+                f"this host has {', '.join(sorted(addresses))}, not {given}"
+            )
+        addresses = {given}
     for node in nodes:
-        own = [each for each in node.addresses if "." in each and (held is None or each in held)]
-        is_this = node.name == name if name else address in own if address else bool(held and own)
-        if is_this:
-            yield Fact("node_name", node.name, "the Node with this address")
-            if own and routed not in own:
-                yield Fact("node_ip", own[0], f"the Node {node.name}")
-    if routed:
-        yield Fact("node_ip", routed, DEFAULT_ROUTE)
+        own = [each for each in node.addresses if each in addresses]
+        if node.name == name or (own and not name):
+            facts.offer("node_name", node.name, "the Node with this address")
+            usable = own if host else [each for each in node.addresses if "." in each]
+            if usable and routed not in usable:
+                facts.offer("node_ip", usable[0], f"the Node {node.name}")
     if host:
-        yield Fact("node_name", socket.gethostname().lower(), "this host's name")
+        facts.offer("node_ip", routed, DEFAULT_ROUTE)
+        facts.offer("node_name", socket.gethostname().lower(), "this host's name")
+
+
+def _on_host(host: Host) -> tuple[set[str], str | None]:
+    """Its IPv4 addresses, and the one that the daemon would choose."""
+    held = (address for adapter in host.adapters() for address in adapter.addresses)
+    addresses = {str(address) for address in held if address.version == 4}
+    with suppress(FlannelError):
+        return addresses, str(Locator(host, Options(), 4).locate().address)
+    return addresses, None

@@ -85,7 +85,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--preset", choices=PRESETS, default="kubeadm", help="default: kubeadm")
     group.add_argument("--kubeconfig", metavar="PATH", help="for discovery, and for the daemon")
-    group.add_argument("--no-discovery", action="store_true", help="do not ask the cluster")
+    group.add_argument(
+        "--no-discovery",
+        action="store_true",
+        help="use neither the cluster nor the net-conf.json here",
+    )
     group.add_argument("--conf-dir", metavar="DIR", help="the runtime's CNI config directory")
     for flag, (metavar, text) in _SETTINGS.items():
         group.add_argument(flag, metavar=metavar, help=text)
