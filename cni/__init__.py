@@ -1,6 +1,16 @@
 """The CNI protocol, and the flannel, win-bridge, win-overlay and host-local plugins."""
 
-from cni.dispatch import Reply, run
-from cni.errors import Code
+TYPE_CHECKING = False  # A launcher imports this file, and has no time for the typing module.
+if TYPE_CHECKING:
+    from cni.dispatch import Reply, run
+    from cni.errors import Code
 
 __all__ = ["Code", "Reply", "run"]
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module 'cni' has no attribute {name!r}")
+    from cni import dispatch
+
+    return getattr(dispatch, name)

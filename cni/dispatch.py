@@ -1,14 +1,15 @@
-"""Bytes in, bytes out: the one path for executables and library callers."""
+"""Bytes in, bytes out: the one path for executables, the server and library callers."""
 
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cni import plugins, request, text
 from cni.config import Field
 from cni.errors import CniError, Code
-from cni.request import Plugin, Request
+from cni.request import Caller, Plugin, Request
 from cni.result import VERSIONS
 
 if TYPE_CHECKING:
@@ -28,6 +29,16 @@ def run(
 
     With `hns_client`, pods attach through that client on any system.
     """
+    return answer(plugin, env, stdin, hns_client)
+
+
+def answer(
+    plugin: str,
+    env: Mapping[str, str],
+    stdin: bytes,
+    hns_client: "hns.Client | None" = None,
+    caller: Caller | None = None,
+) -> Reply:
     handler = plugins.built_in(plugin)
     if handler is None:
         raise ValueError(f"there is no built-in plugin named {plugin!r}")
@@ -42,13 +53,22 @@ def run(
         request.check_environment(env)
         config = Field(text.parse_json(stdin, "the network config"))
         version = request.version_of(config)
-        call = request.parse(env, config, log, hns_client)
-        return _reply(0, _answer(handler, call, chained=plugin != "host-local"), log)
+        call = request.parse(env, config, log, hns_client)._replace(caller=caller)
+        return _reply(0, _perform(handler, call, chained=plugin != "host-local"), log)
     except Exception as error:
         return _reply(1, {"cniVersion": version, **_describe(error, command, log)}, log)
 
 
-def _answer(plugin: Plugin, call: Request, *, chained: bool) -> dict[str, Any] | None:
+def lost(stdin: bytes, error: OSError) -> Reply:
+    """For a call that the server took and did not answer. It may be done, so it is not redone."""
+    version = VERSIONS[-1]
+    with suppress(CniError):
+        version = request.version_of(Field(text.parse_json(stdin, "the network config")))
+    message = f"pyflannel's server took the call and gave no reply: {error}"
+    return _reply(1, {"cniVersion": version, "code": Code.TRY_AGAIN_LATER, "msg": message}, [])
+
+
+def _perform(plugin: Plugin, call: Request, *, chained: bool) -> dict[str, Any] | None:
     if call.command == "ADD":
         # An IPAM plugin sees its caller's prevResult, and must not answer with it.
         previous = call.previous_result() if chained else None

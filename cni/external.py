@@ -46,6 +46,8 @@ class ExternalPlugin:
     def _execute(self, request: Request, command: str) -> bytes:
         import subprocess  # Slow to import, and the usual configs need no other program.
 
+        if request.caller:  # The server declines such calls; this one has changed under it.
+            raise CniError(Code.TRY_AGAIN_LATER, f"the server does not execute {self._name}")
         path = self.find(request)
         if path is None:
             searched = request.env.get("CNI_PATH", "")

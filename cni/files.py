@@ -9,6 +9,7 @@ _BINARY = getattr(os, "O_BINARY", 0)  # Windows would otherwise turn LF into CRL
 
 if sys.platform == "win32":
     import ctypes
+    import errno
     import msvcrt
 
     _FAIL_IMMEDIATELY, _EXCLUSIVE = 1, 2
@@ -23,7 +24,8 @@ if sys.platform == "win32":
             kernel32.UnlockFileEx(handle, *span)
         elif not kernel32.LockFileEx(handle, _EXCLUSIVE | _FAIL_IMMEDIATELY * (not wait), *span):
             code = ctypes.get_last_error()
-            raise BlockingIOError() if code == _ERROR_LOCK_VIOLATION else ctypes.WinError(code)
+            is_held = code == _ERROR_LOCK_VIOLATION
+            raise BlockingIOError(errno.EAGAIN, "locked") if is_held else ctypes.WinError(code)
 
 else:
     import fcntl
@@ -51,6 +53,24 @@ def locked(path: str, byte: int | None = None, *, wait: bool = True) -> Iterator
             _lock(descriptor, byte, wait=False, release=True)
     finally:
         os.close(descriptor)
+
+
+def make_directories(path: str, mode: int = 0o755) -> None:
+    """The directory, and any above it, such that other users cannot write to them."""
+    if not path or os.path.isdir(path):
+        return
+    if (parent := os.path.dirname(path.rstrip("/" + os.sep))) != path:
+        make_directories(parent)
+    try:
+        if sys.platform == "win32":
+            from cni import access
+
+            access.make_directory(path, mode)
+        else:
+            os.mkdir(path, mode)
+    except FileExistsError:
+        if not os.path.isdir(path):
+            raise
 
 
 def read(path: str) -> bytes | None:

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from cni import result
@@ -34,6 +34,13 @@ class Owner(NamedTuple):
     ifname: str
 
 
+class Caller(NamedTuple):
+    """The launcher for which the resident server acts."""
+
+    netns: int | None  # CNI_NETNS as it opened it; the path may mean nothing here.
+    is_waiting: Callable[[], bool]
+
+
 class Request(NamedTuple):
     command: str
     version: str
@@ -45,6 +52,14 @@ class Request(NamedTuple):
     log: list[str]  # Lines for standard error.
     hns_client: "hns.Client | None"
     leased_subnet: Prefix | None = None  # From subnet.env, when the flannel plugin delegates.
+    caller: Caller | None = None
+
+    @property
+    def netns_path(self) -> str:
+        """Where this process can open CNI_NETNS."""
+        if self.caller is None:
+            return self.netns
+        return "" if self.caller.netns is None else f"/proc/self/fd/{self.caller.netns}"
 
     @property
     def on_windows(self) -> bool:

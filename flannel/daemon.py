@@ -15,6 +15,7 @@ from cni import daemon_status, files
 from cni.config import Field
 from flannel import netconf, settings, underlay
 from flannel.agent import Agent
+from flannel.build import build_id
 from flannel.errors import MAY_PASS, FatalError, SetupError
 from flannel.family import Family
 from flannel.follower import Follower
@@ -73,6 +74,8 @@ def started(
 
                 where = (options.healthz_ip, options.healthz_port)
                 stack.enter_context(probes.serving(health, metrics, *where))
+            if options.serve_cni:
+                _serve_plugins(stack, options.subnet_file)
             with suppress(_Stopped):
                 yield Daemon(options, stop, health)
         except Exception as error:
@@ -152,11 +155,20 @@ class Daemon:
             pass
 
 
+def _serve_plugins(stack: ExitStack, subnet_file: str) -> None:
+    from cni.resident.server import serving
+
+    try:
+        stack.enter_context(serving(subnet_file, build_id()))
+    except OSError as error:
+        raise SetupError(str(error)) from error
+
+
 def _lock(stack: ExitStack, subnet_file: str) -> None:
     path, deadline = daemon_status.lock_beside(subnet_file), time.monotonic() + _LOCK_SECONDS
     while True:
         try:
-            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+            files.make_directories(os.path.dirname(path))
             return stack.enter_context(files.locked(path, wait=False))
         except BlockingIOError as error:
             if time.monotonic() > deadline:

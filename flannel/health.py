@@ -86,7 +86,7 @@ class Health:
             if content == self._written and os.path.exists(self._path):
                 return
             try:
-                os.makedirs(os.path.dirname(self._path) or ".", exist_ok=True)
+                files.make_directories(os.path.dirname(self._path))
                 files.replace(self._path, content, 0o644)
                 self._written, self._is_writable = content, True
             except OSError as failure:

@@ -21,6 +21,7 @@ class Options:
     healthz_ip: str = "0.0.0.0"
     healthz_port: int = 0
     ipam_dir: str = store.DEFAULT_DIRECTORY
+    serve_cni: bool = False
     # Linux.
     ip_masq_fully_random_disable: bool = False
     ip_blackhole_route: bool = False

@@ -93,7 +93,7 @@ class Reconciler:
             self._options.ip_masq,
         )
         if files.read(path := self._options.subnet_file) != env.render():
-            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+            files.make_directories(os.path.dirname(path))
             files.replace(path, env.render(), 0o644, durable=True)
             log.info("wrote %s", path)
         self._store.announce_ready(self._node)

@@ -4,6 +4,7 @@ import ctypes
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 _CLONE_NEWNET = 0x40000000
 _O_NONBLOCK = 0o4000
@@ -34,7 +35,17 @@ def is_current(namespace: int) -> bool:
     return os.path.samestat(os.fstat(namespace), os.stat(_OWN))
 
 
+def check_privilege() -> None:
+    with opened(_OWN) as home:
+        _setns(home)
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
+
+
 def _setns(namespace: int) -> None:
-    if ctypes.CDLL(None, use_errno=True).setns(namespace, _CLONE_NEWNET):
+    if _libc().setns(namespace, _CLONE_NEWNET):
         code = ctypes.get_errno()
         raise OSError(code, f"cannot enter the network namespace: {os.strerror(code)}")

@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 from cni import ipam
 from cni.cleanup import Step, undo_on_failure
 from cni.config import Address
 from cni.endpoint import Endpoint
+from cni.ipam import turn
 from cni.ipam.host_local import Occupancy
 from cni.request import Owner, Request
 from cni.result import Result
@@ -47,7 +48,7 @@ class InterfacePlugin:
     def add(self, request: Request) -> Result:
         endpoint, allocator = self._read_config(request), ipam.for_request(request)
         with (
-            ipam.attachment_lock(request),
+            turn.taken(request, turn.Layer.INTERFACE),
             _attacher(request).site(endpoint) as site,
             undo_on_failure(request) as undo,
         ):
@@ -58,9 +59,7 @@ class InterfacePlugin:
 
     def delete(self, request: Request) -> None:
         # DEL follows a failed ADD too, so it reads no more of the config than it must.
-        with ExitStack() as stack:
-            with suppress(OSError):  # A full or read-only disk must not keep the endpoint alive.
-                stack.enter_context(ipam.attachment_lock(request))
+        with turn.taken(request, turn.Layer.INTERFACE):
             _attacher(request).detach()
             if allocator := _own_allocator(request):
                 allocator.delete(request)
@@ -89,7 +88,7 @@ def _own_allocator(request: Request) -> ipam.Ipam | None:
 
 
 def _attacher(request: Request) -> Attacher:
-    # Each call is a new process, so it imports only its own system's code.
+    # A call may be a new process, so it imports only its own system's code.
     if request.on_windows:
         from cni.attach.windows import WindowsAttacher
 

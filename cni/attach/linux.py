@@ -27,7 +27,7 @@ class LinuxAttacher:
     @contextmanager
     def site(self, endpoint: Endpoint) -> Iterator["_Site"]:
         self.status(endpoint)
-        with Socket() as host, pod_namespace(self._request.netns) as (namespace, pod):
+        with Socket() as host, pod_namespace(self._request) as (namespace, pod):
             yield _Site(self._request, endpoint, host, pod, namespace)
 
     def status(self, endpoint: Endpoint) -> set[Address]:
@@ -59,7 +59,7 @@ class LinuxAttacher:
 
     def _upstream_veth(self, host: Socket) -> Link | None:
         """The pair that Go's bridge plugin made for this pod, under a random name."""
-        with suppress(CniError), pod_namespace(self._request.netns) as (_, pod):
+        with suppress(CniError), pod_namespace(self._request) as (_, pod):
             outer = other_end(host, links.find(pod, self._request.owner.ifname))
             switch = links.find(host, self._request.config["bridge"].text(LinuxLink().bridge))
             # An alias marks a pair as ours, and so as another attachment's.

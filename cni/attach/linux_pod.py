@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from cni.errors import CniError, Code
-from cni.request import Owner
+from cni.request import Owner, Request
 from vxlan import links, netns
 from vxlan.links import Link
 from vxlan.netlink import Socket
@@ -24,11 +24,12 @@ class Names:
 
 
 @contextmanager
-def pod_namespace(path: str) -> Iterator[tuple[int, Socket]]:
+def pod_namespace(request: Request) -> Iterator[tuple[int, Socket]]:
     """The namespace's descriptor, and a socket inside it."""
+    path = request.netns
     with ExitStack() as stack:
         try:
-            namespace = stack.enter_context(netns.opened(path))
+            namespace = stack.enter_context(netns.opened(request.netns_path))
             if netns.is_current(namespace):
                 raise CniError(Code.INVALID_ENVIRONMENT, f"CNI_NETNS {path} is the node's own")
             with netns.entered(namespace):

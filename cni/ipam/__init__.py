@@ -1,7 +1,6 @@
 """An attachment's addresses, from the built-in host-local or from any other IPAM plugin."""
 
 from collections.abc import Collection
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Protocol
 
@@ -33,12 +32,6 @@ class _ExternalIpam(ExternalPlugin):
 
     def status(self, request: Request, avoid: Collection[Address] = ()) -> None:
         super().status(request)
-
-
-def attachment_lock(request: Request) -> AbstractContextManager[None]:
-    """Keeps flanneld's sweep of host-local's store, and other calls, off this attachment."""
-    is_swept = request.config["ipam"]["type"].value == "host-local"
-    return HostLocal().attachment_lock(request) if is_swept else nullcontext()
 
 
 def for_request(request: Request) -> Ipam | None:

@@ -1,15 +1,15 @@
 """The host-local plugin: addresses from ranges, reserved in files on this node."""
 
 import os
-from collections.abc import Collection, Container, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Container
 from functools import partial
+from typing import Any
 
 from cni import text
 from cni.cleanup import Step, attempt_all, undo_on_failure
 from cni.config import Address, Field
 from cni.errors import CniError, Code, ConfigError
-from cni.ipam import ranges, source_vip, store
+from cni.ipam import ranges, source_vip, store, turn
 from cni.ipam.ranges import RangeSet
 from cni.request import Owner, Request
 from cni.result import Dns, Result, at_least, parse_routes
@@ -30,7 +30,7 @@ class Occupancy:
 
 class HostLocal:
     def add(self, request: Request) -> Result:
-        with undo_on_failure(request) as undo:
+        with turn.taken(request, turn.Layer.IPAM), undo_on_failure(request) as undo:
             return self.allocate(request, Occupancy(), undo)
 
     def allocate(self, request: Request, place: Occupancy, undo: list[Step]) -> Result:
@@ -39,14 +39,13 @@ class HostLocal:
         routes = parse_routes(request.config["ipam"]["routes"])
         dns = _resolv_conf(request.config["ipam"]["resolvConf"])
         with store.locked(_directory(request)) as files:
-            owners = files.owners()
-            held = [address for address, owner in owners.items() if owner == request.owner]
-            taken = {*owners, *place.addresses_in_use, *_held_elsewhere(request)}
-            if torn := _torn_in_full_sets(files, owners, sets, taken):
-                for address in torn - set(place.find_live_addresses()):
+            held = files.held_by(request.owner)
+            taken = _Taken(files, {*place.addresses_in_use, *_held_elsewhere(request)})
+            for index, each in enumerate(sets):
+                torn = _torn_in_full_set(files, each, index, taken)
+                for address in torn and torn - set(place.find_live_addresses()):
                     request.warn(f"reclaimed {address}, whose reservation names no owner")
                     files.release(address)
-                    taken.remove(address)
             chosen = [
                 _choose(each, requested.get(index), held, taken, files.last_reserved(index))
                 for index, each in enumerate(sets)
@@ -58,19 +57,17 @@ class HostLocal:
         ips = [each.ip_config(address) for each, address in zip(sets, chosen, strict=True)]
         return Result(ips=ips, routes=routes, dns=dns)
 
-    def attachment_lock(self, request: Request) -> AbstractContextManager[None]:
-        return store.attachment_lock(_data_directory(request), request.network, request.sandbox_id)
-
     def delete(self, request: Request) -> None:
-        if os.path.isdir(_directory(request)):
-            with store.locked(_directory(request)) as files:
-                held = _held_by(request.owner, files.owners())
-                attempt_all(partial(files.release, address) for address in held)
+        with turn.taken(request, turn.Layer.IPAM):
+            if os.path.isdir(_directory(request)):
+                with store.locked(_directory(request)) as files:
+                    held = _held_by(request.owner, files)
+                    attempt_all(partial(files.release, address) for address in held)
 
     def check(self, request: Request) -> None:
         sets = _range_sets(request)
         with store.locked(_directory(request)) as files:
-            held = _held_by(request.owner, files.owners())
+            held = _held_by(request.owner, files)
         for each in sets:
             if not any(address in each for address in held):
                 message = f"container {request.owner.container_id} holds no address in {each}"
@@ -92,11 +89,23 @@ class HostLocal:
             return  # The ranges come with each ADD.
         sets = _range_sets(request)
         with store.locked(_directory(request)) as files:
-            owners = files.owners()
-            taken = {*owners, *avoid, *_held_elsewhere(request)}
-            taken -= _torn_in_full_sets(files, owners, sets, taken) - set(avoid)
-        for each in sets:
-            _next_free(each, taken, None)
+            taken = _Taken(files, {*avoid, *_held_elsewhere(request)})
+            for index, each in enumerate(sets):
+                if not _torn_in_full_set(files, each, index, taken) - set(avoid):
+                    _next_free(each, taken, files.last_reserved(index))
+
+
+class _Taken(Container[Address]):
+    def __init__(self, files: store.Store, others: set[Address]) -> None:
+        self._files, self._others = files, others
+
+    def __contains__(self, address: Any) -> bool:
+        return address in self._others or self._files.has(address)
+
+
+def own_paths(request: Request) -> list[str]:
+    resolv_conf = request.config["ipam"]["resolvConf"].text()
+    return [_data_directory(request), _directory(request), *filter(None, [resolv_conf])]
 
 
 def _data_directory(request: Request) -> str:
@@ -158,13 +167,15 @@ def _choose(
     return current or requested or _next_free(range_set, taken, last_reserved)
 
 
-def _torn_in_full_sets(
-    files: store.Store, owners: Mapping[Address, Owner], sets: list[RangeSet], taken: set[Address]
+def _torn_in_full_set(
+    files: store.Store, range_set: RangeSet, index: int, taken: Container[Address]
 ) -> set[Address]:
     """These are worth the risk of reclaiming only once nothing else is left."""
-    ownerless = [address for address, owner in owners.items() if not owner.container_id]
-    full = [each for each in sets if ownerless and all(a in taken for a in each.candidates(None))]
-    return {a for a in ownerless if any(a in each for each in full) and files.is_torn(a)}
+    if not all(address in taken for address in range_set.candidates(files.last_reserved(index))):
+        return set()
+    return {
+        address for address in files.owners() if address in range_set and files.is_torn(address)
+    }
 
 
 def _next_free(range_set: RangeSet, taken: Container[Address], after: Address | None) -> Address:
@@ -174,15 +185,13 @@ def _next_free(range_set: RangeSet, taken: Container[Address], after: Address | 
     raise CniError(Code.TRY_AGAIN_LATER, f"no IP addresses available in range set {range_set}")
 
 
-def _held_by(wanted: Owner, owners: Mapping[Address, Owner]) -> list[Address]:
-    exact = [address for address, owner in owners.items() if owner == wanted]
-    old_style = Owner(wanted.container_id, "")
-    return exact or [address for address, owner in owners.items() if owner == old_style]
+def _held_by(wanted: Owner, files: store.Store) -> list[Address]:
+    return files.held_by(wanted) or files.held_by(Owner(wanted.container_id, ""))  # Or old style.
 
 
 def _release(request: Request, address: Address) -> None:
     with store.locked(_directory(request)) as files:
-        if files.owners().get(address) == request.owner:
+        if files.owner(address) == request.owner:
             files.release(address)
 
 

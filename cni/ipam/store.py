@@ -13,6 +13,9 @@ from cni.request import Owner
 
 DEFAULT_DIRECTORY = "/var/lib/cni/networks"
 
+_LOCK = "lock"
+_LONGEST_OWNER = 4096
+_READ = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _SEPARATOR = "\r\n"  # On Linux too.
 _COLON = "_" if sys.platform == "win32" else ":"
 
@@ -24,16 +27,17 @@ class Store:
         self._directory = directory
 
     def owners(self) -> dict[Address, Owner]:
-        names = os.listdir(self._directory) if os.path.isdir(self._directory) else []
-        addresses = ((_parse_address(name.replace(_COLON, ":")), name) for name in names)
-        return {
-            address: _owner_in(os.path.join(self._directory, name))
-            for address, name in addresses
-            if address
-        }
+        return self._owners(b"")
+
+    def held_by(self, owner: Owner) -> list[Address]:
+        found = self._owners(os.fsencode(owner.container_id))
+        return [address for address, its_owner in found.items() if its_owner == owner]
+
+    def has(self, address: Address) -> bool:
+        return os.path.lexists(self._path(address))
 
     def owner(self, address: Address) -> Owner:
-        return _owner_in(self._path(address))
+        return _owner_in(_content(self._path(address)))
 
     def is_torn(self, address: Address) -> bool:
         """Empty or all zeros, as a power cut or a full disk leaves a file."""
@@ -52,6 +56,18 @@ class Store:
         content = files.read(self._cursor_path(set_index)) or b""
         return _parse_address(content.decode(errors="replace").strip())
 
+    def _owners(self, mention: bytes) -> dict[Address, Owner]:
+        """The format has no index, so every file is read. Those that mention this are parsed."""
+        names = os.listdir(self._directory) if os.path.isdir(self._directory) else []
+        prefix = os.path.join(self._directory, "")
+        return {
+            address: _owner_in(content)
+            for name in names
+            # Windows will not let a locked file be read.
+            if name != _LOCK and mention in (content := _content(prefix + name))
+            if (address := _parse_address(name.replace(_COLON, ":")))
+        }
+
     def _path(self, address: Address) -> str:
         return os.path.join(self._directory, str(address).replace(":", _COLON))
 
@@ -61,26 +77,35 @@ class Store:
 
 @contextmanager
 def locked(directory: str) -> Iterator[Store]:
-    os.makedirs(directory, 0o755, exist_ok=True)
-    with files.locked(os.path.join(directory, "lock")):
+    files.make_directories(directory)
+    with files.locked(os.path.join(directory, _LOCK)):
         yield Store(directory)
 
 
 def attachment_lock(
-    data_directory: str, network: str, container_id: str, *, wait: bool = True
+    data_directory: str, network: str, container_id: str, *, wait: bool = True, layer: int = 0
 ) -> AbstractContextManager[None]:
     """Held while a reservation may lack its endpoint. Take it before the store's own lock."""
-    os.makedirs(data_directory, 0o755, exist_ok=True)
+    files.make_directories(data_directory)
     # A byte for each attachment, so that there are no lock files to clear away.
-    byte = zlib.crc32(os.fsencode(f"{network}/{container_id}"))
+    byte = layer << 32 | zlib.crc32(os.fsencode(f"{network}/{container_id}"))
     return files.locked(os.path.join(data_directory, ".attachments.lock"), byte, wait=wait)
 
 
-def _owner_in(path: str) -> Owner:
-    """Old files name no interface. A file that cannot be read has an empty owner."""
-    content = b""
-    with suppress(OSError):
-        content = files.read(path) or b""
+def _content(path: str) -> bytes:
+    """A file that cannot be read has an empty owner."""
+    try:
+        descriptor = os.open(path, _READ)
+        try:
+            return os.read(descriptor, _LONGEST_OWNER)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return b""
+
+
+def _owner_in(content: bytes) -> Owner:
+    """Old files name no interface."""
     container_id, _, ifname = os.fsdecode(content.strip().strip(b"\0")).partition(_SEPARATOR)
     return Owner(container_id, ifname)
 

@@ -3,10 +3,11 @@
 from cni.request import Plugin
 
 WINDOWS_TYPES = ("win-bridge", "win-l2bridge", "win-overlay", "sdnbridge", "sdnoverlay")
+EXECUTABLES = ("flannel", "host-local", "sdnbridge", "sdnoverlay", "win-bridge", "win-overlay")
 
 
 def built_in(name: str) -> Plugin | None:
-    # Each call is a new process, so it imports only the plugins that it runs.
+    # A call may be a new process, so it imports only the plugins that it runs.
     if name == "flannel":
         from cni.plugins.flannel import Flannel
 

@@ -12,6 +12,7 @@ from cni.cleanup import attempt_all, undo_on_failure
 from cni.config import Field
 from cni.errors import CniError, Code
 from cni.external import ExternalPlugin
+from cni.ipam import turn
 from cni.plugins import bridge, delegate_config
 from cni.request import Owner, Plugin, Request
 from cni.result import Result
@@ -23,10 +24,17 @@ class Flannel:
     def add(self, request: Request) -> Result:
         with _explained(request):
             plugin, call = _current_delegate(request)
-            # The record is the sandbox's, and its other containers leave it alone.
-            return plugin.add(call) if request.is_workload else _add_recorded(request, plugin, call)
+            with turn.taken(request, turn.Layer.DELEGATOR):
+                # The record is the sandbox's, and its other containers leave it alone.
+                if request.is_workload:
+                    return plugin.add(call)
+                return _add_recorded(request, plugin, call)
 
     def delete(self, request: Request) -> None:
+        with turn.taken(request, turn.Layer.DELEGATOR):
+            self._delete(request)
+
+    def _delete(self, request: Request) -> None:
         path = _record_path(request, request.sandbox_id)
         record = _load_record(path)
         is_ours = record["name"].value == request.network
@@ -63,10 +71,24 @@ class Flannel:
             plugin.status(call)
 
 
+def own_paths(request: Request) -> list[str]:
+    return [_subnet_file(request), _record_path(request, "")]
+
+
+def possible_delegates(request: Request) -> list[tuple[Plugin, Request]]:
+    """The conflist's, and the one that an earlier ADD saved."""
+    found = [_delegate(request, delegate_config.without_lease(request))]
+    if request.command in ("DEL", "CHECK"):
+        record = _load_record(_record_path(request, request.sandbox_id))
+        if record["name"].value == request.network:
+            found.append(_delegate(request, record.mapping()))
+    return found
+
+
 def _add_recorded(request: Request, plugin: Plugin, call: Request) -> Result:
     path = _record_path(request, request.sandbox_id)
     earlier = files.read(path)
-    os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+    files.make_directories(os.path.dirname(path), 0o700)
     with undo_on_failure(request) as undo:
         record = json.dumps(call.config.value, sort_keys=True, separators=(",", ":")).encode()
         files.replace(path, record, 0o600)

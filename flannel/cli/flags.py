@@ -6,11 +6,11 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from importlib.metadata import version
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import Any, NamedTuple
 
 from flannel import settings
+from flannel.build import VERSION
 from flannel.host_process import in_sandbox
 from flannel.options import Options
 
@@ -104,6 +104,7 @@ _GROUPS = {
         _Flag("public-ipv6", IPv6Address, "the same for IPv6"),
         _Flag("ip-masq", _boolean, "masquerade traffic that leaves the pod network"),
         _Flag("ipam-dir", _path, "host-local's dataDir"),
+        _Flag("serve-cni", _boolean, "answer the plugin calls of installed launchers"),
     ],
     "leases in Kubernetes or a file": [
         _Flag("kube-subnet-mgr", _boolean, "take leases from Nodes", False),
@@ -162,7 +163,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
     given = parser.parse_args(map(_with_two_dashes, sys.argv[1:] if argv is None else argv))
     if given.version:
-        parser.exit(0, f"flanneld (pyflannel) {version('pyflannel')}\n")
+        parser.exit(0, f"flanneld (pyflannel) {VERSION}\n")
     try:
         for flag in _FLAGS.values():
             setattr(given, flag.attribute, _value(flag, getattr(given, flag.attribute)))
@@ -211,7 +212,7 @@ def from_status(shown: Mapping[str, Any]) -> argparse.Namespace:
 
 def for_service(given: argparse.Namespace) -> list[str]:
     """The same flags, for a process with another environment and working directory."""
-    arguments = ["--run-service"]
+    arguments = []
     for flag in _FLAGS.values():
         held = getattr(given, flag.attribute)
         if held != flag.default and not flag.name.endswith("-service"):

@@ -3,8 +3,8 @@
 import argparse
 import logging
 import os
-import signal
 import socket
+import subprocess
 import sys
 import threading
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from cni import subnet_env
 from cni.config import Field
 from cni.errors import CniError
 from flannel import daemon, netconf
-from flannel.cli import flags, logs, stores, use_utf8
+from flannel.cli import end_on_signals, flags, logs, stores, use_utf8
 from flannel.daemon import Daemon
 from flannel.errors import FatalError, SetupError
 from flannel.host_process import in_sandbox
@@ -35,9 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except SetupError as error:
         print(f"flanneld: {error}", file=sys.stderr)
         return 1
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if sys.platform == "win32":  # What a HostProcess container is stopped with.
-        signal.signal(signal.SIGBREAK, signal.default_int_handler)
+    end_on_signals()
     return _serve(given, threading.Event())
 
 
@@ -48,7 +46,10 @@ def _as_service(given: argparse.Namespace) -> int:
         if given.register_service:
             if given.kube_subnet_mgr or given.nodes_file:
                 _net_conf_file(given)
-            service.register(flags.for_service(given))
+            # Not flanneld.exe, which Windows would lock against an upgrade.
+            command = [sys.executable, "-P", "-m", "flannel.cli.flanneld", "--run-service"]
+            service.register(subprocess.list2cmdline([*command, *flags.for_service(given)]))
+            print(f"Registered the service {service.NAME}. Start or restart it to use these flags.")
         elif given.unregister_service:
             service.unregister()
         else:

@@ -6,6 +6,7 @@ import logging.handlers
 import os
 from datetime import UTC, datetime
 
+from cni import files
 from flannel.errors import SetupError
 
 _LOG_BYTES, _OLD_LOGS = 10 * 2**20, 4
@@ -45,7 +46,7 @@ def start(path: str | None, log_format: str) -> None:
     handler: logging.Handler = logging.StreamHandler()
     try:
         if path:
-            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+            files.make_directories(os.path.dirname(path))
             handler = RotatingFile(
                 path, maxBytes=_LOG_BYTES, backupCount=_OLD_LOGS, encoding="utf-8"
             )
@@ -53,4 +54,5 @@ def start(path: str | None, log_format: str) -> None:
         raise SetupError(f"cannot write the log {path}: {error.strerror}") from error
     handler.setFormatter(_Json() if log_format == "json" else _Line())
     logging.basicConfig(handlers=[handler])
-    logging.getLogger("flannel").setLevel(logging.INFO)
+    for package in ("cni", "flannel"):
+        logging.getLogger(package).setLevel(logging.INFO)

@@ -3,14 +3,25 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 
 import hns
+from flannel.build import VERSION
 from flannel.cli import use_utf8
-from flannel.cli.commands import Commands, config, demo, doctor, ipam, selftest, status, wait
+from flannel.cli.commands import (
+    Commands,
+    config,
+    demo,
+    doctor,
+    install,
+    ipam,
+    selftest,
+    serve,
+    status,
+    wait,
+)
 from flannel.errors import MAY_PASS
 
-_MODULES = (demo, config, status, doctor, ipam, wait, selftest)
+_MODULES = (demo, config, install, serve, status, doctor, ipam, wait, selftest)
 
 
 def main(argv: Sequence[str] | None = None, *, client: hns.Client | None = None) -> int:
@@ -30,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="pyflannel", description="Pod networking for mixed Windows and Linux clusters."
     )
-    parser.add_argument("--version", action="version", version=f"pyflannel {version('pyflannel')}")
+    parser.add_argument("--version", action="version", version=f"pyflannel {VERSION}")
     commands = Commands(parser)
     for module in _MODULES:
         module.register(commands)

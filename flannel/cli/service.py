@@ -1,9 +1,9 @@
 """flanneld as a Windows service."""
 
 import os
-import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -19,6 +19,7 @@ import winerror  # noqa: E402
 
 NAME = "flanneld"
 
+_STOP_SECONDS = 60
 _RESTART = {
     "ResetPeriod": 3600,
     "RebootMsg": None,
@@ -28,15 +29,13 @@ _RESTART = {
 }
 
 
-def register(arguments: list[str]) -> None:
-    """Create the service, or give the one that exists these arguments."""
-    # Not flanneld.exe, which Windows would lock against an upgrade.
-    command = [sys.executable, "-P", "-m", "flannel.cli.flanneld", *arguments]
+def register(command: str) -> None:
+    """Create the service, or give the one that exists this command line."""
     settings = (
         win32service.SERVICE_WIN32_OWN_PROCESS,
         win32service.SERVICE_AUTO_START,
         win32service.SERVICE_ERROR_NORMAL,
-        subprocess.list2cmdline(command),
+        command,
         *(None, 0, None, None, None),  # No dependency on hns, whose restart would stop this.
     )
     with _explained("register"):
@@ -52,18 +51,42 @@ def register(arguments: list[str]) -> None:
         change = win32service.ChangeServiceConfig2
         change(service, win32service.SERVICE_CONFIG_DESCRIPTION, "Pod networking (pyflannel)")
         change(service, win32service.SERVICE_CONFIG_FAILURE_ACTIONS, _RESTART)
-    print(f"Registered the service {NAME}. Start or restart it to use these flags.")
+
+
+def command_line() -> str:
+    """Empty if there is no such service."""
+    with _explained("read"), _allowing(winerror.ERROR_SERVICE_DOES_NOT_EXIST):
+        manager = win32service.OpenSCManager(None, None, win32service.SC_MANAGER_CONNECT)
+        service = win32service.OpenService(manager, NAME, win32service.SERVICE_QUERY_CONFIG)
+        return str(win32service.QueryServiceConfig(service)[3])
+    return ""
+
+
+def is_running() -> bool:
+    with _explained("read"), _allowing(winerror.ERROR_SERVICE_DOES_NOT_EXIST):
+        return bool(win32serviceutil.QueryServiceStatus(NAME)[1] != win32service.SERVICE_STOPPED)
+    return False
+
+
+def start() -> None:
+    with _explained("start"), _allowing(winerror.ERROR_SERVICE_ALREADY_RUNNING):
+        win32serviceutil.StartService(NAME)
+
+
+def stop() -> None:
+    deadline = time.monotonic() + _STOP_SECONDS
+    while is_running():
+        if time.monotonic() > deadline:
+            raise SetupError(f"the service {NAME} has not stopped in {_STOP_SECONDS} s")
+        with suppress(pywintypes.error):  # One that is starting or stopping takes no orders.
+            win32serviceutil.StopService(NAME)
+        time.sleep(0.1)
 
 
 def unregister() -> None:
-    with _explained("unregister"):
-        with suppress(pywintypes.error):  # It may not be running.
-            win32serviceutil.StopService(NAME)
-        try:
-            win32serviceutil.RemoveService(NAME)
-        except pywintypes.error as error:
-            if error.winerror != winerror.ERROR_SERVICE_DOES_NOT_EXIST:
-                raise
+    with _explained("unregister"), _allowing(winerror.ERROR_SERVICE_DOES_NOT_EXIST):
+        stop()
+        win32serviceutil.RemoveService(NAME)
 
 
 def run(serve: Callable[[threading.Event], int]) -> None:
@@ -87,6 +110,15 @@ def run(serve: Callable[[threading.Event], int]) -> None:
         servicemanager.Initialize(NAME)
         servicemanager.PrepareToHostSingle(Service)
         servicemanager.StartServiceCtrlDispatcher()
+
+
+@contextmanager
+def _allowing(code: int) -> Iterator[None]:
+    try:
+        yield
+    except pywintypes.error as error:
+        if error.winerror != code:
+            raise
 
 
 @contextmanager

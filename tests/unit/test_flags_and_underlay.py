@@ -23,7 +23,7 @@ def test_every_flag_of_upstreams_is_taken_in_gos_syntax():
     given = flags.parse(UPSTREAMS.split())
     assert (given.iface, given.healthz_port, given.etcd_prefix) == (("eth0", "eth1"), 8081, "/net")
     assert (given.ip_masq, given.iptables_forward_rules) == (True, False)
-    assert vars(flags.parse(flags.for_service(given)[1:])).keys() == vars(given).keys()
+    assert vars(flags.parse(flags.for_service(given))).keys() == vars(given).keys()
 
 
 def test_a_pattern_may_have_posix_classes():

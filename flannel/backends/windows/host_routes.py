@@ -120,7 +120,7 @@ class SavedRoutes:
         ]
         document = {"address": str(snapshot.address), "ifindex": snapshot.ifindex, "routes": routes}
         if files.read(self._path) != (content := json.dumps(document, indent=1).encode()):
-            os.makedirs(os.path.dirname(self._path) or ".", exist_ok=True)
+            files.make_directories(os.path.dirname(self._path))
             files.replace(self._path, content, 0o644, durable=True)
 
 

@@ -1,0 +1,24 @@
+"""Which pyflannel this is."""
+
+import hashlib
+from functools import cache
+from pathlib import Path
+
+VERSION = "0.1.0"
+PACKAGES = ("cni", "flannel", "hns", "vxlan")
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def sources() -> list[Path]:
+    """Relative to ROOT."""
+    found = (path for package in PACKAGES for path in (ROOT / package).rglob("*.py"))
+    return sorted((path.relative_to(ROOT) for path in found), key=Path.as_posix)
+
+
+@cache
+def build_id() -> str:
+    """The version and a digest of the code, since two checkouts can have one version."""
+    digest = hashlib.sha256()
+    for path in sources():
+        digest.update(b"%b\0%b\0" % (path.as_posix().encode(), (ROOT / path).read_bytes()))
+    return f"{VERSION}-{digest.hexdigest()[:10]}"

@@ -1,0 +1,9 @@
+"""Putting pyflannel on a node, and taking it off. Each is planned whole, and then carried out."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Step(NamedTuple):
+    text: str
+    do: Callable[[], object]

@@ -1,0 +1,102 @@
+"""The steps from what a node has to what is wanted. A node that is right needs none."""
+
+import hashlib
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import NamedTuple
+
+from flannel.errors import SetupError
+from flannel.install import Step, interpreter, launchers, versions
+from flannel.install.ledger import Ledger, Service, holds
+from flannel.install.versions import Version
+
+if sys.platform == "win32":
+    from flannel.install import windows as manager
+else:
+    from flannel.install import systemd as manager
+
+
+class Wanted(NamedTuple):
+    version: Version
+    subnet_file: str
+    files: Mapping[str, bytes | None] = {}  # None sets a file aside.
+    daemon_flags: list[str] | None = None
+    opens_firewall: bool = False
+
+
+def previous(ledger: Ledger) -> Wanted:
+    """The same settings, with the version before this one."""
+    if len(ledger.versions) < 2:
+        raise SetupError(f"{ledger.home} has no earlier version to go back to")
+    version = Version.installed(ledger.home, ledger.versions[1])
+    flags = ledger.service.flags if ledger.service and version.has_daemon else None
+    return Wanted(version, ledger.subnet_file, daemon_flags=flags)
+
+
+def steps(ledger: Ledger, wanted: Wanted) -> Iterator[Step]:
+    version = wanted.version
+    if not version.is_staged:
+        if version.has_own_python:
+            interpreter.check_copyable()
+        yield Step(f"copy pyflannel to {version.directory}", version.stage)
+    order = list(dict.fromkeys([version.directory.name, *ledger.versions]))[:2]
+    if (order, wanted.subnet_file) != (ledger.versions, ledger.subnet_file):
+        yield Step(
+            f"switch to {version.build}", partial(_switch, ledger, order, wanted.subnet_file)
+        )
+    for plugin, path in launchers.paths(ledger.bin_dir).items():
+        yield from _file(ledger, path, launchers.render(plugin, version, wanted.subnet_file), 0o755)
+    # A runtime takes a config as the sign that it can start pods, so those come after.
+    for path, content in wanted.files.items():
+        yield from _file(ledger, path, content, 0o644)
+    if sys.platform == "win32" and wanted.opens_firewall and not ledger.has_firewall_rule:
+        yield Step("open UDP 4789 in the firewall", partial(_open_firewall, ledger))
+    if wanted.daemon_flags is not None:
+        yield from _service(ledger, wanted, wanted.daemon_flags)
+    elif ledger.service:
+        order.append(ledger.service.version)
+    for directory in versions.unused(ledger.home, order):
+        yield Step(f"remove {directory}", partial(versions.remove, directory))
+
+
+def _switch(ledger: Ledger, order: list[str], subnet_file: str) -> None:
+    ledger.versions, ledger.subnet_file = order[:2], subnet_file
+    ledger.save()
+
+
+def _file(ledger: Ledger, path: str, content: bytes | None, mode: int) -> Iterator[Step]:
+    if os.path.isdir(path):
+        raise SetupError(f"{path} is a directory")
+    if not holds(path, content):
+        keeping = ", keeping the old one" * (os.path.lexists(path) and not ledger.is_ours(path))
+        text = f"set {path} aside" if content is None else f"write {path}{keeping}"
+        yield Step(text, partial(ledger.place, path, content, mode))
+
+
+def _service(ledger: Ledger, wanted: Wanted, flags: list[str]) -> Iterator[Step]:
+    command = [*wanted.version.command("flanneld"), *flags]
+    applied = hashlib.sha256(
+        repr((command, [c for c in wanted.files.values() if c])).encode()
+    ).hexdigest()
+
+    def start() -> None:
+        ledger.service = ledger.service or Service()
+        ledger.service.flags, ledger.service.version = flags, wanted.version.directory.name
+        ledger.save()
+        manager.start(command, ledger)
+        ledger.service.applied = applied
+        ledger.save()
+
+    manager.check()
+    if not ledger.service or ledger.service.applied != applied or manager.is_stopped():
+        yield Step(f"register and start {manager.NAME}: {' '.join(flags)}", start)
+
+
+if sys.platform == "win32":
+
+    def _open_firewall(ledger: Ledger) -> None:
+        manager.open_firewall()
+        ledger.has_firewall_rule = True
+        ledger.save()

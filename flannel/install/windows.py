@@ -1,0 +1,64 @@
+"""flanneld as a Windows service, and the firewall's rule for VXLAN."""
+
+import ctypes
+import os
+import subprocess
+import sys
+
+assert sys.platform == "win32"
+
+from flannel.cli import service  # noqa: E402
+from flannel.errors import SetupError  # noqa: E402
+from flannel.install.ledger import Ledger  # noqa: E402
+
+NAME = service.NAME
+_RULE = 'rule name="pyflannel VXLAN"'
+
+
+def check() -> None:
+    if not ctypes.WinDLL("shell32").IsUserAnAdmin():
+        raise SetupError("installing the service needs an Administrator's shell")
+
+
+def is_stopped() -> bool:
+    return not service.is_running()
+
+
+def start(command: list[str], ledger: Ledger) -> None:
+    assert ledger.service
+    if (held := service.command_line()) and str(ledger.home) not in held:
+        ledger.service.replaced_command = ledger.service.replaced_command or held
+        ledger.save()
+    service.stop()
+    service.register(subprocess.list2cmdline([*command, "--run-service"]))
+    service.start()
+
+
+def remove(ledger: Ledger) -> None:
+    assert ledger.service
+    if str(ledger.home) not in service.command_line():
+        return  # Someone else's by now.
+    if ledger.service.replaced_command:
+        service.stop()
+        service.register(ledger.service.replaced_command)
+    else:
+        service.unregister()
+
+
+def open_firewall() -> None:
+    close_firewall()  # netsh would add a second of the same name.
+    done = _netsh(f"add {_RULE} dir=in action=allow protocol=UDP localport=4789")
+    if done.returncode:
+        reason = done.stdout.decode("oem", "replace").strip()
+        raise SetupError(f"netsh could not open UDP 4789: {reason}; --no-firewall leaves it to you")
+
+
+def close_firewall() -> None:
+    _netsh(f"delete {_RULE}")  # It fails if there is none.
+
+
+def _netsh(arguments: str) -> "subprocess.CompletedProcess[bytes]":
+    # One string, since netsh wants its quotes where Python would not put them.
+    program = os.path.join(os.environ.get("SYSTEMROOT", r"C:\Windows"), "System32", "netsh.exe")
+    line = f'"{program}" advfirewall firewall {arguments}'
+    return subprocess.run(line, stdin=subprocess.DEVNULL, capture_output=True)
