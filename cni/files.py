@@ -75,21 +75,35 @@ def make_directories(path: str, mode: int = 0o755) -> None:
 
 def read(path: str) -> bytes | None:
     try:
-        with open(path, "rb") as file:
-            return file.read()
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
     except FileNotFoundError:
         return None
 
 
 def create(path: str, content: bytes, mode: int, *, durable: bool = False) -> None:
     """Write a file that must not exist yet. A failed write leaves none."""
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY, mode)
+    _write(path, content, os.O_EXCL, mode, durable)
+
+
+def overwrite(path: str, content: bytes, mode: int) -> None:
+    """In place, for a hint that may be lost: ext4 answers a rename or O_TRUNC with a disk write."""
+    _write(path, content, 0, mode, False)
+
+
+def _write(path: str, content: bytes, flags: int, mode: int, durable: bool) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | _BINARY | flags, mode)
     try:
-        with open(descriptor, "wb") as file:
-            file.write(content)
+        try:
+            rest = memoryview(content)
+            while rest:
+                rest = rest[os.write(descriptor, rest) :]
+            if not flags and os.fstat(descriptor).st_size > len(content):
+                os.ftruncate(descriptor, len(content))
             if durable:
-                file.flush()
                 os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
     except OSError as error:
         remove(path)
         raise OSError(error.errno, error.strerror, path) from error

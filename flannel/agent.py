@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 RESYNC_SECONDS = 10.0
 _TICK_SECONDS = 0.5
 _LAST_PASS_SECONDS = 3
-# Our own writes come back as events too, and another program may undo them as fast as we write.
+# Another program may undo our writes as fast as we make them.
 _SECONDS_BETWEEN_REPAIRS = 0.25
 
 
@@ -43,9 +43,6 @@ class Agent:
         """Reconcile on every change, and on a timer, until told to stop, which removes nothing."""
         self._follower.dial()
         worker = self._start("reconcile", partial(self._reconcile_forever, on_ready))
-        for family in self._reconciler.families:
-            for watch in family.backend.drift():
-                self._start("drift", partial(self._relay, watch))
         try:
             while not self._failures and not self._stop.wait(_TICK_SECONDS):
                 self._health.publish()
@@ -88,9 +85,13 @@ class Agent:
             has_news = self._reconciler.observe(update)
             if self._has_drifted.is_set():
                 due = min(due, last + _SECONDS_BETWEEN_REPAIRS)
+            if has_news and last and not self._retries.problem:
+                has_news = not self._pass_over_changes()
             if has_news or time.monotonic() >= due:
                 self._has_drifted.clear()
                 delay = self._pass(is_repair=self._has_been_ready and not has_news)
+                if not last:  # Only now, since the first pass's own events would slow it.
+                    self._watch_for_drift()
                 last = time.monotonic()
                 due = last + delay
                 if not self._has_been_ready and not self._retries.problem:
@@ -98,6 +99,20 @@ class Agent:
                     self._has_been_ready = True
                     on_ready()
             update = self._inbox.take(due - time.monotonic())
+
+    def _watch_for_drift(self) -> None:
+        for family in self._reconciler.families:
+            for watch in family.backend.drift():
+                self._start("drift", partial(self._relay, watch))
+
+    def _pass_over_changes(self) -> bool:
+        """False if it takes a whole pass, which will also meet and report any failure."""
+        self._health.begin_pass()
+        with suppress(*MAY_PASS):
+            if self._reconciler.reconcile_changes():
+                self._health.end_pass("", self._reconciler.status(), 0)
+                return True
+        return False
 
     def _pass(self, *, is_repair: bool) -> float:
         """Returns the seconds until the next one."""

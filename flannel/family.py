@@ -53,6 +53,17 @@ class Family:
     def sync_peers(self, place: Place, own: Peer) -> None:
         peers, before = self.table.peers(own, place.underlay.address), self.backend.writes
         self.table.note_unreachable(self.backend.sync(peers))
+        self._log_writes(before)
+
+    def sync_changed_peers(self) -> bool:
+        """False if it takes `sync_peers`."""
+        changes, before = self.table.changes(), self.backend.writes
+        if changes is None or (any(changes) and not self.backend.replace(*changes)):
+            return False
+        self._log_writes(before)
+        return True
+
+    def _log_writes(self, before: int) -> None:
         if writes := self.backend.writes - before:
             log.info("peers programmed: %d, writes made: %d", len(self.table.programmed), writes)
 

@@ -117,6 +117,9 @@ class Backend(Protocol):
     def sync(self, peers: list[Peer], /) -> Mapping[Peer, str]:
         """After `prepare`, make the OS hold exactly these peers. Returns why any cannot work."""
 
+    def replace(self, old: list[Peer], new: list[Peer]) -> bool:
+        """After `sync`, change these peers and look at no others. False if that takes a `sync`."""
+
     def prepare_for_pods(self, subnet: Prefix) -> None:
         """After `prepare`, whatever else must hold before subnet.env lets pods start."""
 

@@ -1,12 +1,12 @@
 """Each node's last good lease in one address family, as a peer to program."""
 
 import logging
-from bisect import bisect_left
 from collections.abc import Mapping
 
-from cni.config import Address, Prefix
+from cni.config import Address
 from cni.endpoint import covers
 from cni.errors import CniError
+from flannel.claims import Claims, Clash
 from flannel.errors import FlannelError
 from flannel.lease import Lease, VtepData
 from flannel.netconf import NetConf
@@ -53,14 +53,17 @@ class PeerTable:
         self._config, self._version = config, config.network.version
         self._wanted: dict[str, Peer] = {}  # Oldest claim first.
         self._bad_leases: dict[str, str] = {}
-        self._clashes: dict[str, str] = {}
+        self._claims: Claims | None = None
+        self._clashes: dict[str, Clash] = {}
+        self._dirty: set[str] = set()
         self._unreachable: dict[str, str] = {}
         self.programmed: set[str] = set()
         self.pending: set[str] = set()
 
     @property
     def faults(self) -> dict[str, str]:
-        return self._bad_leases | self._clashes | self._unreachable
+        clashes = {node: clash.reason for node, clash in self._clashes.items()}
+        return self._bad_leases | clashes | self._unreachable
 
     def update(self, leases: Mapping[str, Lease | None]) -> None:
         for node, lease in leases.items():
@@ -75,33 +78,34 @@ class PeerTable:
                 del self._wanted[node]
             if lease is not None:
                 self._admit(node, lease)
+            if self._wanted.get(node) != known:
+                self._dirty.add(node)
 
     def peers(self, own: Peer, host_address: Address) -> list[Peer]:
-        spans = [(*_span(own.subnet), "this node")]
-        macs = {own.mac: "this node"}
-        hosts: dict[Address, str] = {}
-        peers, clashes = {}, {}
-        for node, peer in self._wanted.items():
-            first, last = _span(peer.subnet)
-            at = bisect_left(spans, (last + 1,))
-            if at and spans[at - 1][1] >= first:
-                clashes[node] = f"its subnet {peer.subnet} overlaps that of {spans[at - 1][2]}"
-            elif host_address in peer.subnet:  # Its route would take the place of the LAN's.
-                clashes[node] = f"its subnet {peer.subnet} holds this host's address {host_address}"
-            elif peer.public_ip in (own.public_ip, host_address):
-                clashes[node] = f"its public IP {peer.public_ip} is that of this node"
-            elif peer.mac and macs.setdefault(peer.mac, node) != node:
-                clashes[node] = f"its VtepMAC {peer.mac.hex(':')} is that of {macs[peer.mac]}"
-            else:
-                spans.insert(at, (first, last, node))
-                peers[node] = peer
-                # Both stay: the older may be the stale one, and neither's entries harm the other.
-                if (other := hosts.setdefault(peer.public_ip, node)) != node:
-                    clashes[node] = f"its public IP {peer.public_ip} is also that of {other}"
-        for node, reason in clashes.items() - self._clashes.items():
-            log.warning("peer %s is %s: %s", node, "kept" if node in peers else "left out", reason)
-        self._clashes, self.programmed = clashes, set(peers)
-        return list(peers.values())
+        claims = Claims(own, host_address)
+        clashes = {n: clash for n, peer in self._wanted.items() if (clash := claims.admit(n, peer))}
+        for node, (_, reason, is_kept) in clashes.items() - self._clashes.items():
+            log.warning("peer %s is %s: %s", node, "kept" if is_kept else "left out", reason)
+        self._claims, self._clashes, self._dirty = claims, clashes, set()
+        self.programmed = set(claims.peers)
+        return list(claims.peers.values())
+
+    def changes(self) -> tuple[list[Peer], list[Peer]] | None:
+        """The peers that have gone and come since it or `peers` was last called.
+
+        None if others may be affected too; then call `peers`.
+        """
+        claims, dirty, self._dirty = self._claims, self._dirty, set()
+        rivals = (clash.rival for clash in self._clashes.values())
+        if claims is None or not dirty.isdisjoint([*self._clashes, *rivals, *self._unreachable]):
+            return None
+        old = [claims.release(node) for node in dirty if node in claims.peers]
+        new = {node: self._wanted[node] for node in dirty if node in self._wanted}
+        if any(claims.admit(node, peer) for node, peer in new.items()):
+            return None
+        self.programmed -= dirty
+        self.programmed.update(new)
+        return old, list(new.values())
 
     def note_unreachable(self, reasons: Mapping[Peer, str]) -> None:
         """What the OS made of the last `peers`."""
@@ -134,7 +138,3 @@ class PeerTable:
         elif peer != self._wanted.get(node):
             log.info("peer %s: %s", node, peer)
             self._wanted[node] = peer
-
-
-def _span(subnet: Prefix) -> tuple[int, int]:
-    return int(subnet.network_address), int(subnet.broadcast_address)

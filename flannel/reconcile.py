@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from collections import deque
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from cni import files
@@ -15,6 +15,7 @@ from flannel.family import Family, Place
 from flannel.follower import LeaseTable
 from flannel.lease import Lease, Store, Update
 from flannel.options import Options
+from flannel.underlay import Underlay
 from vxlan.peers import Peer
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,8 @@ class Reconciler:
         self._node, self._store, self.families, self._options = node, store, families, options
         self._published: deque[tuple[Lease, float]] = deque(maxlen=_MOST_REPEATS)
         self._known = LeaseTable()
+        self._underlay: Underlay | None = None
+        self._is_own_lease_new = True
 
     @property
     def writes(self) -> int:
@@ -36,19 +39,29 @@ class Reconciler:
     def observe(self, update: Update) -> bool:
         """Returns whether any lease changed."""
         changed = self._known.apply(update)
+        self._is_own_lease_new |= self._node in changed
         for family in self.families:
             family.table.update({n: lease for n, lease in changed.items() if n != self._node})
         return bool(changed)
 
+    def reconcile_changes(self) -> bool:
+        """After a pass that succeeded, program the leases that have changed since, and no others.
+
+        False if it takes a whole pass.
+        """
+        return not self._is_own_lease_new and all(f.sync_changed_peers() for f in self.families)
+
     def reconcile(self) -> None:
         """Call only after a complete listing, since it prunes whatever no lease explains."""
-        lease = self._known.leases.get(self._node)
+        lease, self._is_own_lease_new = self._known.leases.get(self._node), False
         if lease is None:
             raise FlannelError(f"waiting for the node {self._node!r} to exist; is NODE_NAME right?")
         ends: dict[Family, tuple[Place, Peer]] = {}
 
         def program(family: Family) -> None:
             place = family.place(self._node, lease)
+            if family is self.families[0]:
+                self._underlay = place.underlay
             ends[family] = place, family.set_up(place, lease, is_fixed=self._store.is_read_only)
             family.sync_peers(*ends[family])
 
@@ -74,8 +87,10 @@ class Reconciler:
             "backend": config.backend,
             "network": config.name,
             "subnets": [str(subnet) for subnet in subnets if subnet],
+            "interface": self._underlay.name if self._underlay else "",
+            "address": str(self._underlay.address) if self._underlay else "",
             "peers": {
-                "programmed": len(set().union(*(table.programmed for table in tables))),
+                "programmed": len(reduce(set.union, (table.programmed for table in tables))),
                 "pending": len(pending),
                 "faulty": len(faults),
                 "pendingNodes": sorted(pending)[:_MOST_NAMED],

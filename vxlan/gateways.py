@@ -21,17 +21,17 @@ def on_link(ifindex: int, peers: Collection[Peer]) -> set[Peer]:
 
 
 def sync(
-    ifindex: int, network: Prefix, peers: Collection[Peer], *, beside_vtep: bool = False
+    ifindex: int,
+    network: Prefix,
+    peers: Collection[Peer],
+    old: Collection[Peer] | None = None,
+    *,
+    beside_vtep: bool = False,
 ) -> Outcome:
-    """Make these the only gateway routes to parts of `network`."""
-    wanted = {routes.via(peer.subnet, peer.public_ip): peer for peer in peers}
+    """Make these the only gateway routes to parts of `network`, or put them in place of `old`."""
+    wanted = {peer.direct: peer for peer in peers}
     with Socket() as socket:
-        held = {
-            route
-            for route in routes.routes(socket, network.version)
-            if route.gateway and route.table == MAIN_TABLE and route.leads_into(network)
-            if not (beside_vtep and route.gateway == route.destination)
-        }
+        held = _held(socket, network, beside_vtep) if old is None else {p.direct for p in old}
         missing = wanted.keys() - held
         additions = {routes.replace_route(ifindex, route): wanted[route] for route in missing}
         # A new route takes the place of an old one, and so leaves no gap.
@@ -45,6 +45,15 @@ def sync(
     }
     failures = [each for each in refusals if each not in off_link]
     return Outcome(len(messages) - len(off_link), failures, unreachable)
+
+
+def _held(socket: Socket, network: Prefix, beside_vtep: bool) -> set[routes.Route]:
+    return {
+        route
+        for route in routes.routes(socket, network.version)
+        if route.gateway and route.table == MAIN_TABLE and route.leads_into(network)
+        if not (beside_vtep and route.gateway == route.destination)
+    }
 
 
 def _place(route: routes.Route) -> tuple[bytes, int, int]:

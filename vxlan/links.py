@@ -48,6 +48,7 @@ _IFLA_LINK_NETNSID, _IFA_TARGET_NETNSID = 37, 10
 _IFA_F_NODAD, _IFA_F_DEPRECATED, _IFA_F_PERMANENT = 0x02, 0x20, 0x80
 _IFA_F_TEMPORARY, _IFA_F_TENTATIVE = 0x01, 0x40  # In IPv4 the first marks a secondary address.
 _SCOPE_GLOBAL = 0
+_WITHOUT_STATISTICS = u32_attribute(29, 8)  # IFLA_EXT_MASK
 
 
 class Link(NamedTuple):
@@ -67,6 +68,7 @@ def find(socket: Socket, name_or_index: str | int) -> Link | None:
         body = _header() + text_attribute(_IFLA_IFNAME, name_or_index)
     else:
         body = _header(name_or_index)
+    body += _WITHOUT_STATISTICS
     reply = socket.get(Message(_GETLINK, 0, body, f"read link {name_or_index}", (errno.ENODEV,)))
     return None if reply is None else _parse_link(reply)
 
@@ -87,7 +89,7 @@ def veths(socket: Socket) -> list[Link]:
 
 def addresses(socket: Socket, link: Link | None = None) -> list[InterfaceAddress]:
     """The addresses of global scope, on one link or on any."""
-    listed = _global_addresses(socket)
+    listed = _global_addresses(socket, link.ifindex if link else 0)
     return [address for ifindex, _, address in listed if link is None or ifindex == link.ifindex]
 
 
@@ -113,16 +115,17 @@ def addresses_behind_veths() -> list[InterfaceAddress]:
     with Socket() as socket:
         rows = socket.dump(Message(_GETLINK, 0, _header(), "list links"))
         ends = {attributes(row, _IFINFO.size).get(_IFLA_LINK_NETNSID) for row in rows}
-        socket.be_strict()
         targets = (attribute(_IFA_TARGET_NETNSID, end) for end in ends if end)
-        return [each for target in targets for _, _, each in _global_addresses(socket, target)]
+        return [each for target in targets for _, _, each in _global_addresses(socket, 0, target)]
 
 
 def _global_addresses(
-    socket: Socket, target: bytes = b""
+    socket: Socket, only: int = 0, target: bytes = b""
 ) -> list[tuple[int, int, InterfaceAddress]]:
-    found = []
-    for row in socket.dump(Message(_GETADDR, 0, bytes(_IFADDR.size) + target, "list addresses")):
+    found, request = [], _IFADDR.pack(0, 0, 0, 0, only) + target
+    with socket.strict():
+        rows = socket.dump(Message(_GETADDR, 0, request, "list addresses", (errno.ENODEV,)))
+    for row in rows:
         _, prefix_length, flags, scope, ifindex = _IFADDR.unpack_from(row)
         if scope == _SCOPE_GLOBAL:
             fields = attributes(row, _IFADDR.size)

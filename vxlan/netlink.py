@@ -1,7 +1,7 @@
 """A netlink socket that sends in batches.
 
 pyroute2 does the general work, but it takes longer to import than a pod takes to attach, and it
-writes one message at a time. The two hot paths use this instead; docs/architecture.md has figures.
+writes one message at a time. The two hot paths use this instead; docs/performance.md has figures.
 """
 
 import errno
@@ -9,7 +9,7 @@ import os
 import socket
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import NamedTuple, Self
 
 ROUTE = 0
@@ -38,11 +38,13 @@ class Message(NamedTuple):
     body: bytes
     purpose: str  # Completes "cannot ...".
     harmless: tuple[int, ...] = ()  # Errors which mean that the work is already done.
+    subject: object = ""  # Follows the purpose. Few messages fail, so it is spelled out only then.
 
 
 class Refusal(OSError):
     def __init__(self, code: int, request: Message, reason: str) -> None:
-        super().__init__(code, f"cannot {request.purpose}: {reason}")
+        purpose = f"{request.purpose} {request.subject}".rstrip()
+        super().__init__(code, f"cannot {purpose}: {reason}")
         self.request = request
 
 
@@ -59,9 +61,9 @@ def text_attribute(kind: int, value: str) -> bytes:
 
 
 def attributes(data: bytes, offset: int = 0) -> dict[int, bytes]:
-    found = {}
-    while offset + 4 <= len(data):
-        length, kind = _ATTRIBUTE.unpack_from(data, offset)
+    found, last, unpack = {}, len(data) - 4, _ATTRIBUTE.unpack_from
+    while offset <= last:
+        length, kind = unpack(data, offset)
         if length < 4:
             break
         found[kind & 0x3FFF] = data[offset + 4 : offset + length]
@@ -86,8 +88,7 @@ class Socket:
         if groups:
             self._socket.bind((0, groups))
         for option in (_CAP_ACK, _EXT_ACK):
-            with suppress(OSError):  # Old kernels give no reasons.
-                self._socket.setsockopt(_SOL_NETLINK, option, 1)
+            self._set(option, 1)
 
     def __enter__(self) -> Self:
         return self
@@ -95,9 +96,14 @@ class Socket:
     def __exit__(self, *_: object) -> None:
         self._socket.close()
 
-    def be_strict(self) -> None:
-        """Have the kernel read the attributes of a dump's request, which it otherwise ignores."""
-        self._socket.setsockopt(_SOL_NETLINK, _STRICT, 1)
+    @contextmanager
+    def strict(self) -> Iterator[None]:
+        """Have the kernel filter a dump as its request asks. Before 4.20 it cannot."""
+        self._set(_STRICT, 1)
+        try:
+            yield
+        finally:
+            self._set(_STRICT, 0)
 
     def write(self, *messages: Message) -> None:
         """Send every message, then raise the first failure, if any."""
@@ -148,6 +154,10 @@ class Socket:
             return [(kind, body) for _, kind, _, body in _messages(self._socket.recv(65536))]
         except TimeoutError:
             return []
+
+    def _set(self, option: int, value: int) -> None:
+        with suppress(OSError):  # Old kernels give no reasons, and filter nothing.
+            self._socket.setsockopt(_SOL_NETLINK, option, value)
 
     def _exchange(
         self, batch: Sequence[Message], last_flags: int

@@ -24,6 +24,15 @@ class Peer(NamedTuple):
     def __str__(self) -> str:
         return f"{self.subnet} at {self.public_ip}" + (f", {self.mac.hex(':')}" if self.mac else "")
 
+    @property
+    def route(self) -> Route:
+        """Through the tunnel."""
+        return routes.via(self.subnet, self.subnet.network_address, onlink=True)
+
+    @property
+    def direct(self) -> Route:
+        return routes.via(self.subnet, self.public_ip)
+
 
 class Entries(NamedTuple):
     routes: set[Route]
@@ -40,8 +49,7 @@ class Outcome(NamedTuple):
 def wanted_entries(peers: Collection[Peer]) -> Entries:
     wanted = Entries(set(), set(), set())
     for peer in peers:
-        route = routes.via(peer.subnet, peer.subnet.network_address, onlink=True)
-        wanted.routes.add(route)
+        wanted.routes.add(route := peer.route)
         wanted.neighbours.add(Neighbour(route.gateway, peer.mac))
         wanted.fdb.add(Neighbour(peer.public_ip.packed, peer.mac))
     return wanted
@@ -75,9 +83,11 @@ def changes(ifindex: int, held: Entries, wanted: Entries, version: int = 4) -> l
     ]
 
 
-def sync(ifindex: int, network: Prefix, peers: Collection[Peer]) -> Outcome:
-    """Make the VTEP hold exactly these peers."""
+def sync(
+    ifindex: int, network: Prefix, peers: Collection[Peer], old: Collection[Peer] | None = None
+) -> Outcome:
+    """Make the VTEP hold exactly these peers; or, reading nothing, put them in place of `old`."""
     with Socket() as socket:
-        held = held_entries(socket, ifindex, network)
+        held = held_entries(socket, ifindex, network) if old is None else wanted_entries(old)
         messages = changes(ifindex, held, wanted_entries(peers), network.version)
         return Outcome(len(messages), socket.write_all(messages))

@@ -26,6 +26,7 @@ ANY_LINK = 0
 _NEWROUTE, _DELROUTE, _GETROUTE = 24, 25, 26
 _NEWNEIGH, _DELNEIGH, _GETNEIGH = 28, 29, 30
 _RTMSG = struct.Struct("=BBBBBBBBI")
+_PROTOCOL_AT, _TYPE_AT = 5, 7
 _NDMSG = struct.Struct("=BxxxiHBB")
 _AF_BRIDGE = 7
 _RTA_DST, _RTA_OIF, _RTA_GATEWAY, _RTA_PRIORITY, _RTA_METRICS, _RTA_TABLE = 1, 4, 5, 6, 8, 15
@@ -91,22 +92,33 @@ def routes(
     request = _RTMSG.pack(FAMILIES[version], 0, 0, 0, 0, 0, 0, 0, 0)
     found = set()
     for row in socket.dump(Message(_GETROUTE, 0, request, "list routes")):
-        _, length, _, _, table, protocol, scope, its_kind, flags = _RTMSG.unpack_from(row)
-        if its_kind != kind or protocol == _RTPROT_KERNEL:
-            continue
-        fields = attributes(row, _RTMSG.size)
-        if ifindex is None or as_u32(fields.get(_RTA_OIF)) == ifindex:
-            route = Route(
-                destination=fields.get(_RTA_DST) or bytes(4 if version == 4 else 16),
-                prefix_length=length,
-                gateway=fields.get(_RTA_GATEWAY, b""),
-                onlink=bool(flags & _RTNH_F_ONLINK),
-                priority=as_u32(fields.get(_RTA_PRIORITY)),
-                table=as_u32(fields.get(_RTA_TABLE)) or table,
-                scope=scope,
-            )
-            found.add(route)
+        if row[_TYPE_AT] == kind and row[_PROTOCOL_AT] != _RTPROT_KERNEL:
+            link, route = parse_route(row)
+            if ifindex in (None, link):
+                found.add(route)
     return found
+
+
+def parse_route(row: bytes) -> tuple[int, Route]:
+    """With the index of its link."""
+    family, length, _, _, table, _, scope, _, flags = _RTMSG.unpack_from(row)
+    fields = attributes(row, _RTMSG.size)
+    return as_u32(fields.get(_RTA_OIF)), Route(
+        fields.get(_RTA_DST) or bytes(4 if family == AF_INET else 16),
+        length,
+        fields.get(_RTA_GATEWAY, b""),
+        bool(flags & _RTNH_F_ONLINK),
+        as_u32(fields.get(_RTA_PRIORITY)),
+        as_u32(fields.get(_RTA_TABLE)) or table,
+        scope,
+    )
+
+
+def parse_neighbour(row: bytes) -> tuple[Neighbour, bool]:
+    """With whether it is permanent."""
+    fields, state = attributes(row, _NDMSG.size), _NDMSG.unpack_from(row)[2]
+    entry = Neighbour(fields.get(_NDA_DST, b""), fields.get(_NDA_LLADDR, b""))
+    return entry, bool(state & _NUD_PERMANENT) and all(entry)
 
 
 def add_route(ifindex: int, route: Route, *, mtu: int = 0, advmss: int = 0) -> Message:
@@ -115,17 +127,17 @@ def add_route(ifindex: int, route: Route, *, mtu: int = 0, advmss: int = 0) -> M
     metrics = {_RTAX_MTU: mtu, _RTAX_ADVMSS: advmss}
     if packed := b"".join(u32_attribute(kind, value) for kind, value in metrics.items() if value):
         body += attribute(_RTA_METRICS, packed)
-    return Message(_NEWROUTE, CREATE | EXCLUSIVE, body, f"add route {route}", (errno.EEXIST,))
+    return Message(_NEWROUTE, CREATE | EXCLUSIVE, body, "add route", (errno.EEXIST,), route)
 
 
 def replace_route(ifindex: int, route: Route) -> Message:
     body = _route(ifindex, route, _RTPROT_BOOT)
-    return Message(_NEWROUTE, CREATE | REPLACE, body, f"set route {route}")
+    return Message(_NEWROUTE, CREATE | REPLACE, body, "set route", subject=route)
 
 
 def delete_route(ifindex: int, route: Route) -> Message:
     body = _route(ifindex, route, protocol=0)  # Zero matches whoever added it.
-    return Message(_DELROUTE, 0, body, f"delete route {route}", (errno.ESRCH,))
+    return Message(_DELROUTE, 0, body, "delete route", (errno.ESRCH,), route)
 
 
 class NeighbourTable(NamedTuple):
@@ -137,22 +149,17 @@ class NeighbourTable(NamedTuple):
 
     def entries(self, socket: Socket, ifindex: int) -> set[Neighbour]:
         request = _NDMSG.pack(self.family, 0, 0, 0, 0)
-        found = set()
-        for row in socket.dump(Message(_GETNEIGH, 0, request, f"list {self.name} entries")):
-            _, link, state, _, _ = _NDMSG.unpack_from(row)
-            if link == ifindex and state & _NUD_PERMANENT:
-                fields = attributes(row, _NDMSG.size)
-                if _NDA_DST in fields and _NDA_LLADDR in fields:
-                    found.add(Neighbour(fields[_NDA_DST], fields[_NDA_LLADDR]))
-        return found
+        rows = socket.dump(Message(_GETNEIGH, 0, request, f"list {self.name} entries"))
+        on_link = (parse_neighbour(row) for row in rows if _NDMSG.unpack_from(row)[1] == ifindex)
+        return {entry for entry, is_permanent in on_link if is_permanent}
 
     def replace(self, ifindex: int, entry: Neighbour) -> Message:
-        purpose = f"set {self.name} entry {entry}"
-        return Message(_NEWNEIGH, CREATE | REPLACE, self._body(ifindex, entry), purpose)
+        body = self._body(ifindex, entry)
+        return Message(_NEWNEIGH, CREATE | REPLACE, body, f"set {self.name} entry", subject=entry)
 
     def delete(self, ifindex: int, entry: Neighbour) -> Message:
-        purpose = f"delete {self.name} entry {entry}"
-        return Message(_DELNEIGH, 0, self._body(ifindex, entry), purpose, (errno.ENOENT,))
+        purpose = f"delete {self.name} entry"
+        return Message(_DELNEIGH, 0, self._body(ifindex, entry), purpose, (errno.ENOENT,), entry)
 
     def _body(self, ifindex: int, entry: Neighbour) -> bytes:
         header = _NDMSG.pack(self.family, ifindex, _NUD_PERMANENT, self.flags, 0)

@@ -46,7 +46,7 @@ class Store:
         return False
 
     def reserve(self, address: Address, owner: Owner, set_index: int) -> None:
-        files.replace(self._cursor_path(set_index), str(address).encode(), 0o600)
+        files.overwrite(self._cursor_path(set_index), str(address).encode(), 0o600)
         files.create(self._path(address), os.fsencode(_SEPARATOR.join(owner)), 0o600)
 
     def release(self, address: Address) -> None:

@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from cni.config import Prefix
@@ -13,8 +13,9 @@ from flannel.netconf import NetConf
 from flannel.options import Options
 from flannel.underlay import Underlay
 from vxlan import gateways, peers, routes, vtep
-from vxlan.monitor import Monitor
+from vxlan.monitor import Expected, Monitor
 from vxlan.netlink import Socket
+from vxlan.peers import Peer
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ class LinuxBackend:
             options.iptables_forward_rules,
         )
         self._rules = Rules(config.network, policy)
-        self._underlay_index = self._vtep_index = 0
+        self._expected = Expected()
         self.writes = 0
         if not os.path.exists("/proc/sys/net/bridge/bridge-nf-call-iptables"):
             log.warning("br_netfilter is not loaded: pods cannot reach Services on their own node")
@@ -36,7 +37,7 @@ class LinuxBackend:
     def prepare(
         self, underlay: Underlay, subnet: Prefix, mac: bytes | None, *, force_mac: bool
     ) -> bytes:
-        config, self._underlay_index = self._config, underlay.ifindex
+        config, self._expected.underlay = self._config, underlay.ifindex
         if not config.is_vxlan:
             return b""
         wanted = vtep.Vtep(
@@ -51,24 +52,32 @@ class LinuxBackend:
             learning=config.learning,
             other_local=underlay.public_ip,
         )
-        self._vtep_index, mac, changes = vtep.ensure(wanted, mac, force_mac=force_mac)
+        self._expected.vtep, mac, changes = vtep.ensure(wanted, mac, force_mac=force_mac)
         if changes:
             log.info("%s: %s", config.name, ", ".join(changes))
         self.writes += len(changes)
         return mac
 
-    def sync(self, wanted: list[peers.Peer]) -> Mapping[peers.Peer, str]:
-        config, direct, outcomes = self._config, set(wanted), []
-        if config.is_vxlan:
-            direct = (
-                gateways.on_link(self._underlay_index, wanted) if config.direct_routing else set()
-            )
+    def sync(self, wanted: list[Peer]) -> Mapping[Peer, str]:
+        return self._write(wanted, None)
+
+    def replace(self, old: list[Peer], new: list[Peer]) -> bool:
+        return not self._write(new, old)
+
+    def _write(self, wanted: list[Peer], old: list[Peer] | None) -> Mapping[Peer, str]:
+        config, expected, outcomes = self._config, self._expected, []
+        direct: Collection[Peer] = () if config.is_vxlan else wanted
+        if config.direct_routing:
+            direct = gateways.on_link(expected.underlay, wanted)
+        tunnelled = [peer for peer in wanted if peer not in direct] if config.is_vxlan else []
+        old_direct = old and [peer for peer in old if peer.mac not in expected.by_mac]
+        old_tunnelled = old and [peer for peer in old if peer.mac in expected.by_mac]
+        expected.replace(old, direct, tunnelled)
         if config.direct_routing or not config.is_vxlan:
-            where = (self._underlay_index, config.network)
-            outcomes.append(gateways.sync(*where, direct, beside_vtep=config.is_vxlan))
+            where = (expected.underlay, config.network)
+            outcomes.append(gateways.sync(*where, direct, old_direct, beside_vtep=config.is_vxlan))
         if config.is_vxlan:
-            tunnelled = [peer for peer in wanted if peer not in direct]
-            outcomes.append(peers.sync(self._vtep_index, config.network, tunnelled))
+            outcomes.append(peers.sync(expected.vtep, config.network, tunnelled, old_tunnelled))
         writes = sum(each.writes for each in outcomes)
         self.writes += writes
         check_writes(writes, [failure for each in outcomes for failure in each.failures])
@@ -86,7 +95,7 @@ class LinuxBackend:
         return [self._kernel_events(), self._rule_checks()]
 
     def _kernel_events(self) -> Iterator[bool]:
-        with Monitor(self._config.network, self._links) as monitor:
+        with Monitor(self._config.network, self._expected) as monitor:
             yield True  # Anything before this moment went unheard.
             while True:
                 yield monitor.wait(1)
@@ -96,9 +105,6 @@ class LinuxBackend:
         while True:
             time.sleep(self._options.iptables_resync / 2)
             yield self._rules.have_drifted()
-
-    def _links(self) -> tuple[int, int]:
-        return self._underlay_index, self._vtep_index
 
     def status(self) -> dict[str, Any]:
         return {}

@@ -72,6 +72,12 @@ class Cluster:
         assert response.is_success, response.text
         return response.json()
 
+    def fetch(self, path):
+        """The body, unparsed and uncompressed."""
+        return (
+            self._http.get(path, headers={"Accept-Encoding": "identity"}).raise_for_status().content
+        )
+
     def add_node(self, name, subnet=None, annotations=None, cidrs=None):
         spec = {"podCIDR": subnet, "podCIDRs": cidrs}
         node = {"metadata": {"name": name, "annotations": annotations or {}}, "spec": spec}

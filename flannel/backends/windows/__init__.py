@@ -55,6 +55,10 @@ class WindowsBackend:
         self._datapath.sync(peers)
         return {}
 
+    def replace(self, old: list[Peer], new: list[Peer]) -> bool:
+        """HNS removes a policy only as it spells it, so every change reads the network."""
+        return False
+
     def prepare_for_pods(self, subnet: Prefix) -> None:
         self._reservations.sweep_if_due(self._current.id)  # First, since it may make room.
         if self._needs_source_vip:

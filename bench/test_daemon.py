@@ -1,0 +1,206 @@
+"""flanneld in a large cluster: starting, following a change, and how both grow."""
+
+import itertools
+import json
+import os
+import re
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from ipaddress import ip_address, ip_network
+from pathlib import Path
+from statistics import median
+
+import pytest
+
+from tests.support.hosts import MIXED_NET_CONF, end, start
+from tests.support.kubernetes import annotations
+from tests.support.tools import OUR_BIN, eventually
+from vxlan.peers import Peer
+
+NET_CONF = MIXED_NET_CONF | {"Network": "10.0.0.0/8"}
+GO = os.environ.get("PYFLANNEL_PEER_BIN")
+NODES = 5000
+ROUTE_EVENTS, SO_RCVBUFFORCE, NEWROUTE, RTPROT_KERNEL = 0x40, 33, 24, 2
+
+
+def peers(count):
+    subnets = itertools.islice(ip_network("10.0.0.0/8").subnets(new_prefix=24), 1, count + 1)
+    first = ip_address("172.16.0.1")
+    return [Peer(s, first + n, b"\2\0" + s[0].packed) for n, s in enumerate(subnets)]
+
+
+def real_sized_node(number, peer):
+    name, when = f"node-{number:05}", "2026-01-01T00:00:00Z"
+    labels = {"hostname": name, "os": "linux", "arch": "amd64"}
+    kinds = ("MemoryPressure", "DiskPressure", "PIDPressure", "Ready")
+    times = {"lastHeartbeatTime": when, "lastTransitionTime": when}
+    resources = {"cpu": "16", "memory": "65019012Ki", "pods": "110", "ephemeral-storage": "100Gi"}
+    images = [f"registry.example.com/team/service-{image}" for image in range(25)]
+    return {
+        "metadata": {
+            "name": name,
+            "labels": {f"kubernetes.io/{key}": value for key, value in labels.items()},
+            "annotations": annotations(str(peer.public_ip), peer.mac.hex(":")),
+        },
+        "spec": {"podCIDR": str(peer.subnet)},
+        "status": {
+            "capacity": resources,
+            "allocatable": resources,
+            "addresses": [{"type": "InternalIP", "address": str(peer.public_ip)}],
+            "conditions": [
+                {"type": kind, "status": "False", "reason": f"KubeletHasNo{kind}", **times}
+                for kind in kinds
+            ],
+            "nodeInfo": {"machineID": f"{number:032x}", "kubeletVersion": "v1.34.0"},
+            "images": [
+                {
+                    "names": [f"{each}@sha256:{os.urandom(32).hex()}", f"{each}:v1.2.3"],
+                    "sizeBytes": 10**8,
+                }
+                for each in images
+            ],
+        },
+    }
+
+
+def add_nodes(cluster, wanted, first=0):
+    documents = itertools.starmap(real_sized_node, enumerate(wanted, first))
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda node: cluster.request("POST", "/api/v1/nodes", node), documents))
+
+
+class Routes:
+    """Counts new routes as the kernel announces them, which costs far less than listing them."""
+
+    def __init__(self, host):
+        with host.entered():
+            self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW)
+        host.cleanup.enter_context(self._socket)
+        self._socket.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 2**28)
+        self._socket.bind((0, ROUTE_EVENTS))
+        self._socket.settimeout(600)
+
+    def wait(self, count):
+        while count:
+            event = self._socket.recv(256)
+            count -= event[4] == NEWROUTE and event[21] != RTPROT_KERNEL
+
+
+class Starts:
+    """Starts a daemon on a bare node, round after round, and notes each one's peak memory."""
+
+    def __init__(self, host, directory, flags, count):
+        self._host, self._count, self._process, self.peaks = host, count, None, []
+        (path := host.directory / "net-conf.json").write_text(json.dumps(NET_CONF))
+        self._command = [*host.prefix, f"{directory}/flanneld", f"--net-config-path={path}", *flags]
+        host.cleanup.callback(self.finish)
+
+    def next(self):
+        self._host.run("ip link del flannel.4096", check=False)
+        routes = Routes(self._host)
+
+        def run():
+            with (self._host.directory / "log").open("w") as log:
+                self._process = start(self._command, {"NODE_NAME": self._host.name}, stderr=log)
+            routes.wait(self._count)
+
+        return run
+
+    def settle(self):
+        """Until it has used no processor time for a while."""
+
+        def used():
+            return Path(f"/proc/{self._process.pid}/stat").read_text().split()[13:15]
+
+        eventually(lambda: (before := used()) and not time.sleep(0.3) and used() == before, 600)
+
+    def finish(self):
+        if self._process:
+            self.settle()
+            status = Path(f"/proc/{self._process.pid}/status").read_text()
+            self.peaks.append(int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024)
+            end(self._process)
+            self._process = None
+
+
+def by_iproute2(host, wanted):
+    """The same entries, with no daemon."""
+    host.run("ip link del flannel.4096", check=False)
+    host.run("ip link add flannel.4096 up type vxlan id 4096 dstport 4789 dev eth0 nolearning")
+    by_ip, by_bridge = [], []
+    for subnet, public_ip, mac in wanted:
+        by_ip.append(f"neigh add {subnet[0]} lladdr {mac.hex(':')} dev flannel.4096")
+        by_ip.append(f"route add {subnet} via {subnet[0]} dev flannel.4096 onlink")
+        by_bridge.append(f"fdb add {mac.hex(':')} dev flannel.4096 dst {public_ip} self")
+
+    def run():
+        for program, lines in (("ip", by_ip), ("bridge", by_bridge)):
+            host.run(f"{program} -batch -", input="\n".join(lines).encode(), timeout=600)
+
+    return run
+
+
+def in_turn(first, *sides):
+    """Prepares a round, with no other daemon running."""
+    return lambda: [*(side.finish() for side in sides), first()][-1]
+
+
+def test_5000_nodes(cluster, make_host, paired, report, benchmark):
+    host, wanted = make_host("n1", 11), peers(NODES)
+    flags = ["--kube-subnet-mgr", f"--kubeconfig-file={cluster.kubeconfig}"]
+    cluster.add_node("n1", "10.0.0.0/24")
+    changes = []
+    for first, count in ((0, 50), (50, NODES)):
+        add_nodes(cluster, wanted[first:count], first)
+        ours = Starts(host, OUR_BIN, flags, count)
+        ours.next()()
+        ours.settle()
+        changes.append(median(changes_to_routes(cluster, host, 60 if benchmark.enabled else 1)))
+        ours.finish()
+    report("A new lease to its route: 5,000 peers, beside 50", *reversed(changes), 2)
+
+    if GO:
+        go = Starts(host, GO, flags, NODES)
+        times = paired(in_turn(ours.next, ours, go), in_turn(go.next, ours, go), 5)
+    else:
+
+        def without_go():
+            program = by_iproute2(host, wanted)
+            return lambda: (cluster.fetch("/api/v1/nodes?resourceVersion=0"), program())
+
+        times = paired(in_turn(ours.next, ours), in_turn(without_go, ours), 5)
+    assert list(map(len, host.peers())) == [NODES] * 3
+    ours.finish()
+    beside = "Go flanneld" if GO else "a listing and ip -batch"
+    report(f"Start to last route, 5,000 Nodes, beside {beside}", *map(median, times), GO and 1)
+    if GO:
+        report("  its peak memory", median(ours.peaks), median(go.peaks), 0.5, "MiB")
+
+
+def changes_to_routes(cluster, host, rounds):
+    routes, times = Routes(host), []
+    for number in range(rounds):
+        began = time.perf_counter()
+        cluster.add_peer("new", f"10.255.{number}.0/24", "172.31.0.1", "02:ff:00:00:00:01")
+        routes.wait(1)
+        times.append(time.perf_counter() - began)
+        cluster.delete_node("new")
+    eventually(lambda: not host.text("ip route show root 10.255.0.0/16"))
+    return times
+
+
+@pytest.mark.parametrize("count", [500, 5000, 50000])
+def test_growth_on_the_file_store(make_host, paired, report, count):
+    host, wanted = make_host("n1", 11), peers(count)
+    lines = ["nodes:", f"- {{name: n1, podCIDR: 10.0.0.0/24, publicIP: {host.address}}}"]
+    lines += [
+        f"- {{name: p{n}, podCIDR: {p.subnet}, publicIP: {p.public_ip}}}"
+        for n, p in enumerate(wanted)
+    ]
+    (path := host.directory / "nodes.yaml").write_text("\n".join(lines))
+    ours = Starts(host, OUR_BIN, [f"--nodes-file={path}"], count)
+    baseline = in_turn(lambda: by_iproute2(host, wanted), ours)
+    times = paired(in_turn(ours.next, ours), baseline, 3 if count < 50000 else 1)
+    report(f"Start to last route, {count:,} in a file, beside ip -batch", *map(median, times))
+    assert list(map(len, host.peers())) == [count] * 3
