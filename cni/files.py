@@ -9,6 +9,7 @@ _BINARY = getattr(os, "O_BINARY", 0)  # Windows would otherwise turn LF into CRL
 
 if sys.platform == "win32":
     import ctypes
+    import errno
     import msvcrt
 
     _FAIL_IMMEDIATELY, _EXCLUSIVE = 1, 2
@@ -23,7 +24,8 @@ if sys.platform == "win32":
             kernel32.UnlockFileEx(handle, *span)
         elif not kernel32.LockFileEx(handle, _EXCLUSIVE | _FAIL_IMMEDIATELY * (not wait), *span):
             code = ctypes.get_last_error()
-            raise BlockingIOError() if code == _ERROR_LOCK_VIOLATION else ctypes.WinError(code)
+            is_held = code == _ERROR_LOCK_VIOLATION
+            raise BlockingIOError(errno.EAGAIN, "locked") if is_held else ctypes.WinError(code)
 
 else:
     import fcntl
@@ -53,23 +55,55 @@ def locked(path: str, byte: int | None = None, *, wait: bool = True) -> Iterator
         os.close(descriptor)
 
 
+def make_directories(path: str, mode: int = 0o755) -> None:
+    """The directory, and any above it, such that other users cannot write to them."""
+    if not path or os.path.isdir(path):
+        return
+    if (parent := os.path.dirname(path.rstrip("/" + os.sep))) != path:
+        make_directories(parent)
+    try:
+        if sys.platform == "win32":
+            from cni import access
+
+            access.make_directory(path, mode)
+        else:
+            os.mkdir(path, mode)
+    except FileExistsError:
+        if not os.path.isdir(path):
+            raise
+
+
 def read(path: str) -> bytes | None:
     try:
-        with open(path, "rb") as file:
-            return file.read()
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
     except FileNotFoundError:
         return None
 
 
 def create(path: str, content: bytes, mode: int, *, durable: bool = False) -> None:
     """Write a file that must not exist yet. A failed write leaves none."""
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY, mode)
+    _write(path, content, os.O_EXCL, mode, durable)
+
+
+def overwrite(path: str, content: bytes, mode: int) -> None:
+    """In place, for a hint that may be lost: ext4 answers a rename or O_TRUNC with a disk write."""
+    _write(path, content, 0, mode, False)
+
+
+def _write(path: str, content: bytes, flags: int, mode: int, durable: bool) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | _BINARY | flags, mode)
     try:
-        with open(descriptor, "wb") as file:
-            file.write(content)
+        try:
+            rest = memoryview(content)
+            while rest:
+                rest = rest[os.write(descriptor, rest) :]
+            if not flags and os.fstat(descriptor).st_size > len(content):
+                os.ftruncate(descriptor, len(content))
             if durable:
-                file.flush()
                 os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
     except OSError as error:
         remove(path)
         raise OSError(error.errno, error.strerror, path) from error
