@@ -1,16 +1,18 @@
 """Finding and freeing reservations that no pod has, for the daemon's sweep and `pyflannel ipam`."""
 
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import hns
 from cni.config import Address
-from cni.ipam import source_vip, store
+from cni.ipam import source_vip, store, turn
 from cni.request import Owner
 
 IsLive = Callable[[Address | None, Owner], bool]  # Either one is enough.
+
+_BATCH_SIZE = 64  # Each lock is an open file.
 
 
 class Orphans(NamedTuple):
@@ -31,32 +33,46 @@ class Ledger:
         with store.locked(self.directory) as files:  # Windows cannot delete a file being read.
             return files.owners()
 
-    @contextmanager
-    def orphans(self, owners: Mapping[Address, Owner]) -> Iterator[Orphans]:
-        """Those that do not live. Inside the block, our plugins cannot touch the idle ones.
+    def orphans(self, owners: Mapping[Address, Owner]) -> Orphans:
+        """Those that do not live."""
+        found = Orphans({}, {})
+        for batch in _batches(self._unattached(owners)):
+            with self._held_still(batch) as (idle, busy):
+                found.idle.update(idle)
+                found.busy.update(busy)
+        return found
 
-        Go's plugins take no lock, so give one of their ADDs time to finish before freeing any.
+    def release(self, leaked: Mapping[Address, Owner]) -> dict[Address, Owner]:
+        """Free those that still have this owner, and still do not live. Returns them.
+
+        Go's plugins take no lock, so first give one of their ADDs time to finish.
         """
-        suspects, idle = self._unattached(owners), set()
+        freed = {}
+        for batch in _batches(leaked):
+            with self._held_still(batch) as (idle, _), store.locked(self.directory) as files:
+                for address, owner in files.owners().items() & idle.items():
+                    files.release(address)
+                    freed[address] = owner
+        return freed
+
+    @contextmanager
+    def _held_still(self, suspects: dict[Address, Owner]) -> Iterator[Orphans]:
+        """Inside the block our plugins cannot touch the idle ones."""
         with ExitStack() as locks:
-            for container in {owner.container_id for owner in suspects.values()}:
-                with suppress(BlockingIOError):
-                    where = (self._data_directory, self._network, container)
-                    locks.enter_context(store.attachment_lock(*where, wait=False))
-                    idle.add(container)
-            busy = {a: owner for a, owner in suspects.items() if owner.container_id not in idle}
-            # Again, since an ADD may have finished between the first look and the lock.
+            containers = {owner.container_id for owner in suspects.values()}
+            ours = {each for each in containers if self._try_to_lock(locks, each)}
+            busy = {a: owner for a, owner in suspects.items() if owner.container_id not in ours}
+            # Only a look under the lock counts: an ADD may have finished since any earlier one.
             yield Orphans(self._unattached({a: suspects[a] for a in suspects.keys() - busy}), busy)
 
-    def release(self, leaked: Collection[tuple[Address, Owner]]) -> dict[Address, Owner]:
-        """Call inside `orphans`. Returns those that had not changed hands, and so were freed."""
-        if not leaked:
-            return {}
-        with store.locked(self.directory) as files:
-            freed = dict(files.owners().items() & leaked)
-            for address in freed:
-                files.release(address)
-        return freed
+    def _try_to_lock(self, locks: ExitStack, container: str) -> bool:
+        where = (self._data_directory, self._network, container)
+        try:
+            for layer in turn.Layer:
+                locks.enter_context(store.attachment_lock(*where, wait=False, layer=layer))
+        except BlockingIOError:
+            return False
+        return True
 
     def _unattached(self, owners: Mapping[Address, Owner]) -> dict[Address, Owner]:
         pods = {a: owner for a, owner in owners.items() if not source_vip.is_owner(owner)}
@@ -64,6 +80,11 @@ class Ledger:
             return {}
         is_live = self._look()
         return {address: owner for address, owner in pods.items() if not is_live(address, owner)}
+
+
+def _batches(owners: Mapping[Address, Owner]) -> Iterator[dict[Address, Owner]]:
+    listed = list(owners.items())
+    return (dict(listed[at : at + _BATCH_SIZE]) for at in range(0, len(listed), _BATCH_SIZE))
 
 
 def live_in_hns(client: hns.Client, network: str) -> IsLive:

@@ -24,6 +24,7 @@ _NETWORK = (
     Check("subnet-env", local.subnet_env, "subnet.env is up to date"),
 )
 _PODS = (
+    Check("launcher", plugins.launchers, "the plugins that we installed are still ours"),
     Check("plugin-missing", plugins.missing, "every plugin that the CNI config needs is there"),
     Check("leaked-addresses", local.leaked_addresses, "no address has leaked"),
 )

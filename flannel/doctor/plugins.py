@@ -1,7 +1,9 @@
 """Checks of what the container runtime will use: its CNI config and the plugins' executables."""
 
 import os
+import subprocess
 from collections.abc import Iterator
+from contextlib import suppress
 
 from cni import files, plugins
 from cni.config import Prefix
@@ -10,6 +12,7 @@ from flannel.config import checks, discover
 from flannel.config.rehearsal import chain
 from flannel.doctor.check import Problem, some
 from flannel.findings import Finding
+from flannel.install import launchers as installed
 from flannel.stores import kubeconfig
 from flannel.survey.facts import if_known
 from flannel.survey.node import Node
@@ -37,6 +40,30 @@ def missing(node: Node) -> Iterator[Problem]:
         cause = f"the CNI config needs {some(absent)}, which {node.bin_dir} lacks"
         remedy = "`pyflannel install` places ours; the others come from containernetworking/plugins"
         yield Problem("fail", cause, remedy)
+
+
+def launchers(node: Node) -> Iterator[Problem]:
+    states, remedy = installed.states(node.bin_dir), "run `pyflannel install` again"
+    needed = if_known(lambda: _needed(node)) or []
+    for name in (name for name, state in states.items() if state == "foreign"):
+        cause = f"something has overwritten our {name} in {node.bin_dir}"
+        # Mostly it is Go's plugin of that name, from an init container or a distribution's upgrade.
+        if name in needed and not _is_a_plugin(_executable(node, name)):
+            yield Problem("fail", f"{cause}, and what is there does not work", remedy)
+        else:
+            yield Problem("warn", cause, f"{remedy}, and stop what copies plugins there")
+    if "outdated" in states.values():
+        yield Problem("warn", "the plugins are of another version than this command", remedy)
+    if not states:
+        yield Problem("ok", f"`pyflannel install` has put nothing in {node.bin_dir} to overwrite")
+
+
+def _is_a_plugin(path: str | None) -> bool:
+    with suppress(OSError, subprocess.TimeoutExpired):
+        env = os.environ | {"CNI_COMMAND": "VERSION"}
+        done = subprocess.run([path or ""], input=b"{}", env=env, capture_output=True, timeout=10)
+        return b"supportedVersions" in done.stdout
+    return False
 
 
 def _discovered(node: Node) -> list[Prefix]:

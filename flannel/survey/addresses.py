@@ -59,13 +59,13 @@ class Addresses:
         if (wait := min(grace, grace - min(map(self._age, leaked), default=grace))) > 0:
             on_wait(wait)
             time.sleep(wait)
-        freed = []
-        for network in {each.network for each in leaked}:
-            ledger = self._ledger(network)
-            owners = {each.address: each.owner for each in leaked if each.network == network}
-            with ledger.orphans(owners) as orphans:
-                freed += [(network, address) for address in ledger.release(orphans.idle.items())]
-        return [each for each in leaked if (each.network, each.address) in freed]
+        freed = {
+            network: self._ledger(network).release(
+                {each.address: each.owner for each in leaked if each.network == network}
+            )
+            for network in {each.network for each in leaked}
+        }
+        return [each for each in leaked if each.address in freed[each.network]]
 
     def _networks(self) -> list[str]:
         with reading(self.directory), suppress(FileNotFoundError):
@@ -84,16 +84,16 @@ class Addresses:
     def _of(self, network: str) -> list[Reservation]:
         ledger, cached = self._ledger(network), runtime_cache.attachments(network)
         owners, found = ledger.owners(), []
-        with ledger.orphans(owners) as (idle, busy):
-            for address in sorted(owners, key=lambda each: (each.version, int(each))):
-                owner = owners[address]
-                state: State = "source VIP" if source_vip.is_owner(owner) else "live"
-                if address in busy:
-                    state = "in progress"
-                elif address in idle:
-                    state = "leaked" if self._would_show(network, address, owner) else "unknown"
-                pod = cached.get(owner.container_id, runtime_cache.Attachment()).pod
-                found.append(Reservation(network, address, owner, pod, state))
+        idle, busy = ledger.orphans(owners)
+        for address in sorted(owners, key=lambda each: (each.version, int(each))):
+            owner = owners[address]
+            state: State = "source VIP" if source_vip.is_owner(owner) else "live"
+            if address in busy:
+                state = "in progress"
+            elif address in idle:
+                state = "leaked" if self._would_show(network, address, owner) else "unknown"
+            pod = cached.get(owner.container_id, runtime_cache.Attachment()).pod
+            found.append(Reservation(network, address, owner, pod, state))
         return found
 
     def _would_show(self, network: str, address: Address, owner: Owner) -> bool:

@@ -14,6 +14,7 @@ import pytest
 from pyroute2.ethtool import Ethtool
 
 from cni.ipam import store
+from cni.ipam.turn import Layer
 from tests.support import calls
 from tests.support.doctor import Report
 from tests.support.hosts import DUAL_STACK, MIXED_NET_CONF, Host, end, run
@@ -357,6 +358,16 @@ def test_a_missing_plugin_and_another_subnet_file(lab):
     assert "the flannel plugin reads /run/other.env" in report.said("fail", "subnet-env")
 
 
+def test_an_overwritten_launcher(lab, tmp_path):
+    lab.node.run([OUR_BIN / "pyflannel", "install", "--plugins-only", f"--bin-dir={tmp_path}"])
+    for name in ("portmap", "host-local"):
+        shutil.copy(GO_PLUGINS / name, tmp_path)
+    report = lab.doctor(f"--bin-dir={tmp_path}")
+    assert (report.exit_code, "our host-local" in report.said("warn", "launcher")) == (0, True)
+    (tmp_path / "flannel").write_bytes(b"")
+    assert "overwritten our flannel" in lab.doctor(f"--bin-dir={tmp_path}").said("fail", "launcher")
+
+
 def test_a_pod_that_has_lost_its_nat_rules(lab):
     config = PLUGIN | {"delegate": {"ipMasq": True}}
     pod = lab.node.attach("translated", config)
@@ -482,7 +493,8 @@ def test_ipam_frees_what_has_leaked_and_nothing_else(lab):
     lab.undo.callback(shutil.rmtree, lab.store.parent / "macvlan")
     leak(lab, "../macvlan/198.51.100.7", "elsewhere\r\nnet1")
     before = calls.reservations(lab.store)
-    with store.attachment_lock(str(lab.store.parent), "cbr0", "adding"):
+    # As our flannel plugin holds it while Go's bridge plugin is at work.
+    with store.attachment_lock(str(lab.store.parent), "cbr0", "adding", layer=Layer.DELEGATOR):
         assert {each["address"]: each["state"] for each in lab.json("ipam")["reservations"]} == {
             "10.244.1.2": "live",
             "10.244.1.50": "live",

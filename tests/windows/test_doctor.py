@@ -243,7 +243,7 @@ def test_ipam_gives_a_plugin_that_takes_no_lock_time_to_finish(node, sim, monkey
 @pytest.mark.parametrize("flag", ["--network=../pods", "--network=flannel.4096"])
 def test_ipam_frees_nothing_for_an_unknown_network_or_while_hns_is_silent(node, sim, flag):
     (node.store / "10.244.1.9").write_bytes(b"gone\r\neth0")
-    sim.fail("HNSCall GET /endpoints", model.RPC_UNAVAILABLE, skip=2)
+    sim.fail("HNSCall GET /endpoints", model.RPC_UNAVAILABLE, skip=2)  # After the listing.
     assert node.run("ipam", "release", "--min-age=0", flag) == (1, "")
     assert "10.244.1.9" in calls.reservations(node.store)
 

@@ -54,18 +54,16 @@ class Reservations:
 
         Once would do for our plugins, which hold the attachment's lock; Go's take none.
         """
-        with self._ledger.orphans(self._ledger.owners()) as found:
-            orphans = found.idle
-            for address, (container, _) in orphans.items():
-                if container and container not in self._lost:
-                    log.warning("pod %s (%s) has lost its endpoint; delete it", container, address)
-                    self._lost[container] = address
-            self._orphaned_at = {key: self._orphaned_at.get(key, now) for key in orphans.items()}
-            due = [key for key, at in self._orphaned_at.items() if now - at >= self._seconds]
-            for address, owner in self._ledger.release(due).items():
-                log.info("freed %s, which %s held", address, owner.container_id or "nobody")
-            for key in due:
-                del self._orphaned_at[key]
+        orphans = self._ledger.orphans(self._ledger.owners()).idle
+        for address, (container, _) in orphans.items():
+            if container and container not in self._lost:
+                log.warning("pod %s (%s) has lost its endpoint; delete it", container, address)
+                self._lost[container] = address
+        self._orphaned_at = {key: self._orphaned_at.get(key, now) for key in orphans.items()}
+        due = dict(key for key, at in self._orphaned_at.items() if now - at >= self._seconds)
+        for address, owner in self._ledger.release(due).items():
+            log.info("freed %s, which %s held", address, owner.container_id or "nobody")
+            del self._orphaned_at[address, owner]
 
     def _look(self) -> leaks.IsLive:
         is_live = leaks.live_in_hns(self._client, self._network)
