@@ -31,9 +31,9 @@ _PODS = (
 
 
 def examine(node: Node, service_cidrs: list[Prefix]) -> list[Finding]:
-    first, host = _windows() if node.client else ((), _linux())
+    network = _on_windows() if node.client else _on_linux()
     return [
-        *(finding for check in (*first, *_NETWORK, *host) for finding in check.run(node)),
+        *(finding for check in network for finding in check.run(node)),
         *plugins.config_findings(node, service_cidrs),
         *(finding for check in _PODS for finding in check.run(node)),
     ]
@@ -43,10 +43,11 @@ def worst_first(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: _VERDICTS.index(finding.verdict))
 
 
-def _linux() -> tuple[Check, ...]:
+def _on_linux() -> tuple[Check, ...]:
     from flannel.doctor import linux
 
     return (
+        *_NETWORK,
         Check("forwarding", linux.forwarding, "the kernel forwards"),
         Check("br-netfilter", linux.br_netfilter, "bridged packets pass through netfilter"),
         Check("firewall", linux.firewall, "this host's rules let pod traffic through"),
@@ -56,10 +57,12 @@ def _linux() -> tuple[Check, ...]:
     )
 
 
-def _windows() -> tuple[tuple[Check, ...], tuple[Check, ...]]:
+def _on_windows() -> tuple[Check, ...]:
     from flannel.doctor import windows
 
-    return (Check("hns-version", windows.hns_version, "HNS is recent enough"),), (
+    return (
+        Check("hns-version", windows.hns_version, "HNS is 9.2 or later"),
+        *_NETWORK,
         Check("forwarding", windows.forwarding, "the node's and the gateway's adapters forward"),
         Check("firewall", windows.firewall, "Windows Firewall admits UDP 4789"),
         Check("lost-pods", windows.lost_pods, "no pod has lost its endpoint"),

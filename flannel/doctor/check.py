@@ -7,6 +7,8 @@ from flannel.errors import MAY_PASS
 from flannel.findings import Finding, Verdict
 from flannel.survey.node import Node
 
+START_FLANNELD = "flanneld repairs this; start it, or see `pyflannel status` for its error"
+
 _MOST_NAMED = 10
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from cni.endpoint import covers
-from flannel.doctor.check import Problem, some
+from flannel.doctor.check import START_FLANNELD, Problem, some
 from flannel.lease import Lease, VtepData
 from flannel.survey import peers
 from flannel.survey.facts import if_known
@@ -83,11 +83,10 @@ def peer_leases(node: Node) -> Iterator[Problem]:
 def peer_entries(node: Node) -> Iterator[Problem]:
     _require_leases(node)
     listed = peers.of(node)
-    remedy = "flanneld repairs this within 10 s; start it, or see `pyflannel status` for its error"
     if missing := [f"{p.name} ({p.subnet})" for p in listed if p.state == "missing"]:
-        yield Problem("fail", f"this node has no path to {some(missing)}", remedy)
+        yield Problem("fail", f"this node has no path to {some(missing)}", START_FLANNELD)
     if stale := [str(peer.subnet) for peer in listed if peer.state == "stale"]:
-        yield Problem("warn", f"no lease explains the path to {some(stale)}", remedy)
+        yield Problem("warn", f"no lease explains the path to {some(stale)}", START_FLANNELD)
 
 
 def _disagreements(node: Node, kind: str, remedy: str) -> Iterator[Problem]:

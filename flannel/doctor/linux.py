@@ -23,6 +23,7 @@ from flannel.findings import Verdict
 from flannel.netconf import NetConf
 from flannel.survey import peers
 from flannel.survey.addresses import Addresses, Reservation, record_of
+from flannel.survey.facts import if_known
 from flannel.survey.node import Node
 from vxlan import links, nat
 from vxlan.netlink import Socket
@@ -32,21 +33,24 @@ _FIRST_GOOD_KERNEL = (5, 7)  # Earlier ones can spoil a UDP checksum in NAT.
 
 
 def forwarding(node: Node) -> Iterator[Problem]:
-    has_pods = any(each.state == "live" for each in Addresses(node).listed())
-    for config in node.configs:
+    for version in _versions(node):
         settings = ["ipv6/conf/all/forwarding"]
-        if config.network.version == 4:
-            names = (node.underlay(config).name, config.name, _bridge(node))
+        if version == 4:
+            config = if_known(lambda: node.configs[0])
+            own = if_known(lambda: node.underlay(node.configs[0]))
+            names = (*(each.name for each in (own, config) if each), _bridge(node))
             settings = ["ipv4/ip_forward", *(f"ipv4/conf/{name}/forwarding" for name in names)]
         if off := next((each for each in settings if _sysctl(each) == "0"), None):
+            # The first pod's ADD turns it on.
+            has_pods = any(each.state == "live" for each in Addresses(node).listed())
             cause = f"net/{off} is 0" + ("" if has_pods else ", which no pod minds yet")
             remedy = f"run `sysctl -w net/{off}=1`, and set it in /etc/sysctl.d"
             yield Problem("fail" if has_pods else "warn", cause, remedy)
 
 
 def br_netfilter(node: Node) -> Iterator[Problem]:
-    for config in node.configs:
-        setting = f"bridge/bridge-nf-call-ip{'6' * (config.network.version == 6)}tables"
+    for version in _versions(node):
+        setting = f"bridge/bridge-nf-call-{'ip' if version == 4 else 'ip6'}tables"
         if (value := _sysctl(setting)) != "1":
             state = f"net/{setting} is {value}" if value else "br_netfilter is not loaded"
             cause = f"{state}, so a pod cannot reach a Service's pods on its own node"
@@ -176,6 +180,10 @@ def _offload_risk(node: Node, config: NetConf) -> str:
     release = platform.release()
     is_old = tuple(map(int, re.findall(r"\d+", release)[:2])) < _FIRST_GOOD_KERNEL
     return f"on Linux {release}" if is_old else ""
+
+
+def _versions(node: Node) -> list[int]:
+    return if_known(lambda: [each.network.version for each in node.configs]) or [4]
 
 
 def _bridge(node: Node) -> str:

@@ -6,7 +6,7 @@ from os.path import realpath
 
 from cni.config import Address
 from cni.subnet_env import DEFAULT_PATH
-from flannel.doctor.check import Problem, some
+from flannel.doctor.check import START_FLANNELD, Problem, some
 from flannel.errors import SetupError
 from flannel.lease import published_mac
 from flannel.netconf import NetConf
@@ -21,7 +21,6 @@ from vxlan import links
 from vxlan.netlink import Socket
 
 _MOST_LOOKED_UP = 16
-_REPAIR = "flanneld repairs this; start it, or see `pyflannel status` for its error"
 
 
 def daemon(node: Node) -> Iterator[Problem]:
@@ -62,7 +61,9 @@ def device(node: Node) -> Iterator[Problem]:
         kind = "HNS network" if node.client else "device"
         if node.client or config.is_vxlan:
             if faults := list(_device_faults(node, config)):
-                yield Problem("fail", f"the {kind} {config.name} {', and '.join(faults)}", _REPAIR)
+                yield Problem(
+                    "fail", f"the {kind} {config.name} {', and '.join(faults)}", START_FLANNELD
+                )
         else:
             yield Problem("ok", "host-gw needs no device")
 
@@ -71,7 +72,7 @@ def subnet_env(node: Node) -> Iterator[Problem]:
     try:
         env = node.env
     except SetupError as error:
-        yield Problem("fail", f"no pod can start: {error}", _REPAIR)
+        yield Problem("fail", f"no pod can start: {error}", START_FLANNELD)
         return
     read = node.plugin["subnetFile"].text(DEFAULT_PATH)
     if node.plugin["type"].value == "flannel" and realpath(read) != realpath(node.subnet_file):
@@ -80,16 +81,20 @@ def subnet_env(node: Node) -> Iterator[Problem]:
     stale = f"{node.subnet_file} is stale: it has"
     for config in node.configs:
         if config.network not in env.networks:
-            yield Problem("fail", f"{stale} {_all(env.networks)}, not {config.network}", _REPAIR)
+            yield Problem(
+                "fail", f"{stale} {_all(env.networks)}, not {config.network}", START_FLANNELD
+            )
         end = node.end(config)
         if end and not if_known(lambda: node.leases):
             if not any(holds_subnet(end, subnet) for subnet in env.subnets):
                 cause = f"{stale} {_all(env.subnets)}, and {end.name} {end.subnet_start}"
-                yield Problem("fail", cause, _REPAIR)
+                yield Problem("fail", cause, START_FLANNELD)
         elif (leased := node.claim(config).subnet) not in env.subnets:
-            yield Problem("fail", f"{stale} {_all(env.subnets)}, and the lease {leased}", _REPAIR)
+            yield Problem(
+                "fail", f"{stale} {_all(env.subnets)}, and the lease {leased}", START_FLANNELD
+            )
     if env.mtu > (most := node.configs[0].pod_mtu(node.underlay(node.configs[0]).mtu)):
-        yield Problem("fail", f"{stale} the MTU {env.mtu}, and only {most} fits", _REPAIR)
+        yield Problem("fail", f"{stale} the MTU {env.mtu}, and only {most} fits", START_FLANNELD)
 
 
 def leaked_addresses(node: Node) -> Iterator[Problem]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 import hns
-from flannel.doctor.check import Problem, some
+from flannel.doctor.check import START_FLANNELD, Problem, some
 from flannel.errors import FlannelError
 from flannel.survey.node import Node
 from flannel.survey.windows import VXLAN_PORT
@@ -23,9 +23,7 @@ def hns_version(node: Node) -> Iterator[Problem]:
         remedy = "install the Containers feature, and run `Start-Service hns`"
         yield Problem("fail", f"HNS does not answer: {error}", remedy)
         return
-    if version.has_remote_subnets:
-        yield Problem("ok", f"HNS is {version}")
-    else:
+    if not version.has_remote_subnets:
         cause = f"HNS is {version}, and flannel needs 9.2"
         yield Problem("fail", cause, "use Windows Server 2019 or later, with its updates")
 
@@ -35,12 +33,11 @@ def forwarding(node: Node) -> Iterator[Problem]:
     if config.is_vxlan:
         yield Problem("ok", "an overlay needs none")
         return
-    remedy = "flanneld repairs this; start it, or see `pyflannel status` for its error"
     for address in (node.underlay(config).address, node.subnet(config)[2]):
         if (adapter := host.adapter_with(address)) is None:
-            yield Problem("fail", f"no adapter has {address}, the pods' gateway", remedy)
+            yield Problem("fail", f"no adapter has {address}, the pods' gateway", START_FLANNELD)
         elif not adapter_forwarding.is_enabled(host, adapter.ifindex):
-            yield Problem("fail", f"{adapter.name} does not forward", remedy)
+            yield Problem("fail", f"{adapter.name} does not forward", START_FLANNELD)
 
 
 def firewall(node: Node) -> Iterator[Problem]:

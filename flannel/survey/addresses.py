@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
 
 from cni import files, text
@@ -100,11 +100,22 @@ class Addresses:
         """Whether we would see the pod if it lived. On Linux that takes a veth."""
         if self._node.client:
             return True
+        if self._is_elsewhere:
+            return False
         if record := record_of(self._node, network, owner):
             return record["type"].value in _WITH_VETHS
+        if if_known(lambda: self._node.conflist["name"].value) == network:
+            first = self._node.plugin
+            attacher = first["delegate"] if first["type"].value == "flannel" else first
+            return attacher["type"].text("bridge") in _WITH_VETHS
         env = if_known(lambda: self._node.env)
-        is_flannels = env is not None and any(address in each for each in env.networks)
-        return is_flannels or network == self._network
+        return env is not None and any(address in each for each in env.networks)
+
+    @cached_property
+    def _is_elsewhere(self) -> bool:
+        """A container that has the node's files and a network of its own would see no pod."""
+        address, adapters = self._node.daemon.address, self._node.system.host.adapters()
+        return address is not None and all(address not in each.addresses for each in adapters)
 
     def _age(self, reservation: Reservation) -> float:
         name = str(reservation.address).replace(":", "_" if os.name == "nt" else ":")

@@ -148,8 +148,9 @@ class Node:
         document |= {"EnableIPv6": 6 in networks, "IPv6Network": networks.get(6)}
         ends = self.system.ends(first.version)
         ours = [each for each in ends if holds_subnet(each, first)]
-        # A lone VTEP with another subnet shows that subnet.env is stale.
-        if len(ends := ours or [each for each in ends if each.name.startswith("flannel")]) == 1:
+        # A lone one with another subnet shows that subnet.env is stale.
+        named = [each for each in ends if each.name.startswith(("flannel", "cbr0"))]
+        if len(ends := ours or named) == 1:
             (end,) = ends
             backend = {"Type": end.backend, "Name": end.name, "VNI": end.vni, "Port": end.port}
             return document | {"Backend": backend}

@@ -2,13 +2,16 @@
 
 import argparse
 import os
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import httpx2
 import msgspec
 
 from flannel.cli import stores
+from flannel.cli.terminal import note
 from flannel.errors import FlannelError
 from flannel.host_process import in_sandbox
 from flannel.lease import Lease, published_mac
@@ -19,6 +22,7 @@ from flannel.stores.kubernetes_types import NodeList
 CHOICES = "--kubeconfig-file, --nodes-file or --etcd-endpoints"
 
 HYPER_V_MAC = bytes.fromhex("00155d")  # HNS's MACs start so, and no Linux VTEP's does.
+_PATIENT_SECONDS = 3
 
 
 def chosen(flags: Mapping[str, Any], overrides: Mapping[str, str]) -> dict[str, Any]:
@@ -40,7 +44,8 @@ def is_etcd(given: argparse.Namespace) -> bool:
 
 
 def etcd_net_conf(given: argparse.Namespace) -> dict[str, Any]:
-    return stores.etcd(given).net_conf()
+    with _noted_if_slow():
+        return stores.etcd(given).net_conf()
 
 
 def leases(given: argparse.Namespace, config: Callable[[], NetConf]) -> dict[str, Lease]:
@@ -48,13 +53,24 @@ def leases(given: argparse.Namespace, config: Callable[[], NetConf]) -> dict[str
     if given.nodes_file:
         return file.load(in_sandbox(given.nodes_file), config())
     store = stores.kubernetes(given) if given.kube_subnet_mgr else stores.etcd(given)
-    return {name: lease for name, lease in next(store.watch()).leases.items() if lease}
+    with _noted_if_slow():
+        return {name: lease for name, lease in next(store.watch()).leases.items() if lease}
 
 
 def windows_nodes(given: argparse.Namespace, known: Mapping[str, Lease]) -> set[str]:
     macs = {name: published_mac(lease.ipv4) or b"" for name, lease in known.items()}
     found = {name for name, mac in macs.items() if mac.startswith(HYPER_V_MAC)}
     return found | _labelled_windows(given) if given.kube_subnet_mgr else found
+
+
+@contextmanager
+def _noted_if_slow() -> Iterator[None]:
+    timer = threading.Timer(_PATIENT_SECONDS, note, ["waiting for the lease store"])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def _labelled_windows(given: argparse.Namespace) -> set[str]:

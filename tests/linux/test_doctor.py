@@ -158,7 +158,7 @@ def test_a_healthy_node_passes_every_check_and_its_probe(lab):
     assert (row[1], row[4], row[-4:]) == ("192.0.2.12", "10.244.2.2", ["1450", "of", "1450", "ok"])
 
 
-def test_peers_that_disagree_are_named(lab):
+def test_peers_that_disagree_are_named(lab, tmp_path):
     other_backend = annotations("192.0.2.22", MAC) | {f"{PREFIX}backend-type": "wire\033[2Jguard"}
     lab.cluster.add_peer("old", "10.244.5.0/24", "192.0.2.21", MAC, vni=1)
     lab.cluster.add_node("wired", "10.244.6.0/24", other_backend)
@@ -168,7 +168,10 @@ def test_peers_that_disagree_are_named(lab):
     lab.cluster.add_node("new", "10.244.9.0/24")
     lab.daemon.until(lambda: lab.node.status()["peers"]["pending"] == 1)
     # With the store out of reach, the daemon's word is enough.
-    for report in (lab.doctor(), lab.doctor("--kubeconfig-file=/absent")):
+    (closed := tmp_path / "kubeconfig").write_text(
+        lab.cluster.kubeconfig.read_text().replace(":6443", ":6444")
+    )
+    for report in (lab.doctor(), lab.doctor(f"--kubeconfig-file={closed}")):
         assert report.codes("fail") == ["peer-backend", "peer-vni", "peer-cidr", "peer-lease"]
         assert "old: its VNI is 1, and ours 4096" in report.said("fail", "peer-vni")
         assert "wired: its backend is 'wire" in report.said("fail", "peer-backend")
@@ -176,7 +179,7 @@ def test_peers_that_disagree_are_named(lab):
         assert "overlaps: its subnet 10.244.1.0/25 overlaps" in report.said("fail", "peer-cidr")
         assert "garbled: " in report.said("fail", "peer-lease")
         assert "new" in report.said("warn", "peer-lease")
-    assert "cannot read /absent" in report.said("not checked", "peer-entries")
+    assert "cannot list Nodes at" in report.said("not checked", "peer-entries")
     listed = {each["name"]: each["state"] for each in lab.json("status")["peerList"]}
     assert listed.items() >= {"n2": "programmed", "new": "pending", "old": "faulty"}.items()
 
@@ -206,8 +209,10 @@ def test_the_reason_that_the_daemon_exited_comes_before_what_follows_from_it(lab
 
 
 def test_a_node_that_has_never_had_a_daemon(lab, spare):
+    spare.run("sysctl -w net.ipv4.ip_forward=0 net.bridge.bridge-nf-call-iptables=0")
     report = lab.doctor("--probe", on=spare)
-    assert report.codes("fail") == ["daemon", "subnet-env"]
+    assert report.codes("fail") == ["daemon", "subnet-env", "br-netfilter"]
+    assert "no pod minds yet" in report.said("warn", "forwarding")
     assert "--kubeconfig-file" in report.said("not checked", "lease")
     assert {"peer-vni", "firewall", "probe"} <= set(report.codes("not checked"))
 
@@ -510,7 +515,15 @@ def test_ipam_frees_what_has_leaked_and_nothing_else(lab):
     assert (
         freed == before.keys() - calls.reservations(lab.store) == {"10.244.1.200", "10.244.1.201"}
     )
+    assert lab.json("ipam", "release", "--network=macvlan") == {"released": []}
     assert (lab.store.parent / "macvlan/198.51.100.7").exists()
+
+
+def test_ipam_judges_no_pod_from_another_network_namespace(lab):
+    pod = lab.node.attach("uncached", PLUGIN)
+    lab.undo.callback(lab.node.plugin, "DEL", PLUGIN, pod)
+    listed = json.loads(lab.pod.run([OUR_BIN / "pyflannel", "ipam", "--json"]).stdout)
+    assert {r["address"]: r["state"] for r in listed["reservations"]}[pod.address] == "unknown"
 
 
 def test_ipam_spares_a_pod_whose_sandbox_has_taken_its_address(lab, spare):
