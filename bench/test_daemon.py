@@ -20,7 +20,7 @@ from vxlan.peers import Peer
 
 NET_CONF = MIXED_NET_CONF | {"Network": "10.0.0.0/8"}
 GO = os.environ.get("PYFLANNEL_PEER_BIN")
-NODES = 5000
+PEERS = 4999  # And this node. Go flanneld v0.20.2 does not start with one more.
 ROUTE_EVENTS, SO_RCVBUFFORCE, NEWROUTE, RTPROT_KERNEL = 0x40, 33, 24, 2
 
 
@@ -79,7 +79,7 @@ class Routes:
         host.cleanup.enter_context(self._socket)
         self._socket.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 2**28)
         self._socket.bind((0, ROUTE_EVENTS))
-        self._socket.settimeout(600)
+        self._socket.settimeout(120)
 
     def wait(self, count):
         while count:
@@ -147,11 +147,11 @@ def in_turn(first, *sides):
 
 
 def test_5000_nodes(cluster, make_host, paired, report, benchmark):
-    host, wanted = make_host("n1", 11), peers(NODES)
+    host, wanted = make_host("n1", 11), peers(PEERS)
     flags = ["--kube-subnet-mgr", f"--kubeconfig-file={cluster.kubeconfig}"]
     cluster.add_node("n1", "10.0.0.0/24")
     changes = []
-    for first, count in ((0, 50), (50, NODES)):
+    for first, count in ((0, 50), (50, PEERS)):
         add_nodes(cluster, wanted[first:count], first)
         ours = Starts(host, OUR_BIN, flags, count)
         ours.next()()
@@ -161,7 +161,7 @@ def test_5000_nodes(cluster, make_host, paired, report, benchmark):
     report("A new lease to its route: 5,000 peers, beside 50", *reversed(changes), 2)
 
     if GO:
-        go = Starts(host, GO, flags, NODES)
+        go = Starts(host, GO, flags, PEERS)
         times = paired(in_turn(ours.next, ours, go), in_turn(go.next, ours, go), 5)
     else:
 
@@ -170,7 +170,7 @@ def test_5000_nodes(cluster, make_host, paired, report, benchmark):
             return lambda: (cluster.fetch("/api/v1/nodes?resourceVersion=0"), program())
 
         times = paired(in_turn(ours.next, ours), in_turn(without_go, ours), 5)
-    assert list(map(len, host.peers())) == [NODES] * 3
+    assert list(map(len, host.peers())) == [PEERS] * 3
     ours.finish()
     beside = "Go flanneld" if GO else "a listing and ip -batch"
     report(f"Start to last route, 5,000 Nodes, beside {beside}", *map(median, times), GO and 1)
