@@ -3,9 +3,9 @@ import time
 import pytest
 from tabulate import tabulate
 
-from tests.conftest import client, cluster, lan, make_host, node, running_cluster, sim
+from tests.conftest import client, cluster, lan, launchers, make_host, node, running_cluster, sim
 
-__all__ = ["client", "cluster", "lan", "make_host", "node", "running_cluster", "sim"]
+__all__ = ["client", "cluster", "lan", "launchers", "make_host", "node", "running_cluster", "sim"]
 
 _ROWS = pytest.StashKey[list]()
 

@@ -1,6 +1,7 @@
 """Typed access to a parsed document. Keys match in any case, and errors name the field."""
 
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from ipaddress import (
     IPv4Address,
     IPv4Interface,
@@ -21,10 +22,18 @@ InterfaceAddress = IPv4Interface | IPv6Interface
 
 _T = TypeVar("_T")
 _PLACEHOLDERS = ("<", "{{", "$", "%", "__")
+# Slow, and every call to the server has the same few.
+_ip_interface = lru_cache(maxsize=64)(ip_interface)
+
+
+def _is_encodable(character: str) -> bool:
+    return not "\ud800" <= character <= "\udfff"
 
 
 class Field:
     """A value and where it stands. Absent, null and empty all count as unset, as they do in Go."""
+
+    __slots__ = ("_by_name", "path", "value")
 
     def __init__(self, value: Any, path: str = "") -> None:
         self.value: Any = None if value == "" else value
@@ -67,7 +76,7 @@ class Field:
 
     def text(self, default: str = "") -> str:
         text = self._of_type(str, "text", default)
-        if any(character == "\0" or "\ud800" <= character <= "\udfff" for character in text):
+        if "\0" in text or not (text.isascii() or all(map(_is_encodable, text))):
             raise self._not("valid text")
         return text
 
@@ -100,7 +109,7 @@ class Field:
         return [text.strip() for text in self.texts()]
 
     def interface(self) -> InterfaceAddress:
-        return self._parsed(ip_interface, "an address or a prefix such as 10.96.0.0/12")
+        return self._parsed(_ip_interface, "an address or a prefix such as 10.96.0.0/12")
 
     def prefix(self) -> Prefix:
         """A bare address means just itself, and host bits are cleared."""

@@ -55,6 +55,16 @@ def locked(path: str, byte: int | None = None, *, wait: bool = True) -> Iterator
         os.close(descriptor)
 
 
+def is_locked(path: str) -> bool:
+    try:
+        if os.path.exists(path):
+            with locked(path, wait=False):
+                pass
+    except BlockingIOError:
+        return True
+    return False
+
+
 def make_directories(path: str, mode: int = 0o755) -> None:
     """The directory, and any above it, such that other users cannot write to them."""
     if not path or os.path.isdir(path):

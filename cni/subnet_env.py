@@ -1,6 +1,7 @@
 """subnet.env, through which flanneld tells the flannel plugin about the node's lease."""
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from cni import text
@@ -29,6 +30,7 @@ class SubnetEnv(NamedTuple):
         return "\n".join(lines).encode()
 
 
+@lru_cache(maxsize=1)  # For the server, which reads the file at every ADD.
 def parse(content: str) -> SubnetEnv:
     values = Field(_assignments(content))
     networks, subnets = [], []

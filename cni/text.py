@@ -34,8 +34,8 @@ def decode(data: bytes, source: str) -> str:
 
 
 def read(path: str) -> str:
-    with open(path, "rb") as file:
-        return decode(file.read(), path)
+    with open(path, "rb", buffering=0) as file:
+        return decode(file.readall(), path)
 
 
 def parse_json(data: bytes, source: str) -> dict[str, Any]:

@@ -1,11 +1,10 @@
 """What stores and backends exchange, without knowing of each other."""
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
-
-import netaddr
 
 from cni.config import Address, Field, Prefix
 from cni.errors import CniError
@@ -13,6 +12,8 @@ from cni.text import parse_json
 from flannel.netconf import MAX_VNI, NetConf
 from flannel.underlay import Underlay
 from vxlan.peers import Peer
+
+_USUAL_MAC = re.compile("[0-9a-fA-F]{2}(?:[:-][0-9a-fA-F]{2}){5}")
 
 
 class Claim(NamedTuple):
@@ -64,10 +65,16 @@ def claim_for(peer: Peer, config: NetConf) -> Claim:
 
 def parse_mac(field: Field) -> bytes:
     text = field.text().strip()
-    mac = bytes(netaddr.EUI(text).packed) if netaddr.valid_mac(text) else b""
+    mac = bytes.fromhex(re.sub("[:-]", "", text)) if _USUAL_MAC.fullmatch(text) else _odd_mac(text)
     if not any(mac) or mac[0] & 1:
         raise field.error(f"{text!r:.100} is not a unicast MAC address")
     return mac
+
+
+def _odd_mac(text: str) -> bytes:
+    import netaddr  # It reads every spelling, at ten times the cost.
+
+    return bytes(netaddr.EUI(text).packed) if netaddr.valid_mac(text) else b""
 
 
 def published_mac(claim: Claim) -> bytes | None:

@@ -48,6 +48,24 @@ def node(make_host):
 
 
 @pytest.fixture(scope="session")
+def launchers(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("bin")
+    hosts.run([tools.OUR_BIN / "pyflannel", "install", "--plugins-only", f"--bin-dir={directory}"])
+    return directory
+
+
+@pytest.fixture(params=["alone", "served"])
+def both_paths(request, node, launchers):
+    """Has the node's plugin calls go through launchers, with and without the server."""
+    node.bin = launchers
+    server = node.serve() if request.param == "served" else None
+    yield server
+    if server:
+        assert server.stop() == 0
+        assert "Traceback" not in server.log()
+
+
+@pytest.fixture(scope="session")
 def running_cluster(lan, tmp_path_factory):
     with ExitStack() as cleanup:
         yield kubernetes.Cluster(tmp_path_factory.mktemp("cluster"), cleanup)

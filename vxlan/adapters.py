@@ -2,12 +2,9 @@
 
 from typing import NamedTuple
 
-from pyroute2 import IPRoute
-
-from vxlan import links
-from vxlan.links import FAMILIES, Address
+from vxlan import links, routes
+from vxlan.links import Address
 from vxlan.netlink import Socket
-from vxlan.routes import MAIN_TABLE
 
 
 class Adapter(NamedTuple):
@@ -31,10 +28,6 @@ def adapters() -> list[Adapter]:
 
 
 def default_route_ifindex(version: int) -> int | None:
-    with IPRoute(groups=0) as ip:
-        defaults = ip.get_default_routes(family=FAMILIES[version], table=MAIN_TABLE)
-    for route in sorted(defaults, key=lambda route: route.get("priority") or 0):
-        hops = route.get("multipath")
-        if ifindex := route.get("oif") or (hops and hops[0]["oif"]):
-            return int(ifindex)
-    return None
+    # Not by pyroute2, which would decode every peer's route to find it.
+    with Socket() as socket:
+        return routes.default_ifindex(socket, version)

@@ -30,6 +30,21 @@ def missing(network: Prefix) -> list[list[str]]:
     return commands
 
 
+def removals(network: Prefix) -> list[list[str]]:
+    """The chain goes too, unless it has another network's rules."""
+    commands = []
+    make, *rules, jump = _wanted(network)
+    for program in _programs(network.version):
+        held = _listed(program, _CHAIN)
+        doomed = [["-D", *rule[1:]] for rule in rules if rule in held]
+        if make in held and len(held) == 1 + len(doomed):
+            doomed += [["-D", *jump[1:]]] * _listed(program, "FORWARD").count(jump) + [
+                ["-X", _CHAIN]
+            ]
+        commands += [[program, "-w", "5", *each] for each in doomed]
+    return commands
+
+
 def run(commands: list[list[str]]) -> None:
     for command in commands:
         done = subprocess.run(command, capture_output=True, text=True)

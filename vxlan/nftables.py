@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from vxlan.netlink import NETFILTER, Message, Socket, as_text, attributes, text_attribute
 
-_GETCHAIN, _GETRULE = 0x0A04, 0x0A07
+_GETTABLE, _GETCHAIN, _GETRULE = 0x0A01, 0x0A04, 0x0A07
 _NFGENMSG_INET = struct.pack("=BBH", 1, 0, 0)
 _TABLE, _RULE_CHAIN, _CHAIN_NAME = 1, 2, 3
 _NO_NFTABLES = (errno.EPROTONOSUPPORT, errno.EINVAL, errno.EOPNOTSUPP)
@@ -66,6 +66,10 @@ class Table(NamedTuple):
         targets = [f"inet {self.name} {name}" for name in chain_names]
         if targets:
             _run(f"{verb} chain {target}" for target in targets for verb in ("flush", "delete"))
+
+    def drop_if_empty(self) -> None:
+        if self.name in self._listed(_GETTABLE, _TABLE) and not self.chain_names():
+            _run([f"delete table inet {self.name}"])
 
     def _listed(self, kind: int, name_attribute: int) -> list[str]:
         request = _NFGENMSG_INET + text_attribute(_TABLE, self.name)

@@ -26,10 +26,11 @@ ANY_LINK = 0
 _NEWROUTE, _DELROUTE, _GETROUTE = 24, 25, 26
 _NEWNEIGH, _DELNEIGH, _GETNEIGH = 28, 29, 30
 _RTMSG = struct.Struct("=BBBBBBBBI")
-_PROTOCOL_AT, _TYPE_AT = 5, 7
+_LENGTH_AT, _PROTOCOL_AT, _TYPE_AT = 1, 5, 7
 _NDMSG = struct.Struct("=BxxxiHBB")
 _AF_BRIDGE = 7
 _RTA_DST, _RTA_OIF, _RTA_GATEWAY, _RTA_PRIORITY, _RTA_METRICS, _RTA_TABLE = 1, 4, 5, 6, 8, 15
+_RTA_MULTIPATH = 9
 _RTAX_MTU, _RTAX_ADVMSS = 2, 8
 _RTPROT_KERNEL, _RTPROT_BOOT = 2, 3
 _RTN_UNICAST, _RTN_BLACKHOLE = 1, 6
@@ -85,6 +86,13 @@ def ensure_blackhole(socket: Socket, subnet: Prefix) -> bool:
     return True
 
 
+def remove_blackholes(socket: Socket, network: Prefix) -> None:
+    for route in routes(socket, network.version, kind=_RTN_BLACKHOLE):
+        if route.priority == _LAST_RESORT and route.leads_into(network):
+            body = _route(ANY_LINK, route, _RTPROT_BOOT, _RTN_BLACKHOLE)
+            socket.write(Message(_DELROUTE, 0, body, "delete route", (errno.ESRCH,), route))
+
+
 def routes(
     socket: Socket, version: int, ifindex: int | None = None, *, kind: int = _RTN_UNICAST
 ) -> set[Route]:
@@ -97,6 +105,18 @@ def routes(
             if ifindex in (None, link):
                 found.add(route)
     return found
+
+
+def default_ifindex(socket: Socket, version: int) -> int | None:
+    request = _RTMSG.pack(FAMILIES[version], 0, 0, 0, 0, 0, 0, 0, 0)
+    found: list[tuple[int, int, int]] = []
+    for row in socket.dump(Message(_GETROUTE, 0, request, "list routes")):
+        if not row[_LENGTH_AT] and row[_TYPE_AT] == _RTN_UNICAST:
+            ifindex, route = parse_route(row)
+            hops = attributes(row, _RTMSG.size).get(_RTA_MULTIPATH, b"")
+            if route.table == MAIN_TABLE and (ifindex := ifindex or as_u32(hops[4:8])):
+                found.append((route.priority, len(found), ifindex))
+    return min(found)[2] if found else None
 
 
 def parse_route(row: bytes) -> tuple[int, Route]:

@@ -43,10 +43,10 @@ class InterfacePlugin:
     """Plugins differ only in how they read their config."""
 
     def __init__(self, read_config: Callable[[Request], Endpoint]) -> None:
-        self._read_config = read_config
+        self.read_config = read_config
 
     def add(self, request: Request) -> Result:
-        endpoint, allocator = self._read_config(request), ipam.for_request(request)
+        endpoint, allocator = self.read_config(request), ipam.for_request(request)
         with (
             turn.taken(request, turn.Layer.INTERFACE),
             _attacher(request).site(endpoint) as site,
@@ -65,7 +65,7 @@ class InterfacePlugin:
                 allocator.delete(request)
 
     def check(self, request: Request) -> None:
-        with _attacher(request).site(self._read_config(request)) as site:
+        with _attacher(request).site(self.read_config(request)) as site:
             site.check(request.previous_result())
         if allocator := _own_allocator(request):
             allocator.check(request)
@@ -77,7 +77,7 @@ class InterfacePlugin:
             allocator.gc(request, keep)
 
     def status(self, request: Request) -> None:
-        avoid = _attacher(request).status(self._read_config(request))
+        avoid = _attacher(request).status(self.read_config(request))
         if allocator := ipam.for_request(request):
             allocator.status(request, avoid)
 

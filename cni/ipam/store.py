@@ -12,6 +12,7 @@ from cni.config import Address
 from cni.request import Owner
 
 DEFAULT_DIRECTORY = "/var/lib/cni/networks"
+ATTACHMENT_LOCKS = ".attachments.lock"
 
 _LOCK = "lock"
 _LONGEST_OWNER = 4096
@@ -89,7 +90,7 @@ def attachment_lock(
     files.make_directories(data_directory)
     # A byte for each attachment, so that there are no lock files to clear away.
     byte = layer << 32 | zlib.crc32(os.fsencode(f"{network}/{container_id}"))
-    return files.locked(os.path.join(data_directory, ".attachments.lock"), byte, wait=wait)
+    return files.locked(os.path.join(data_directory, ATTACHMENT_LOCKS), byte, wait=wait)
 
 
 def _content(path: str) -> bytes:

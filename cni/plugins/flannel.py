@@ -63,7 +63,9 @@ class Flannel:
         valid = [{"containerID": owner.container_id, "ifname": owner.ifname} for owner in keep]
         config = call.config.replaced({"cni.dev/valid-attachments": valid})
         plugin.gc(call._replace(config=Field(config)), keep)
-        attempt_all(partial(files.remove, path) for path in _stale_records(request, keep))
+        kept = {_record_path(request, owner.container_id) for owner in keep}
+        saved = records(_record_path(request, ""), request.network)
+        attempt_all(partial(files.remove, path) for path in saved if path not in kept)
 
     def status(self, request: Request) -> None:
         with _explained(request):
@@ -175,10 +177,8 @@ def _load_record(path: str) -> Field:
     return record
 
 
-def _stale_records(request: Request, keep: set[Owner]) -> Iterator[str]:
-    directory = _record_path(request, "")
-    names = os.listdir(directory) if os.path.isdir(directory) else []
-    for name in set(names) - {owner.container_id for owner in keep}:
+def records(directory: str, network: str) -> Iterator[str]:
+    for name in os.listdir(directory) if os.path.isdir(directory) else []:
         path = os.path.join(directory, name)
-        if os.path.isfile(path) and _load_record(path)["name"].value == request.network:
+        if os.path.isfile(path) and _load_record(path)["name"].value == network:
             yield path

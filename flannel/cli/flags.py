@@ -23,7 +23,7 @@ examples:
   flanneld --etcd-endpoints=https://192.0.2.1:2379 --etcd-cafile=ca.crt --iface=eth1
   flanneld --register-service --node-name=win1 --kube-subnet-mgr --kubeconfig-file=C:\\k\\config
 """
-_SERVICE_LOG = "/var/log/flanneld/flanneld.log"
+SERVICE_LOG = "/var/log/flanneld/flanneld.log"
 _IN_SANDBOX = ("net-config-path", "kubeconfig-file", "nodes-file")
 _POSIX_CLASSES = {
     "alnum": "0-9A-Za-z",
@@ -171,7 +171,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error(str(error))
     given.node_name = given.node_name or os.environ.get("NODE_NAME")
     if given.run_service and not given.log_file:
-        given.log_file = _SERVICE_LOG
+        given.log_file = SERVICE_LOG
     if given.kube_subnet_mgr and given.nodes_file:
         parser.error("choose one lease store: --kube-subnet-mgr or --nodes-file")
     if given.register_service and given.kube_subnet_mgr and not given.node_name:

@@ -9,14 +9,14 @@ from cni.config import Prefix
 from flannel.config.settings import Settings
 from flannel.netconf import NetConf
 
+LINUX_NETWORK = "cbr0"  # Upstream's, since host-local keeps running pods' addresses under it.
 _CAPABILITIES = {"portmap": "portMappings", "bandwidth": "bandwidth"}
 
 
 def for_linux(settings: Settings, chained: Sequence[str]) -> dict[str, Any]:
     flannel = {"type": "flannel", "delegate": {"hairpinMode": True, "isDefaultGateway": True}}
     later = [{"type": name, "capabilities": {_CAPABILITIES[name]: True}} for name in chained]
-    # Upstream's name, since host-local keeps running pods' addresses under it.
-    return {"cniVersion": settings.cni_version, "name": "cbr0", "plugins": [flannel, *later]}
+    return {"cniVersion": settings.cni_version, "name": LINUX_NETWORK, "plugins": [flannel, *later]}
 
 
 def for_windows(settings: Settings, config: NetConf) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from flannel.config import conf_dir, discover, documents, sources
 from flannel.config.checks import Context, check_conflist
 from flannel.config.discover import Survey
 from flannel.config.presets import Layout, Preset
-from flannel.config.settings import DEFAULT, FLAG, Facts, Settings, flag_of, resolve
+from flannel.config.settings import DEFAULT, FLAG, Facts, Settings, flag_of, resolve, unpacked
 from flannel.errors import SetupError
 from flannel.netconf import NetConf
 from flannel.underlay import Host
@@ -29,6 +29,7 @@ class Target(NamedTuple):
     kubeconfig: str | None = None
     conf_dir: str | None = None
     discovers: bool = True
+    net_conf: str | None = None  # The path of one that is given, and so not written.
 
 
 class Generated(NamedTuple):
@@ -49,7 +50,10 @@ def generate(target: Target, flags: Mapping[str, str]) -> Generated:
         usual = [own.kubeconfig, own.kubelet_kubeconfig] if target.host else []
         cluster = sources.ask_cluster(target.kubeconfig, usual, notes)
     installed = []
-    if target.discovers and target.host:
+    if target.net_conf:
+        installed = unpacked(sources.read_given(target.net_conf, flags), windows=target.windows)
+        cluster = cluster._replace(facts=[*installed[1:], *cluster.facts])
+    elif target.discovers and target.host:
         installed = sources.read_installed(layout.net_conf_path, notes, windows=target.windows)
     try:
         facts = sources.gather(flags, cluster, installed, target.host, target.preset)
@@ -61,7 +65,7 @@ def generate(target: Target, flags: Mapping[str, str]) -> Generated:
     net_conf = _encoded(settings.net_conf)
     join = ntpath.join if target.windows else posixpath.join
     files = {join(layout.conf_dir, layout.conflist_name): conflist}
-    if layout.net_conf_path:
+    if layout.net_conf_path and not target.net_conf:
         files[layout.net_conf_path] = net_conf
     if layout.drop_in:
         files[layout.drop_in] = f"flannel-conf: {json.dumps(layout.net_conf_path)}\n".encode()
@@ -80,6 +84,8 @@ def _layout(target: Target) -> Layout:
         layout = layout._replace(
             conf_dir=directory if is_absolute(directory) else os.path.abspath(directory)
         )
+    if target.net_conf:
+        layout = layout._replace(net_conf_path=os.path.abspath(target.net_conf))
     if target.kubeconfig and target.host:  # For another machine, it serves only discovery.
         layout = layout._replace(kubeconfig=os.path.abspath(target.kubeconfig))
     return layout

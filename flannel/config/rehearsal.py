@@ -70,7 +70,7 @@ def rehearse(document: Field, networks: list[Prefix], *, windows: bool, ip_masq:
 def _read(call: Request) -> Endpoint | None:
     plugin = plugins.built_in(call.config["type"].text())
     if isinstance(plugin, InterfacePlugin):
-        return plugin._read_config(call)
+        return plugin.read_config(call)
     ExternalPlugin(call.config["type"])  # It checks the name.
     return None
 

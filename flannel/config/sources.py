@@ -9,7 +9,7 @@ from cni import text
 from flannel.config import discover
 from flannel.config.discover import Fact, Node, Survey
 from flannel.config.presets import Preset
-from flannel.config.settings import DEFAULT, FLAG, Facts, unpacked
+from flannel.config.settings import DEFAULT, FLAG, Facts, flag_of, unpacked
 from flannel.errors import FlannelError, SetupError
 from flannel.options import Options
 from flannel.reading import ipv4_address, reading
@@ -45,6 +45,14 @@ def read_installed(path: str | None, notes: list[str], *, windows: bool) -> list
         except SetupError as error:
             notes.append(f"no settings are kept from {error}")
     return []
+
+
+def read_given(path: str, flags: Mapping[str, str]) -> Fact:
+    """A net-conf.json that is not ours to change."""
+    for setting in flags.keys() & {"backend", "cluster_cidr", "vni", "port", "mtu"}:
+        raise SetupError(f"{flag_of(setting)} cannot be given with --net-config-path; edit {path}")
+    with reading(path):
+        return Fact("net_conf", text.read(path), path)
 
 
 def gather(

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+HOME = ".pyflannel"  # In the plugin directory, so that an installing pod needs no other mount.
+
 
 class Step(NamedTuple):
     text: str

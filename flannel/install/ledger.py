@@ -5,16 +5,17 @@ import os
 import shutil
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
 from cni import files
 from flannel.errors import SetupError
+from flannel.install import HOME
 
 FORMAT = 1
-HOME = ".pyflannel"  # In the plugin directory, which is all that an installing pod has to mount.
 _IN_USE_SECONDS = 30
 
 
@@ -67,13 +68,32 @@ class Ledger(msgspec.Struct):
     def replaced(self) -> Path:
         return self.home / "replaced"
 
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Raises if another install is at work, or has been since this was loaded."""
+        self.make_directories(self.home)
+        lock, busy = self.home / "lock", f"another install is at work in {self.home}"
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(files.locked(str(lock), wait=False))
+            except BlockingIOError as error:
+                raise SetupError(busy) from error
+            if self != self.load(self.bin_dir):
+                raise SetupError(busy)
+            yield
+        if not self.path.exists():  # It has been uninstalled. Windows could not do this sooner.
+            lock.unlink()
+            for directory in [self.replaced, self.home, *map(Path, reversed(self.directories))]:
+                with suppress(OSError):  # Whatever was replaced and not put back stays.
+                    os.rmdir(directory)
+
     def save(self) -> None:
         content = msgspec.json.format(msgspec.json.encode(self))
         files.replace(str(self.path), content, 0o644, durable=True)
 
-    def make_directories(self, directory: Path) -> None:
+    def make_directories(self, directory: Path, mode: int = 0o755) -> None:
         missing = [str(each) for each in (directory, *directory.parents) if not each.exists()]
-        files.make_directories(str(directory))
+        files.make_directories(str(directory), mode)
         if missing:
             self.directories = sorted({*self.directories, *missing})
             self.save()

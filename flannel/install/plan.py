@@ -5,8 +5,12 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
+from cni.ipam import store
+from cni.plugins import flannel
+from flannel.cli.flags import SERVICE_LOG
 from flannel.errors import SetupError
 from flannel.install import Step, interpreter, launchers, versions
 from flannel.install.ledger import Ledger, Service, holds
@@ -24,6 +28,11 @@ class Wanted(NamedTuple):
     files: Mapping[str, bytes | None] = {}  # None sets a file aside.
     daemon_flags: list[str] | None = None
     opens_firewall: bool = False
+
+
+def shadowing_defaults(conflist: str) -> list[str]:
+    """containerd's installers for Windows leave a NAT config, which would come before ours."""
+    return sorted(map(str, Path(conflist).parent.glob("0-containerd-nat.*")))
 
 
 def previous(ledger: Ledger) -> Wanted:
@@ -48,7 +57,10 @@ def steps(ledger: Ledger, wanted: Wanted) -> Iterator[Step]:
         )
     for plugin, path in launchers.paths(ledger.bin_dir).items():
         yield from _file(ledger, path, launchers.render(plugin, version, wanted.subnet_file), 0o755)
-    # A runtime takes a config as the sign that it can start pods, so those come after.
+    # Made here so that `uninstall` knows them for ours.
+    for directory, mode in _state_directories(wanted).items():
+        if not directory.exists():
+            yield Step(f"make {directory}", partial(ledger.make_directories, directory, mode))
     for path, content in wanted.files.items():
         yield from _file(ledger, path, content, 0o644)
     if sys.platform == "win32" and wanted.opens_firewall and not ledger.has_firewall_rule:
@@ -59,6 +71,18 @@ def steps(ledger: Ledger, wanted: Wanted) -> Iterator[Step]:
         order.append(ledger.service.version)
     for directory in versions.unused(ledger.home, order):
         yield Step(f"remove {directory}", partial(versions.remove, directory))
+
+
+def _state_directories(wanted: Wanted) -> dict[Path, int]:
+    if wanted.daemon_flags is None:
+        return {}
+    modes = {
+        os.path.dirname(wanted.subnet_file): 0o755,
+        store.DEFAULT_DIRECTORY: 0o755,
+        flannel.DEFAULT_DIRECTORY: 0o700,
+        **({os.path.dirname(SERVICE_LOG): 0o755} if sys.platform == "win32" else {}),
+    }
+    return {Path(os.path.abspath(path)): mode for path, mode in modes.items()}
 
 
 def _switch(ledger: Ledger, order: list[str], subnet_file: str) -> None:

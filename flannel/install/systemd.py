@@ -10,6 +10,7 @@ from flannel.install.ledger import Ledger
 
 NAME = "flanneld.service"
 _PATH = f"/etc/systemd/system/{NAME}"
+FILES = (_PATH,)
 _UNIT = """\
 # Written by `pyflannel install`.
 [Unit]

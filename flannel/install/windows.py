@@ -12,6 +12,7 @@ from flannel.errors import SetupError  # noqa: E402
 from flannel.install.ledger import Ledger  # noqa: E402
 
 NAME = service.NAME
+FILES = ()
 _RULE = 'rule name="pyflannel VXLAN"'
 
 

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import hns
 from cni.endpoint import covers
 from flannel.backends.windows.host_routes import SavedRoutes
-from flannel.backends.windows.network import described
+from flannel.backends.windows.network import ON_THE_HOSTS_LINK, described
 from flannel.backends.windows.overlay import NON_PERSISTENT
 from flannel.errors import FlannelError
 from flannel.selftest import checks
@@ -18,7 +18,6 @@ from flannel.selftest.scratch import RANGE, SUBNET, Broken, Scratch, expect
 
 Verdict = Literal["held", "failed", "not checked"]
 
-_ON_THE_HOSTS_LINK = ("overlay", "l2bridge", "l2tunnel", "transparent")
 _FAILURES = (Broken, hns.HnsError, OSError, FlannelError)
 
 
@@ -45,7 +44,7 @@ def run(
         others = [
             network.name
             for network in present
-            if network.type.lower() in set(_ON_THE_HOSTS_LINK) - {network_type.lower()}
+            if network.type.lower() in set(ON_THE_HOSTS_LINK) - {network_type.lower()}
         ]
         if network_type != "NAT" and not may_cut_link:
             _skip(network_type, "it could interrupt the host's link; pass --yes", report)

@@ -8,7 +8,7 @@ from cni.config import Address, Field, Prefix
 from flannel.errors import FlannelError, SetupError
 from flannel.lease import Lease, Store, Update, claim_for, parse_mac, published_mac
 from flannel.netconf import NetConf
-from flannel.reading import ipv4_address, load_yaml, pod_network, reading
+from flannel.reading import ipv4_address, parse_yaml, pod_network, read_yaml, reading
 from vxlan.peers import Peer
 
 _POLL_SECONDS = 0.2
@@ -18,7 +18,12 @@ _MAC_PREFIX = bytes.fromhex("0a76")
 
 def load(path: str, config: NetConf) -> dict[str, Lease]:
     with reading(path):
-        nodes = Field(load_yaml(path, as_text=True))["nodes"].required()
+        return parse(read_yaml(path), path, config)
+
+
+def parse(content: str, path: str, config: NetConf) -> dict[str, Lease]:
+    with reading(path):
+        nodes = Field(parse_yaml(content, as_text=True))["nodes"].required()
         leases: dict[str, Lease] = {}
         for entry in nodes.items():
             name = entry["name"].required().text().strip()
@@ -53,9 +58,14 @@ class FileStore(Store):
     ) -> None:
         self._path, self._node, self._config = path, node, config
         self._public_ip = public_ip
+        self._last: tuple[str, dict[str, Lease]] | None = None
 
     def listing(self) -> dict[str, Lease]:
-        leases = load(self._path, self._config)
+        with reading(self._path):
+            content = read_yaml(self._path)
+        if self._last is None or self._last[0] != content:
+            self._last = content, parse(content, self._path, self._config)
+        leases = self._last[1]
         if self._node not in leases:
             # Also what a file cut short by a save in progress can look like, so nothing is pruned.
             raise SetupError(f"{self._path} does not list this node, {self._node!r}")

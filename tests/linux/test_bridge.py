@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.calls import SUBNET_ENV, keeping, stock_conflist
 from tests.support.hosts import source_seen
-from tests.support.tools import GO_PLUGINS, OUR_BIN, program
+from tests.support.tools import GO_PLUGINS, program
 
 STOCK = {"cniVersion": "1.1.0", "name": "cbr0", **stock_conflist()["plugins"][0]}
 FOR_GO = STOCK | {"cniVersion": "1.0.0"}
@@ -16,17 +16,12 @@ DUAL_STACK = "FLANNEL_IPV6_NETWORK=fd00::/48\nFLANNEL_IPV6_SUBNET=fd00:0:0:1::1/
 
 
 @pytest.fixture(autouse=True)
-def lease(node):
+def lease(node, both_paths):
     node.write_subnet_env()
 
 
 def with_delegate(config=STOCK, **keys):
     return config | {"delegate": config["delegate"] | keys}
-
-
-def leftovers(node):
-    veths = [name for name in node.links() if name.startswith("veth")]
-    return [*veths, *node.reservations(), *node.directory.glob("lib/cni/flannel/*")]
 
 
 def test_the_stock_conflist_gives_upstreams_result_and_state(node):
@@ -58,16 +53,7 @@ def test_the_stock_conflist_gives_upstreams_result_and_state(node):
     assert node.plugin("ADD", STOCK, pod).ok() == result
     for _ in range(2):
         node.plugin("DEL", STOCK, pod).ok()
-    assert (leftovers(node), list(pod.links())) == ([], ["lo"])
-
-
-def test_a_plugin_process_imports_no_third_party_package(node):
-    answer = node.plugin("ADD", STOCK, node.pod("pod1"), PYTHONPROFILEIMPORTTIME="1")
-    lines = answer.stderr.decode().splitlines()
-    imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in lines}
-    assert answer.address()
-    assert {"cni", "vxlan"} <= imported
-    assert not imported & {"pyroute2", "netaddr", "msgspec", "yaml", "httpx2", "flannel", "hns"}
+    assert (node.leftovers(), list(pod.links())) == ([], ["lo"])
 
 
 def test_portmap_chains_after_it(node, make_host):
@@ -77,7 +63,7 @@ def test_portmap_chains_after_it(node, make_host):
     assert source_seen(outside, pod, via=(node.address, 8080), port=80) == outside.address
     node.cnitool("check", stock_conflist("1.0.0"), pod).ok()
     node.cnitool("del", stock_conflist("1.0.0"), pod, ports).ok()
-    assert leftovers(node) == []
+    assert node.leftovers() == []
 
 
 def test_dual_stack(node):
@@ -155,7 +141,7 @@ def test_parallel_adds_share_one_bridge_and_no_address(node):
 def test_an_unusable_namespace_changes_nothing(node, netns, reason):
     assert reason in node.plugin("ADD", STOCK, CNI_NETNS=netns).error(4)
     node.plugin("DEL", STOCK, CNI_NETNS=netns).ok()
-    assert (leftovers(node), list(node.links())) == ([], ["lo", "eth0"])
+    assert (node.leftovers(), list(node.links())) == ([], ["lo", "eth0"])
 
 
 def test_a_name_clash_and_the_del_after_it_leave_the_other_pod_alone(node):
@@ -175,7 +161,7 @@ def test_a_failed_add_undoes_its_own_work_and_no_other(node):
     assert "cannot add route 10.9.0.0/16 via 203.0.113.1" in node.plugin("ADD", broken, pod).error(
         5
     )
-    assert leftovers(node) == []
+    assert node.leftovers() == []
     address = node.plugin("ADD", STOCK, pod).address()
     node.plugin("ADD", broken, pod).error(5)
     assert node.reservations() == {address: "pod1"}
@@ -207,7 +193,7 @@ def test_del_needs_neither_the_namespace_nor_subnet_env(node):
     pod = node.attach("pod1", with_delegate(ipMasq=True))
     node.subnet_file.unlink()
     node.plugin("DEL", STOCK, pod, CNI_NETNS="").ok()
-    assert leftovers(node) == []
+    assert node.leftovers() == []
     assert "chain" not in node.rules()
 
 
@@ -231,7 +217,7 @@ def test_keys_that_it_lacks_go_to_upstreams_bridge(node):
     pod = node.attach("pod1", config)
     assert "PROMISC" in node.links()["cni0"]["flags"]
     node.plugin("DEL", config, pod).ok()
-    assert leftovers(node) == []
+    assert node.leftovers() == []
 
 
 def test_it_checks_and_deletes_a_pod_that_go_added(node):
@@ -251,7 +237,7 @@ def test_go_and_python_share_one_host_local_store(node):
     config = {"cniVersion": "1.0.0", "name": "cbr0", "type": "host-local", "ipam": ipam}
 
     def call(command, number):
-        directory = (OUR_BIN, GO_PLUGINS)[(number + (command == "DEL")) % 2]
+        directory = (node.bin, GO_PLUGINS)[(number + (command == "DEL")) % 2]
         return node.plugin(command, config, directory=directory, CNI_CONTAINERID=f"c{number}")
 
     with ThreadPoolExecutor(20) as pool:

@@ -170,9 +170,11 @@ def test_a_steady_state_writes_nothing(cluster, node, start, net_conf):
     daemon = start("--ip-masq", "--ip-blackhole-route", net_conf=net_conf)
     assert PEER[0] in node.routes()
 
-    def one_more_pass(name):
-        cluster.add_node(name)
-        daemon.until(lambda: name in node.status()["peers"]["pendingNodes"])
+    def one_more_pass():
+        """A new address, on any link, has the daemon look at everything."""
+        before = metric(node, "flannel_reconcile_seconds_count")
+        node.run("ip addr change 127.0.0.2/8 dev lo")
+        daemon.until(lambda: metric(node, "flannel_reconcile_seconds_count") > before)
 
     def written():
         files = (node.subnet_file.stat().st_ino, node.text("nft --handle list ruleset"))
@@ -182,9 +184,10 @@ def test_a_steady_state_writes_nothing(cluster, node, start, net_conf):
             daemon.log().count("writes made"),
         )
 
+    one_more_pass()
     before, monitor = written(), node.daemon([*node.prefix, "ip", "monitor", "link", "route"], {})
-    for name in "abc":
-        one_more_pass(name)
+    for _ in range(3):
+        one_more_pass()
     assert (written(), monitor.log()) == (before, "")
     assert metric(node, "flannel_repairs_total") == 0
 

@@ -9,6 +9,8 @@ from tests.support.calls import first_plugin, plugin_type, policies, v2
 from tests.support.hosts import source_seen
 from tests.support.tools import corpus_files, eventually
 
+pytestmark = pytest.mark.usefixtures("both_paths")
+
 
 @pytest.fixture
 def outside(make_host, node):

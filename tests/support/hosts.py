@@ -127,6 +127,7 @@ class Host(Namespace):
     """Has its own /run and /var/lib, so that every default path can be used as it is."""
 
     SPACES = ("-n", "-m")
+    bin = OUR_BIN  # Where its runtime finds our plugins.
 
     def __init__(self, name, address, directory):
         self.name, self.address, self.directory = name, address, directory
@@ -180,16 +181,20 @@ class Host(Namespace):
     def reservations(self, network="cbr0"):
         return calls.reservations(self.directory / "lib/cni/networks" / network)
 
+    def leftovers(self):
+        veths = [name for name in self.links() if name.startswith("veth")]
+        return [*veths, *self.reservations(), *self.directory.glob("lib/cni/flannel/*")]
+
     def rules(self):
         return self.text("nft list ruleset")
 
     def pod(self, name):
         return Pod(self, name)
 
-    def plugin(self, command, config, pod=None, directory=OUR_BIN, **env):
+    def plugin(self, command, config, pod=None, directory=None, **env):
         where = (pod.name, pod.netns) if pod else ()
         env = calls.environment(command, *where, CNI_PATH=str(GO_PLUGINS)) | env
-        executable = [directory / config["type"]]
+        executable = [(directory or self.bin) / config["type"]]
         done = self.run(executable, env=env, input=calls.encode(config), check=False)
         return calls.Answer(done.returncode, done.stdout, done.stderr)
 
@@ -203,7 +208,7 @@ class Host(Namespace):
         name = "10-test.conflist" if "plugins" in config else "10-test.conf"
         (self.directory / "net.d" / name).write_text(json.dumps(config))
         env = {
-            "CNI_PATH": f"{OUR_BIN}{os.pathsep}{GO_PLUGINS}",
+            "CNI_PATH": f"{self.bin}{os.pathsep}{GO_PLUGINS}",
             "NETCONFPATH": str(self.directory / "net.d"),
             "CAP_ARGS": json.dumps(capabilities or {}),
         }
@@ -216,6 +221,9 @@ class Host(Namespace):
         program = [OUR_BIN / "flanneld"] if timer else [OUR_BIN / "python", "-c", WITHOUT_TIMER]
         command = [*self.prefix, *program, f"--net-config-path={path}", *arguments]
         return self.daemon(command, {"NODE_NAME": self.name, **env})
+
+    def serve(self):
+        return self.daemon([*self.prefix, OUR_BIN / "pyflannel", "serve"], {}).says("serving")
 
     def daemon(self, command, env):
         daemon = Daemon(command, env)

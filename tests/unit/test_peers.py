@@ -1,3 +1,5 @@
+import copy
+import random
 from ipaddress import IPv4Address, IPv4Network
 
 import pytest
@@ -94,6 +96,26 @@ def test_a_waiting_claim_takes_over_when_the_subnet_is_freed(table):
     table.update({"old": lease(), "new": lease(public_ip=IPv4Address("192.0.2.99"))})
     table.update({"old": None})
     assert [str(peer.public_ip) for peer in table.peers(OWN, HOST)] == ["192.0.2.99"]
+
+
+def test_following_only_the_changes_ends_where_a_whole_pass_would(table):
+    chance, held, shortcuts = random.Random(5), set(table.peers(OWN, HOST)), 0
+    for _ in range(3000):
+        number, host, mac = (chance.randrange(2, 30) for _ in range(3))
+        new = lease(
+            chance.choice([f"10.244.{number}.0/24", f"10.244.{number // 2 * 2}.0/23"]),
+            f'{{"VtepMAC":"02:00:00:00:00:{mac:02x}"}}',
+            public_ip=IPv4Address(f"192.0.2.{host}"),
+        )
+        table.update({f"n{chance.randrange(8)}": chance.choice([new, new, None, Lease()])})
+        whole = copy.deepcopy(table)
+        wanted = set(whole.peers(OWN, HOST))
+        changes = table.changes()
+        held = held - set(changes[0]) | set(changes[1]) if changes else set(table.peers(OWN, HOST))
+        shortcuts += bool(changes)
+        assert (held, table.programmed) == (wanted, whole.programmed)
+        assert table.faults.keys() == whole.faults.keys()
+    assert 1000 < shortcuts < 3000
 
 
 def test_the_inbox_holds_one_lease_a_node_and_a_listing_replaces_it_all():

@@ -18,6 +18,7 @@ from flannel.errors import FlannelError, SetupError
 
 log = logging.getLogger(__name__)
 
+ON_THE_HOSTS_LINK = ("overlay", "l2bridge", "l2tunnel", "transparent")
 _OUTAGE_SECONDS = 60
 _REMEDY = "drain the node, stop kube-proxy and delete the network"
 

@@ -14,6 +14,7 @@ from flannel.cli.commands import Commands, add_json
 from flannel.cli.terminal import note, plain, print_findings
 from flannel.config.presets import PRESETS
 from flannel.findings import exit_code
+from flannel.host_process import in_sandbox
 
 if TYPE_CHECKING:
     from flannel.config.generate import Generated
@@ -91,6 +92,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="use neither the cluster nor the net-conf.json here",
     )
     group.add_argument("--conf-dir", metavar="DIR", help="the runtime's CNI config directory")
+    text = "follow this net-conf.json, such as a ConfigMap's, and write none"
+    group.add_argument("--net-config-path", metavar="PATH", help=text)
     for flag, (metavar, text) in _SETTINGS.items():
         group.add_argument(flag, metavar=metavar, help=text)
     parser.set_defaults(os=None)
@@ -114,6 +117,7 @@ def generate(options: argparse.Namespace) -> "Generated":
         host=host,
         kubeconfig=options.kubeconfig,
         conf_dir=options.conf_dir,
+        net_conf=options.net_config_path and in_sandbox(options.net_config_path),
         discovers=not options.no_discovery,
     )
     names = (flag.removeprefix("--").replace("-", "_") for flag in _SETTINGS)

@@ -1,4 +1,4 @@
-"""pyflannel install."""
+"""pyflannel install, and uninstall."""
 
 import argparse
 import os
@@ -6,54 +6,136 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from cni import files
-from flannel.cli.commands import Commands, add_subnet_file
-from flannel.cli.terminal import plain
+from cni import subnet_env
+from flannel.cli.commands import Commands, config
+from flannel.cli.terminal import note, plain
+from flannel.config.presets import PRESETS
 from flannel.errors import SetupError
-from flannel.install import Step
+from flannel.install import HOME, Step
 
 if TYPE_CHECKING:
     from flannel.install.ledger import Ledger
+    from flannel.install.plan import Wanted
+
+_IS_WINDOWS = sys.platform == "win32"
 
 
 def register(commands: Commands) -> None:
-    summary = "set this node up, or upgrade it; safe while pods are starting"
-    install = commands.add("install", _install, summary, "--plugins-only --bin-dir=/opt/cni/bin")
-    install.add_argument("--bin-dir", metavar="DIR", required=True)
-    add_subnet_file(install)
-    install.add_argument("--plugins-only", action="store_true", required=True)
-    install.add_argument("--with-python", action="store_true")
-    install.add_argument("--dry-run", action="store_true", help="only list the steps")
+    install = commands.add(
+        "install",
+        _install,
+        "set this node up, or upgrade it; safe to repeat, and while pods are starting",
+        "--preset=kubeadm --dry-run",
+        "--kubeconfig=/etc/flannel/kubeconfig --service-cidr=10.96.0.0/12 -- --healthz-port=8081",
+        "--plugins-only --bin-dir=/opt/cni/bin",
+        "--rollback",
+    )
+    install.add_argument("daemon_flags", nargs="*", metavar="-- FLAG", help="more, for flanneld")
+    part = install.add_mutually_exclusive_group()
+    part.add_argument("--plugins-only", action="store_true", help="place only the launchers")
+    part.add_argument("--no-service", action="store_true", help="flanneld is run some other way")
+    part.add_argument("--rollback", action="store_true", help="go back to the version before")
+    text = "give the launchers a copy of Python, for a host that has none; on Windows, always"
+    install.add_argument("--with-python", action="store_true", help=text)
+    install.add_argument("--no-firewall", action="store_true", help="do not open UDP 4789")
+    text = "with --plugins-only: that of the flanneld or server that is to answer them"
+    install.add_argument("--subnet-file", metavar="PATH", help=text)
+    config.add_arguments(install)
+
+    summary = "remove what install made, and put back what it replaced"
+    uninstall = commands.add("uninstall", _uninstall, summary, "--dry-run", "--keep-network")
+    pods = uninstall.add_mutually_exclusive_group()
+    text = "leave the devices, rules and addresses, and so the pods, to another flannel"
+    pods.add_argument("--keep-network", action="store_true", help=text)
+    pods.add_argument("--force", action="store_true", help="cut off the pods that are attached")
+    for each in (install, uninstall):
+        each.add_argument("--bin-dir", metavar="DIR", help="the runtime's plugin directory")
+        each.add_argument("--dry-run", action="store_true", help="only list the steps")
 
 
 def _install(options: argparse.Namespace) -> int:
     from flannel.install import plan
-    from flannel.install.versions import Version
 
-    def steps(ledger: "Ledger") -> Iterable[Step]:
-        with_python = options.with_python or sys.platform == "win32"
-        version = Version.of_this_program(ledger.home, with_python=with_python, with_daemon=False)
-        return plan.steps(ledger, plan.Wanted(version, os.path.abspath(options.subnet_file)))
-
-    _carry_out(options.bin_dir, steps, is_dry_run=options.dry_run)
+    if options.daemon_flags and (options.plugins_only or options.no_service or options.rollback):
+        raise SetupError(f"{options.daemon_flags[0]} is for a service that this would not set up")
+    if options.subnet_file and not options.plugins_only:
+        raise SetupError("--subnet-file is for --plugins-only; the presets use the default path")
+    if options.rollback:
+        _carry_out(_installed(options), lambda held: plan.steps(held, plan.previous(held)), options)
+        return 0
+    bin_dir = options.bin_dir or PRESETS[options.preset].on(windows=_IS_WINDOWS).bin_dir
+    wanted = _wanted(options, os.path.abspath(bin_dir))
+    _carry_out(bin_dir, lambda ledger: plan.steps(ledger, wanted), options)
+    if wanted.daemon_flags and not options.dry_run:
+        note("next: `pyflannel wait`, and then `pyflannel doctor`")
     return 0
 
 
+def _wanted(options: argparse.Namespace, bin_dir: str) -> "Wanted":
+    from pathlib import Path
+
+    from flannel.cli import flags
+    from flannel.install.plan import Wanted, shadowing_defaults
+    from flannel.install.versions import Version
+
+    placed: dict[str, bytes | None] = {}
+    daemon_flags, opens_firewall = None, False
+    subnet_file = options.subnet_file or subnet_env.DEFAULT_PATH
+    if not options.plugins_only:
+        made = config.generate(options)
+        set_aside = shadowing_defaults(next(iter(made.files)))
+        for line in made.notes:
+            if not any(path in line for path in set_aside):
+                note(plain(line))
+        # The conflist last, since a runtime takes it as the sign that it can start pods.
+        placed = {**dict.fromkeys(set_aside), **dict(reversed(made.files.items()))}
+        opens_firewall = made.is_vxlan and not options.no_firewall
+        if made.daemon_flags is not None and not options.no_service:
+            ours = ["--register-service", "--serve-cni", *made.daemon_flags]
+            given = flags.parse([*ours, *options.daemon_flags])
+            if given.subnet_file != subnet_file:
+                raise SetupError("--subnet-file cannot be changed: the conflist uses the default")
+            daemon_flags = flags.for_service(given)
+        elif options.daemon_flags:
+            raise SetupError(f"{options.preset} runs flannel's daemon itself, with its own flags")
+    if options.with_python and daemon_flags and not _IS_WINDOWS:
+        raise SetupError("--with-python is for the plugins alone; add --no-service")
+    version = Version.of_this_program(
+        Path(bin_dir, HOME),
+        with_python=options.with_python or _IS_WINDOWS,
+        with_daemon=not options.plugins_only and (_IS_WINDOWS or not options.with_python),
+    )
+    return Wanted(version, os.path.abspath(subnet_file), placed, daemon_flags, opens_firewall)
+
+
+def _uninstall(options: argparse.Namespace) -> int:
+    from flannel.install import removal
+
+    how = {"keeps_network": options.keep_network, "is_forced": options.force}
+    bin_dir = _installed(options)
+    _carry_out(bin_dir, lambda ledger: removal.steps(ledger, options.client, **how), options)
+    if os.path.isdir(kept := os.path.join(bin_dir, HOME, "replaced")) and not options.dry_run:
+        note(f"{kept} still has the files that were replaced and not put back")
+    return 0
+
+
+def _installed(options: argparse.Namespace) -> str:
+    usual = [preset.on(windows=_IS_WINDOWS).bin_dir for preset in PRESETS.values()]
+    found = (each for each in usual if os.path.isdir(os.path.join(each, HOME)))
+    return str(options.bin_dir or next(found, usual[0]))
+
+
 def _carry_out(
-    bin_dir: str, plan: Callable[["Ledger"], Iterable[Step]], *, is_dry_run: bool
+    bin_dir: str, plan: Callable[["Ledger"], Iterable[Step]], options: argparse.Namespace
 ) -> None:
     from flannel.install.ledger import Ledger
 
     ledger = Ledger.load(bin_dir)
     steps = list(plan(ledger))  # Whole, so that whatever is refused is refused before any change.
-    if is_dry_run or not steps:
-        print("\n".join(f"would {plain(step.text)}" for step in steps) or "nothing to do")
+    if options.dry_run or not steps:
+        print("\n".join(f"would {plain(s.text)}" for s in steps) or f"nothing to do in {bin_dir}")
         return
-    ledger.make_directories(ledger.home)
-    try:
-        with files.locked(str(ledger.home / "lock"), wait=False):
-            for step in plan(Ledger.load(bin_dir)) if ledger != Ledger.load(bin_dir) else steps:
-                print(plain(step.text), flush=True)
-                step.do()
-    except BlockingIOError as error:
-        raise SetupError(f"another install is at work in {ledger.home}") from error
+    with ledger.locked():
+        for step in steps:
+            print(plain(step.text), flush=True)
+            step.do()

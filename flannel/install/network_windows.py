@@ -1,0 +1,66 @@
+"""What the daemon and the plugins make in HNS, for `uninstall`."""
+
+import time
+from collections.abc import Iterator
+from functools import partial
+
+import hns
+from cni.attach import windows_sandbox
+from flannel.backends.windows import host_routes
+from flannel.backends.windows.bridge import Bridge
+from flannel.backends.windows.network import ON_THE_HOSTS_LINK, id_of
+from flannel.errors import FlannelError
+from flannel.install import Step
+from flannel.netconf import NetConf
+
+_OUTAGE_SECONDS = 60
+
+
+class WindowsNetwork:
+    def __init__(self, client: hns.Client, subnet_file: str) -> None:
+        self._client, self._routes_path = client, host_routes.path_beside(subnet_file)
+
+    def pods(self) -> list[str]:
+        """A plugin names each endpoint after its network."""
+        suffixes = {each.id: f"_{each.name}" for each in self._on_the_link()}
+        return [
+            each.name
+            for each in self._client.endpoint_summaries()
+            if each.network_id in suffixes and each.name.endswith(suffixes[each.network_id])
+        ]
+
+    def name(self, config: NetConf) -> str:
+        return config.name
+
+    def steps(self, configs: list[NetConf]) -> Iterator[Step]:
+        (config,) = configs
+        if not config.is_vxlan:
+            yield Step("remove the routes to peers", partial(Bridge(config, self._client).sync, []))
+        for network in self._client.networks(config.name):
+            text = f"delete the HNS network {network.name}, which can cut the host off for 25 s"
+            yield Step(text, partial(self._delete, network, config))
+
+    def _delete(self, network: hns.Network, config: NetConf) -> None:
+        client, address = self._client, network.provider_address
+        for each in client.endpoint_summaries():
+            if each.network_id == network.id and not each.is_remote:
+                windows_sandbox.remove(client, each.name)
+        saved = host_routes.SavedRoutes(self._routes_path, client.host, config.is_leasable)
+        if address and (before := client.host.adapter_with(address)):
+            saved.save(before, address)
+        client.delete_network(id_of(network))
+        # The switch comes down some time after its last network has gone.
+        deadline = time.monotonic() + _OUTAGE_SECONDS
+        while address and before and not self._on_the_link():
+            after = client.host.adapter_with(address)
+            if after and (after.ifindex != before.ifindex or time.monotonic() > deadline):
+                break
+            if time.monotonic() > deadline:
+                raise FlannelError(
+                    f"{address} has not come back; {self._routes_path} has its routes"
+                )
+            time.sleep(0.1)
+        saved.restore()
+
+    def _on_the_link(self) -> list[hns.Network]:
+        return [each for each in self._client.networks() if each.type.lower() in ON_THE_HOSTS_LINK]

@@ -1,0 +1,132 @@
+"""The steps that take pyflannel off a node, and put back what it replaced."""
+
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from glob import escape, glob
+from pathlib import Path
+from typing import Protocol
+
+import hns
+from cni import daemon_status, files, text
+from cni.config import Field
+from cni.ipam import store
+from cni.plugins import flannel
+from flannel import netconf
+from flannel.errors import FlannelError
+from flannel.install import Step
+from flannel.install.ledger import Ledger
+from flannel.netconf import NetConf
+from flannel.reading import reading
+
+if sys.platform == "win32":
+    from flannel.install import windows as manager
+else:
+    from flannel.install import systemd as manager
+
+_MOST_NAMED = 3
+_BESIDE_SUBNET_FILE = (".status.json", ".routes.json", ".sock", ".serve.lock", ".lock")
+
+
+class Network(Protocol):
+    def pods(self) -> list[str]: ...
+
+    def steps(self, configs: list[NetConf]) -> Iterator[Step]: ...
+
+    def name(self, config: NetConf) -> str:
+        """The CNI network's."""
+
+
+def steps(
+    ledger: Ledger, client: hns.Client | None, *, keeps_network: bool, is_forced: bool
+) -> Iterator[Step]:
+    if not ledger.path.exists():
+        return
+    network, settings = _network(client, ledger.subnet_file), _settings(ledger.subnet_file)
+    if not (keeps_network or is_forced) and (pods := network.pods()):
+        named = ", ".join(pods[:_MOST_NAMED]) + ", ..." * (len(pods) > _MOST_NAMED)
+        remedy = "drain the node, or pass --keep-network to leave them running, or --force"
+        raise FlannelError(f"pods are attached ({named}); {remedy}")
+    # Without our daemon's word, the network is another flanneld's.
+    removes_network = bool(settings["netConf"]) and not keeps_network
+    is_ours = ledger.service and not manager.is_stopped()
+    if (
+        removes_network
+        and not is_ours
+        and files.is_locked(daemon_status.lock_beside(ledger.subnet_file))
+    ):
+        raise FlannelError("flanneld is running, and would make the network again; stop it first")
+    # The configs first, so that the runtime starts no more pods.
+    placed = sorted(ledger.placed, key=lambda path: os.path.dirname(path) == ledger.bin_dir)
+    placed = [path for path in placed if path not in manager.FILES]
+    yield from (Step(_restoring(ledger, path), partial(ledger.restore, path)) for path in placed)
+    if ledger.service:
+        yield Step(f"stop and remove {manager.NAME}", partial(_remove_service, ledger))
+    if sys.platform == "win32" and ledger.has_firewall_rule:
+        yield Step("remove the firewall's rule for UDP 4789", manager.close_firewall)
+    if removes_network:
+        with reading("flanneld's status"):
+            configs = netconf.parse(settings["netConf"], windows=client is not None)
+        yield from network.steps(configs)
+        yield from _state(ledger.subnet_file, settings["flags"], network.name(configs[0]))
+    yield Step(f"remove {ledger.home}", partial(_remove_home, ledger))
+
+
+def _network(client: hns.Client | None, subnet_file: str) -> Network:
+    if client:
+        from flannel.install.network_windows import WindowsNetwork
+
+        return WindowsNetwork(client, subnet_file)
+    from flannel.install.network_linux import LinuxNetwork
+
+    return LinuxNetwork()
+
+
+def _settings(subnet_file: str) -> Field:
+    path = daemon_status.path_beside(subnet_file)
+    with reading(path):
+        return Field(text.parse_json(files.read(path) or b"{}", path))["settings"]
+
+
+def _restoring(ledger: Ledger, path: str) -> str:
+    if os.path.lexists(path) and not ledger.is_ours(path):
+        return f"leave {path}, which has changed since"
+    return f"put the old {path} back" if ledger.placed[path].original else f"remove {path}"
+
+
+def _remove_service(ledger: Ledger) -> None:
+    manager.remove(ledger)
+    ledger.service = None
+    ledger.save()
+
+
+def _state(subnet_file: str, flags: Field, network: str) -> Iterator[Step]:
+    stores = Path(flags["ipam-dir"].text(store.DEFAULT_DIRECTORY))
+    paths = [
+        *flannel.records(flannel.DEFAULT_DIRECTORY, network),
+        *glob(f"{escape(str(stores / network))}/*"),
+    ]
+    if all(each.name == network for each in stores.glob("*") if each.is_dir()):
+        paths.append(str(stores / store.ATTACHMENT_LOCKS))
+    if log := flags["log-file"].text():
+        paths += [log, *glob(f"{escape(log)}.[0-9]")]
+    # The status last: it is how a second attempt knows what to remove.
+    stem = os.path.splitext(subnet_file)[0]
+    paths += [subnet_file, *(stem + suffix for suffix in reversed(_BESIDE_SUBNET_FILE))]
+
+    def remove() -> None:
+        for path in paths:
+            files.remove(path)
+        with suppress(OSError):
+            (stores / network).rmdir()
+
+    yield Step(f"remove the reservations of {network}, the lease and the daemon's files", remove)
+
+
+def _remove_home(ledger: Ledger) -> None:
+    if (ledger.home / "versions").exists():
+        shutil.rmtree(ledger.home / "versions")
+    ledger.path.unlink(missing_ok=True)
