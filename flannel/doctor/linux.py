@@ -157,7 +157,7 @@ def _has_its_rules(node: Node, held: list[Reservation]) -> bool:
     request = Request("CHECK", "1.0.0", network, owner, "", config, {}, [], None)
     # Rules are only counted, so any prefix will do that leaves room for a gateway.
     ips = [IpConfig(ip_interface((each.address, each.address.max_prefixlen - 2))) for each in held]
-    plan = linux_plan.make(Names(network, owner).key, plugin._read_config(request), Result(ips=ips))
+    plan = linux_plan.make(Names(network, owner).key, plugin.read_config(request), Result(ips=ips))
     return not plan.chains or nat.POD_TABLE.holds(plan.chains)
 
 
