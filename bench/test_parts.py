@@ -16,7 +16,7 @@ from flannel.lease import Lease, claim_for
 from flannel.netconf import NetConf
 from flannel.peers import PeerTable
 from tests.support.calls import encode, environment, in_process, policies, v2
-from vxlan.peers import changes, wanted_entries
+from vxlan.peers import changes, entries_of
 
 OVERLAY = {
     "cniVersion": "1.0.0",
@@ -70,10 +70,11 @@ def test_lease_diff(benchmark, count):
     """From leases to netlink messages, for a VTEP that lacks one peer."""
     own, *others = peers(count + 1)
     leases = {str(p.subnet): Lease(claim_for(p, CONFIG), backend_type="vxlan") for p in others}
-    held = wanted_entries(others[1:])
 
-    def diff():
+    def diff(held):
         (table := PeerTable(CONFIG)).update(leases)
-        return changes(1, held, wanted_entries(table.peers(own, own.public_ip)))
+        return list(changes(1, held, table.peers(own, own.public_ip), 4))
 
-    assert len(benchmark.pedantic(diff, rounds=3)) == 3
+    assert (
+        len(benchmark.pedantic(diff, setup=lambda: ([entries_of(others[1:])], {}), rounds=3)) == 3
+    )

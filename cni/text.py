@@ -43,7 +43,7 @@ def parse_json(data: bytes, source: str) -> dict[str, Any]:
     if _NO_BREAK_SPACE in text:  # Microsoft's own samples are indented with it.
         text = re.sub(_STRING_OR_NO_BREAK_SPACE, lambda match: match[1] or " ", text)
     try:
-        document = json.loads(text, object_pairs_hook=_unambiguous)
+        document = _DECODER.decode(text)
     except (ValueError, RecursionError) as error:
         problem = _explained(error) if isinstance(error, json.JSONDecodeError) else error
         raise CniError(Code.DECODING_FAILURE, f"{source} is not valid JSON: {problem}") from error
@@ -58,6 +58,9 @@ def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if value != document[key]:
             raise ValueError(f"{key!r:.100} is given twice in one object; keep one")
     return document
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_unambiguous)
 
 
 def _explained(error: json.JSONDecodeError) -> str:

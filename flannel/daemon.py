@@ -21,7 +21,6 @@ from flannel.family import Family
 from flannel.follower import Follower
 from flannel.health import Health
 from flannel.lease import Backend, Store
-from flannel.metrics import Metrics
 from flannel.netconf import NetConf
 from flannel.options import Options
 from flannel.reading import reading
@@ -64,12 +63,16 @@ def started(
     """
     with ExitStack() as stack:
         _lock(stack, options.subnet_file)
-        metrics = Metrics(options.ipam_dir)
+        metrics = None
+        if options.healthz_port:  # Otherwise nobody could read them, and they take 4 MiB.
+            from flannel.metrics import Metrics
+
+            metrics = Metrics(options.ipam_dir)
         health = Health(daemon_status.path_beside(options.subnet_file), metrics)
         ending = "stopped"
         try:
             health.describe("flags", flags or {"ipam-dir": os.path.abspath(options.ipam_dir)})
-            if options.healthz_port:
+            if metrics:
                 from flannel import probes
 
                 where = (options.healthz_ip, options.healthz_port)

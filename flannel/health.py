@@ -5,10 +5,12 @@ import logging
 import os
 import threading
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cni import files
-from flannel.metrics import Metrics
+
+if TYPE_CHECKING:
+    from flannel.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -18,13 +20,15 @@ _STUCK_SECONDS = 180
 
 
 class Health:
-    def __init__(self, path: str, metrics: Metrics) -> None:
+    def __init__(self, path: str, metrics: "Metrics | None") -> None:
         self._path, self._metrics = path, metrics
-        metrics.ready.set_function(lambda: not self.problems())
+        if metrics:
+            metrics.ready.set_function(lambda: not self.problems())
         self._lock = threading.RLock()
         self._problems = {"reconcile": "starting: waiting for the first list of leases"}
         self._details: dict[str, Any] = {}
         self._settings: dict[str, Any] = {}
+        self._last_error: dict[str, Any] = {}
         self._pass_began = 0.0
         self._busy_since: float | None = None
         self._written: bytes | None = None
@@ -38,9 +42,12 @@ class Health:
 
     def report(self, source: str, problem: str) -> None:
         """Set one source's problem; an empty one clears it."""
-        if problem and source != "exit":
+        if self._metrics and problem and source != "exit":
             self._metrics.errors.labels(source).inc()
         with self._lock:
+            if problem and problem != self._problems.get(source) and source != "exit":
+                now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+                self._last_error = {"lastError": {"time": now, "text": problem}}
             self._problems = {**self._problems, source: problem}
             self.publish()
 
@@ -49,13 +56,15 @@ class Health:
 
     def hns_call_returned(self, function: str, seconds: float) -> None:
         """A pass that makes many slow calls is not one that hangs."""
-        self._metrics.time_hns_call(function, seconds)
+        if self._metrics:
+            self._metrics.time_hns_call(function, seconds)
         self._busy_since = self._busy_since and time.monotonic()
 
     def end_pass(self, problem: str, details: dict[str, Any], repairs: int) -> None:
-        self._metrics.passes.observe(time.monotonic() - self._pass_began)
-        self._metrics.repairs.inc(repairs)
-        self._metrics.count_peers(details["peers"])
+        if self._metrics:
+            self._metrics.passes.observe(time.monotonic() - self._pass_began)
+            self._metrics.repairs.inc(repairs)
+            self._metrics.count_peers(details["peers"])
         with self._lock:
             self._busy_since, self._details = None, details
             self.report("reconcile", problem)
@@ -82,7 +91,8 @@ class Health:
         with self._lock:
             error = next(iter(self.problems()), "")
             document = {"format": FORMAT, "ready": not error, "error": error, **self._details}
-            content = json.dumps(document | {"settings": self._settings}, indent=1).encode()
+            document |= {**self._last_error, "settings": self._settings}
+            content = json.dumps(document, indent=1).encode()
             if content == self._written and os.path.exists(self._path):
                 return
             try:

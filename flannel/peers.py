@@ -15,6 +15,8 @@ from vxlan.peers import Peer
 
 log = logging.getLogger(__name__)
 
+_MOST_LOGGED = 100  # Of peers that arrive together, as at start-up. The pass logs their count.
+
 
 def peer_of(lease: Lease, config: NetConf) -> Peer | None:
     """None while the node is still starting. Raises if the lease cannot work here."""
@@ -66,6 +68,7 @@ class PeerTable:
         return self._bad_leases | clashes | self._unreachable
 
     def update(self, leases: Mapping[str, Lease | None]) -> None:
+        level = logging.INFO if len(leases) <= _MOST_LOGGED else logging.DEBUG
         for node, lease in leases.items():
             known = self._wanted.get(node)
             self._bad_leases.pop(node, None)
@@ -77,7 +80,7 @@ class PeerTable:
                 log.info("peer %s: %s is withdrawn", node, known.subnet)
                 del self._wanted[node]
             if lease is not None:
-                self._admit(node, lease)
+                self._admit(node, lease, level)
             if self._wanted.get(node) != known:
                 self._dirty.add(node)
 
@@ -124,7 +127,7 @@ class PeerTable:
         ours, other = lease.claim(self._version), lease.claim(10 - self._version)
         return bool(other.public_ip and not ours.public_ip and ours.backend_data in ("", "null"))
 
-    def _admit(self, node: str, lease: Lease) -> None:
+    def _admit(self, node: str, lease: Lease, level: int) -> None:
         try:
             peer = peer_of(lease, self._config)
         except FlannelError as error:
@@ -136,5 +139,5 @@ class PeerTable:
             log.info("peer %s is pending: it has not published how to reach it", node)
             self.pending.add(node)
         elif peer != self._wanted.get(node):
-            log.info("peer %s: %s", node, peer)
+            log.log(level, "peer %s: %s", node, peer)
             self._wanted[node] = peer

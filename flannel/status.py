@@ -49,6 +49,8 @@ def describe(node: Node, status: dict[str, Any]) -> Iterator[str]:
 def _summary(node: Node, status: dict[str, Any]) -> Iterator[str]:
     document, listed = Field(status), status["peerList"]
     yield f"flanneld    {node.daemon.summary}"
+    if (last := document["lastError"]) and last["text"].text() != node.daemon.error:
+        yield f"last error  {last['time'].text()}: {last['text'].text()}"
     lease = status["lease"] or {}
     if name := lease.get("node") or node.daemon.node:
         yield f"node        {name}"

@@ -88,16 +88,23 @@ class IpHelper:
         gone = (_ERROR_NOT_FOUND, _ERROR_FILE_NOT_FOUND)
         self._call("DeleteIpForwardEntry2", self._row(route), allow=gone)
 
+    def is_forwarding(self, ifindex: int) -> bool:
+        return bool(self._interface(ifindex).ForwardingEnabled)
+
     def enable_forwarding(self, ifindex: int) -> bool:
         """Let the adapter forward IPv4. Returns whether that took a write."""
-        row = structs.InterfaceRow(Family=_AF_INET, InterfaceIndex=ifindex)
-        self._call("GetIpInterfaceEntry", byref(row))
+        row = self._interface(ifindex)
         if row.ForwardingEnabled:
             return False
         row.ForwardingEnabled = True
         row.SitePrefixLength = 0  # For IPv4, Windows refuses the value that it has just given.
         self._call("SetIpInterfaceEntry", byref(row))
         return True
+
+    def _interface(self, ifindex: int) -> structs.InterfaceRow:
+        row = structs.InterfaceRow(Family=_AF_INET, InterfaceIndex=ifindex)
+        self._call("GetIpInterfaceEntry", byref(row))
+        return row
 
     def _row(self, route: HostRoute) -> Any:
         row, destination = structs.ForwardRow(), route.destination

@@ -20,7 +20,7 @@ _PLAIN_RULE = r'[\w ./:-]*("flanneld forward")?[\w ./:-]*'
 def missing(network: Prefix) -> list[list[str]]:
     """The commands that would let the network's traffic through. None, as a rule."""
     commands = []
-    for program in _programs(network.version):
+    for program in programs(network.version):
         forward = _listed(program, "FORWARD")
         if ["-P", "FORWARD", "DROP"] in forward:
             held = [*forward, *_listed(program, _CHAIN)]
@@ -34,7 +34,7 @@ def removals(network: Prefix) -> list[list[str]]:
     """The chain goes too, unless it has another network's rules."""
     commands = []
     make, *rules, jump = _wanted(network)
-    for program in _programs(network.version):
+    for program in programs(network.version):
         held = _listed(program, _CHAIN)
         doomed = [["-D", *rule[1:]] for rule in rules if rule in held]
         if make in held and len(held) == 1 + len(doomed):
@@ -61,7 +61,7 @@ def _wanted(network: Prefix) -> list[list[str]]:
     ]
 
 
-def _programs(version: int) -> list[str]:
+def programs(version: int) -> list[str]:
     """The host's policy may be in either of the kernel's two rule systems."""
     stem = "ip" if version == 4 else "ip6"
     found = [find_program(f"{stem}tables-nft") or find_program(f"{stem}tables")]

@@ -7,13 +7,17 @@ Each costs three kernel entries, and nothing is learned or flooded. For a peer w
     FDB         MAC -> its public IP   fills in the outer packet
 """
 
-from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import islice
+from typing import NamedTuple, TypeVar
 
 from vxlan import routes
 from vxlan.links import Address, Prefix
 from vxlan.netlink import Message, Refusal, Socket
 from vxlan.routes import FDB, MAIN_TABLE, NEIGHBOURS, Neighbour, Route
+
+_Entry = TypeVar("_Entry", Route, Neighbour)
+_AT_A_TIME = 1024
 
 
 class Peer(NamedTuple):
@@ -46,13 +50,26 @@ class Outcome(NamedTuple):
     unreachable: Mapping[Peer, str] = {}  # Refused for a fault of the peer's own.
 
 
-def wanted_entries(peers: Collection[Peer]) -> Entries:
-    wanted = Entries(set(), set(), set())
+def missing_entries(held: Entries, peers: Iterable[Peer]) -> Entries:
+    """Takes what is wanted out of `held`, leaving the stale. No second full set is ever made."""
+    missing = Entries(set(), set(), set())
     for peer in peers:
-        wanted.routes.add(route := peer.route)
-        wanted.neighbours.add(Neighbour(route.gateway, peer.mac))
-        wanted.fdb.add(Neighbour(peer.public_ip.packed, peer.mac))
-    return wanted
+        route = peer.route
+        _tick_off(route, held.routes, missing.routes)
+        _tick_off(Neighbour(route.gateway, peer.mac), held.neighbours, missing.neighbours)
+        _tick_off(Neighbour(peer.public_ip.packed, peer.mac), held.fdb, missing.fdb)
+    return missing
+
+
+def _tick_off(entry: _Entry, held: set[_Entry], missing: set[_Entry]) -> None:
+    if entry in held:
+        held.remove(entry)
+    else:
+        missing.add(entry)
+
+
+def entries_of(peers: Iterable[Peer]) -> Entries:
+    return missing_entries(Entries(set(), set(), set()), peers)
 
 
 def held_entries(socket: Socket, ifindex: int, network: Prefix) -> Entries:
@@ -67,20 +84,20 @@ def held_entries(socket: Socket, ifindex: int, network: Prefix) -> Entries:
     return Entries(ours, neighbours, FDB.entries(socket, ifindex))
 
 
-def changes(ifindex: int, held: Entries, wanted: Entries, version: int = 4) -> list[Message]:
+def changes(ifindex: int, held: Entries, peers: Iterable[Peer], version: int) -> Iterator[Message]:
     """The fewest writes. A route comes last and goes first, so that the kernel never sends ARP."""
-    # A new entry takes the place of an old one with the same key, which then needs no deleting.
-    next_hops = {entry.address for entry in wanted.neighbours}
-    macs = {entry.mac for entry in wanted.fdb}
-    table = NEIGHBOURS[version]
-    return [
-        *(routes.delete_route(ifindex, route) for route in held.routes - wanted.routes),
-        *(table.replace(ifindex, entry) for entry in wanted.neighbours - held.neighbours),
-        *(FDB.replace(ifindex, entry) for entry in wanted.fdb - held.fdb),
-        *(routes.replace_route(ifindex, route) for route in wanted.routes - held.routes),
-        *(FDB.delete(ifindex, entry) for entry in held.fdb if entry.mac not in macs),
-        *(table.delete(ifindex, e) for e in held.neighbours if e.address not in next_hops),
-    ]
+    missing, stale, table = missing_entries(held, peers), held, NEIGHBOURS[version]
+    yield from (routes.delete_route(ifindex, route) for route in stale.routes)
+    yield from (table.replace(ifindex, entry) for entry in missing.neighbours)
+    yield from (FDB.replace(ifindex, entry) for entry in missing.fdb)
+    yield from (routes.replace_route(ifindex, route) for route in missing.routes)
+    # A new entry has taken the place of an old one with the same key.
+    if stale.fdb or stale.neighbours:
+        macs, next_hops = {e.mac for e in missing.fdb}, {e.address for e in missing.neighbours}
+        yield from (FDB.delete(ifindex, entry) for entry in stale.fdb if entry.mac not in macs)
+        yield from (
+            table.delete(ifindex, e) for e in stale.neighbours if e.address not in next_hops
+        )
 
 
 def sync(
@@ -88,6 +105,9 @@ def sync(
 ) -> Outcome:
     """Make the VTEP hold exactly these peers; or, reading nothing, put them in place of `old`."""
     with Socket() as socket:
-        held = held_entries(socket, ifindex, network) if old is None else wanted_entries(old)
-        messages = changes(ifindex, held, wanted_entries(peers), network.version)
-        return Outcome(len(messages), socket.write_all(messages))
+        held = held_entries(socket, ifindex, network) if old is None else entries_of(old)
+        messages, writes, failures = changes(ifindex, held, peers, network.version), 0, []
+        while batch := list(islice(messages, _AT_A_TIME)):
+            writes += len(batch)
+            failures += socket.write_all(batch)
+        return Outcome(writes, failures)

@@ -12,7 +12,7 @@ from cni.request import Request
 class Layer(IntEnum):
     """Each has its own lock, since one can call the next by way of another program."""
 
-    INTERFACE = 0  # The one that flanneld's sweep respects.
+    INTERFACE = 0
     DELEGATOR = 1
     IPAM = 2
 

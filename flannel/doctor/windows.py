@@ -8,7 +8,6 @@ from flannel.errors import FlannelError
 from flannel.survey.node import Node
 from flannel.survey.windows import VXLAN_PORT
 from hns import firewall as windows_firewall
-from hns import forwarding as adapter_forwarding
 
 _OPEN_THE_PORT = (
     'run `netsh advfirewall firewall add rule name="pyflannel VXLAN" dir=in action=allow '
@@ -36,7 +35,7 @@ def forwarding(node: Node) -> Iterator[Problem]:
     for address in (node.underlay(config).address, node.subnet(config)[2]):
         if (adapter := host.adapter_with(address)) is None:
             yield Problem("fail", f"no adapter has {address}, the pods' gateway", START_FLANNELD)
-        elif not adapter_forwarding.is_enabled(host, adapter.ifindex):
+        elif not host.is_forwarding(adapter.ifindex):
             yield Problem("fail", f"{adapter.name} does not forward", START_FLANNELD)
 
 

@@ -48,6 +48,14 @@ def present(context: ssl.SSLContext, certificate_and_key: bytes) -> None:
         context.load_cert_chain(bundle, password=lambda: b"")  # Never ask the terminal for one.
 
 
+def body(response: httpx2.Response) -> bytearray:
+    """For one of megabytes, which `read` would hold twice over and then keep."""
+    content = bytearray()
+    for chunk in response.iter_bytes():
+        content += chunk
+    return content
+
+
 def watch_timeout(seconds: float) -> httpx2.Timeout:
     return httpx2.Timeout(_TIMEOUT.write, connect=_TIMEOUT.connect, read=seconds)
 

@@ -91,7 +91,7 @@ class KubernetesStore(Store):
         found, query = [], {"limit": str(_PAGE_SIZE)}
         while True:
             with self._request("list Nodes", "GET", _NODES, params=query) as response:
-                page = msgspec.json.decode(response.read(), type=NodeList)
+                page = msgspec.json.decode(http.body(response), type=NodeList)
             found += [
                 (n.metadata.created or "", n.metadata.name, self._observe(n)) for n in page.items
             ]

@@ -1,6 +1,5 @@
 """The daemon's status document, and whether the daemon is running."""
 
-import os
 from typing import Any, NamedTuple
 
 from cni import daemon_status, files, text
@@ -38,7 +37,7 @@ def read(subnet_file: str) -> Daemon:
                 raise FlannelError(
                     f"there is no {path}: our flanneld has not run with this --subnet-file"
                 )
-            is_running = _is_locked(daemon_status.lock_beside(subnet_file))
+            is_running = files.is_locked(daemon_status.lock_beside(subnet_file))
             return _parsed(Field(text.parse_json(content, path)), is_running)
     except FlannelError as error:
         return _parsed(Field({}), is_running=False)._replace(error=str(error))
@@ -59,13 +58,3 @@ def _parsed(document: Field, is_running: bool) -> Daemon:
         faults={name: str(why) for name, why in peers["faults"].mapping().items()},
         lost_pods={pod: str(address) for pod, address in document["lostPods"].mapping().items()},
     )
-
-
-def _is_locked(path: str) -> bool:
-    try:
-        if os.path.exists(path):
-            with files.locked(path, wait=False):
-                pass
-    except BlockingIOError:
-        return True
-    return False

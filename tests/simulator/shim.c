@@ -3,6 +3,7 @@
 #include <winsock2.h>
 #include <objbase.h>
 #include <stdarg.h>
+#include <stdlib.h>
 
 #define EXPORT __declspec(dllexport) HRESULT WINAPI
 
@@ -45,12 +46,22 @@ static void get(void *data, int length) {
         if ((got = recv(server, (char *)data + done, length - done, 0)) <= 0) ExitProcess(97);
 }
 
-static void get_string(PWSTR *out) {
-    int length, slot = 0;
-    get(&length, 4);
+typedef struct { int length; char *data; } Received;
+
+static Received get_string(void) {
+    Received string = {0};
+    get(&string.length, 4);
+    if (string.length >= 0) get(string.data = malloc(string.length), string.length);
+    return string;
+}
+
+/* Not under server_lock: on_free takes that while COM holds the allocator's own. */
+static void hand_out(Received string, PWSTR *out) {
+    int slot = 0;
     if (out) *out = NULL;
-    if (length < 0) return;
-    get(*out = CoTaskMemAlloc(length), length);
+    if (string.length < 0) return;
+    memcpy(*out = CoTaskMemAlloc(string.length), string.data, string.length);
+    free(string.data);
     while (InterlockedCompareExchangePointer(&strings[slot], *out, NULL))
         if (++slot == MOST_STRINGS) ExitProcess(98);
 }
@@ -77,9 +88,10 @@ __declspec(dllexport) HRESULT forward(
     get(&result, sizeof result);
     get(&opened, sizeof opened);
     if (handle) *handle = opened;
-    get_string(text);
-    get_string(error);
+    Received reply = get_string(), record = get_string();
     ReleaseSRWLockExclusive(&server_lock);
+    hand_out(reply, text);
+    hand_out(record, error);
     return result;
 }
 

@@ -2,15 +2,18 @@
 
 import json
 import shutil
-from subprocess import DEVNULL
+from contextlib import contextmanager
+from functools import partial
+from subprocess import DEVNULL, PIPE, Popen
 
 from tests.simulator import server
 from tests.support import calls
-from tests.support.hosts import end, run, start
-from tests.support.tools import eventually, installed, program
+from tests.support.hosts import end, run, start, words
+from tests.support.tools import PATH, eventually, installed, program
 
 PYTHON = r"C:\py\python.exe"
 SCRIPTS = r"C:\py\Scripts"
+LAUNCHERS = r"C:\cni plugins"
 KUBERNETES = ("--kube-subnet-mgr", r"--kubeconfig-file=C:\etc\kubeconfig")
 
 # Wine's iphlpapi.dll lacks the write calls, and other DLLs of its own need it where it is.
@@ -19,9 +22,22 @@ import ctypes
 real = ctypes.WinDLL
 ctypes.WinDLL = lambda name, **how: real(name.replace("iphlpapi", "iphelper_stand_in"), **how)
 """
+# Takes the store's lock as Go's host-local does, and holds it until a file appears.
+LOCK_HOLDER = """
+import ctypes, msvcrt, os, sys, time
+lock = open(sys.argv[1], "a+")
+handle = ctypes.c_void_p(msvcrt.get_osfhandle(lock.fileno()))
+assert ctypes.windll.kernel32.LockFileEx(handle, 2, 0, 1, 0, ctypes.create_string_buffer(32))
+print("locked", flush=True)
+deadline = time.monotonic() + 60
+while not os.path.exists("C:/run/release") and time.monotonic() < deadline:
+    time.sleep(0.02)
+"""
 
 
 class Windows:
+    bin = SCRIPTS  # Where its runtime finds our plugins.
+
     def __init__(self, host, wheel):
         self.host = host
         self._wine, self._server = program("wine64", "wine"), program("wineserver64", "wineserver")
@@ -51,9 +67,38 @@ class Windows:
         return run(self.command(*arguments), env=self.env | (env or {}), **options)
 
     def plugin(self, config, env, name=None):
-        executable = rf"{SCRIPTS}\{name or config['type']}.exe"
+        executable = rf"{self.bin}\{name or config['type']}.exe"
         done = self.run(executable, env=env, input=calls.encode(config), check=False)
         return calls.Answer(done.returncode, done.stdout, done.stderr)
+
+    def begin(self, config, env):
+        """A plugin call that is still running."""
+        command = self.command(rf"{self.bin}\{config['type']}.exe")
+        call = Popen(
+            words(command),
+            env=self.env | env | {"PATH": PATH},
+            stdin=PIPE,
+            stdout=DEVNULL,
+            stderr=DEVNULL,
+        )
+        with call.stdin:
+            call.stdin.write(calls.encode(config))
+        return call
+
+    def kill(self, daemon):
+        end(daemon.process)
+        daemon.until(daemon.has_closed_its_output)
+
+    @contextmanager
+    def holding(self, lock):
+        """Yields the function that lets go."""
+        self.write(lock, "")
+        holder = self.host.daemon(self.command(PYTHON, "-c", LOCK_HOLDER, lock), self.env)
+        holder.says("locked")
+        release = partial(self.write, "C:/run/release", "")
+        yield release
+        release()
+        assert holder.exit_code() == 0
 
     def path(self, windows_path):
         return self.drive / windows_path.removeprefix("C:/")

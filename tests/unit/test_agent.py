@@ -131,6 +131,7 @@ def test_hns_errors_are_reported_and_retried(daemon, sim):
     daemon.store.watches[-1].put({"n2": lease_for(peer(2), OVERLAY)})
     eventually(lambda: routes(sim) and daemon.status()["ready"])
     assert "0x800706BA" in errors[0]
+    assert (daemon.status()["error"], daemon.status()["lastError"]["text"]) == ("", errors[0])
 
 
 def test_a_watch_that_was_abandoned_is_not_heard(daemon, sim):

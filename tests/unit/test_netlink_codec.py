@@ -19,7 +19,7 @@ def decoded(message):
 
 
 def changes(held, wanted):
-    return list(map(decoded, peers.changes(7, *map(peers.wanted_entries, (held, wanted)))))
+    return list(map(decoded, peers.changes(7, peers.entries_of(held), wanted, 4)))
 
 
 def test_a_peer_is_a_neighbour_then_an_fdb_entry_then_a_route():

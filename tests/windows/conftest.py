@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from tests.simulator import server
 from tests.simulator.kernel import KernelHost
+from tests.simulator.server import serving
 from tests.support.hosts import Daemon, Host, end
-from tests.support.wine import KUBERNETES, SCRIPTS, Windows
+from tests.support.wine import KUBERNETES, LAUNCHERS, SCRIPTS, Windows
 
 
 @pytest.fixture(scope="session")
@@ -17,9 +17,31 @@ def booted(lan, wheel, tmp_path_factory):
 
 @pytest.fixture
 def windows(booted, sim):
-    with server.serving(sim, booted.host):
+    with serving(sim, booted.host):
         yield booted
     booted.forget_state()
+
+
+@pytest.fixture
+def launching(windows, monkeypatch):
+    """Has plugin calls go through launchers, which are installed once."""
+    if not windows.path(LAUNCHERS.replace("\\", "/")).exists():
+        install = ["install", "--plugins-only", f"--bin-dir={LAUNCHERS}"]
+        windows.run(rf"{SCRIPTS}\pyflannel.exe", *install)
+    monkeypatch.setattr(windows, "bin", LAUNCHERS)
+
+
+@pytest.fixture
+def server(windows, launching):
+    daemon = Daemon(windows.command(rf"{SCRIPTS}\pyflannel.exe", "serve"), windows.env)
+    yield daemon.says("serving")
+    windows.kill(daemon)
+    assert "Traceback" not in daemon.log()
+
+
+@pytest.fixture(params=["launching", "server"], ids=["alone", "served"])
+def both_paths(request):
+    request.getfixturevalue(request.param)
 
 
 @pytest.fixture

@@ -17,7 +17,6 @@ from tests.support.calls import (
     reservations,
     v2,
 )
-from tests.support.hosts import Daemon
 from tests.support.tools import corpus_files
 from tests.support.wine import PYTHON, SCRIPTS
 
@@ -29,20 +28,11 @@ STORE = "C:/var/lib/cni/networks/net"
 IPAM = {"type": "host-local", "subnet": "10.244.1.0/24"}
 HOST_LOCAL = {"cniVersion": "1.0.0", "name": "net", "type": "host-local", "ipam": IPAM}
 
-# Takes the store's lock as Go's host-local does, and holds it until a file appears.
-LOCK_HOLDER = """
-import ctypes, msvcrt, os, sys, time
-lock = open(sys.argv[1], "a+")
-handle = ctypes.c_void_p(msvcrt.get_osfhandle(lock.fileno()))
-assert ctypes.windll.kernel32.LockFileEx(handle, 2, 0, 1, 0, ctypes.create_string_buffer(32))
-print("locked", flush=True)
-deadline = time.monotonic() + 60
-while not os.path.exists("C:/run/release") and time.monotonic() < deadline:
-    time.sleep(0.02)
-"""
+through_both_paths = pytest.mark.usefixtures("both_paths")
 
 
 @pytest.mark.parametrize("plugin", ["flannel", "win-overlay", "win-bridge", "sdnoverlay"])
+@through_both_paths
 def test_a_pods_life(windows, sim, plugin):
     sim.add_network("net", NETWORK_TYPES.get(plugin, "L2Bridge"))
     windows.write("C:/run/flannel/subnet.env", SUBNET_ENV)
@@ -66,6 +56,7 @@ def test_a_pods_life(windows, sim, plugin):
     assert (sim.all("Endpoint"), reservations(windows.path(STORE))) == ([], {})
 
 
+@through_both_paths
 def test_an_hns_failure_arrives_whole_and_is_undone(windows, sim):
     sim.add_network("net", "Overlay")
     sim.fail("HcnModifyNamespace", model.RPC_UNAVAILABLE)
@@ -75,6 +66,7 @@ def test_an_hns_failure_arrives_whole_and_is_undone(windows, sim):
     assert (sim.all("Endpoint"), reservations(windows.path(STORE))) == ([], {})
 
 
+@through_both_paths
 def test_the_debug_setting_logs_each_request_and_reply(windows, sim):
     env = environment("ADD", netns=sim.add_namespace(), PYFLANNEL_HNS_DEBUG="1")
     lines = windows.plugin(HOST_LOCAL | {"type": "win-overlay"}, env).stderr.decode().splitlines()
@@ -102,11 +94,13 @@ def test_an_attachments_lock_is_seen_by_another_process(windows):
     )
 
 
+@through_both_paths
 def test_a_missing_subnet_env_is_code_11_with_its_path(windows):
     answer = windows.plugin({"name": "net", "type": "flannel"}, environment("ADD"))
     assert "/run/flannel/subnet.env" in answer.error(11)
 
 
+@through_both_paths
 def test_a_third_party_ipam_is_found_as_an_exe_in_cni_path(windows, sim):
     sim.add_network("net", "Overlay")
     windows.path("C:/var/bin").mkdir(parents=True)
@@ -116,6 +110,7 @@ def test_a_third_party_ipam_is_found_as_an_exe_in_cni_path(windows, sim):
     assert windows.plugin(config, env).address() == "10.244.1.2"
 
 
+@through_both_paths
 def test_ipv6_file_names_have_no_colons(windows):
     config = HOST_LOCAL | {"ipam": {"subnet": "2001:db8:1::/64"}}
     windows.plugin(config, environment("ADD")).ok()
@@ -124,18 +119,15 @@ def test_ipv6_file_names_have_no_colons(windows):
     assert reservations(windows.path(STORE)) == {}
 
 
+@through_both_paths
 def test_host_local_waits_for_upstreams_lock(windows):
-    windows.write(f"{STORE}/lock", "")
-    holder = Daemon(windows.command(PYTHON, "-c", LOCK_HOLDER, f"{STORE}/lock"), windows.env)
-    holder.says("locked")
-    with ThreadPoolExecutor() as pool:
+    with windows.holding(f"{STORE}/lock") as release, ThreadPoolExecutor() as pool:
         blocked = [pool.submit(windows.plugin, HOST_LOCAL, environment("ADD", c)) for c in "abcd"]
         for _ in range(3):  # Calls that start later, on a store that is free, finish first.
             windows.plugin(HOST_LOCAL | {"name": "free"}, environment("ADD")).ok()
         assert not any(call.done() for call in blocked)
-        windows.write("C:/run/release", "")
+        release()
         assert len({call.result().address() for call in blocked}) == 4
-    assert holder.exit_code() == 0
 
 
 def test_the_dll_reports_a_string_that_is_not_freed(windows, sim):
@@ -148,6 +140,7 @@ def test_the_dll_reports_a_string_that_is_not_freed(windows, sim):
 @pytest.mark.parametrize(
     "path", corpus_files("configs/*.conf*", lambda path: plugin_type(path) in NETWORK_TYPES)
 )
+@through_both_paths
 def test_shipped_configs_attach_a_pod(windows, sim, path):
     config, netns = first_plugin(path), sim.add_namespace()
     ipam = config.get("ipam", IPAM)

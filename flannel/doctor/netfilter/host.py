@@ -7,7 +7,7 @@ from flannel.doctor.netfilter.iptables import Filter
 from flannel.doctor.netfilter.nft import Ruleset
 from flannel.doctor.netfilter.walk import Match, Packet
 from flannel.errors import FlannelError
-from vxlan.iptables import _programs as iptables_programs
+from vxlan.iptables import programs as iptables_programs
 from vxlan.nftables import find_nft
 
 
