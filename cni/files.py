@@ -1,15 +1,18 @@
 """Whole-file writes, and locks that Go's plugins respect."""
 
+import errno
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+# These say nothing of the file that was asked for, and another try may succeed.
+SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 _BINARY = getattr(os, "O_BINARY", 0)  # Windows would otherwise turn LF into CRLF.
 
 if sys.platform == "win32":
     import ctypes
-    import errno
     import msvcrt
 
     _FAIL_IMMEDIATELY, _EXCLUSIVE = 1, 2
@@ -27,6 +30,9 @@ if sys.platform == "win32":
             is_held = code == _ERROR_LOCK_VIOLATION
             raise BlockingIOError(errno.EAGAIN, "locked") if is_held else ctypes.WinError(code)
 
+    def _rename_exclusively(old: str, new: str) -> None:
+        os.rename(old, new)
+
 else:
     import fcntl
     import struct
@@ -40,15 +46,19 @@ else:
             span = struct.pack("hhqqi4x", kind, os.SEEK_SET, byte, 1, 0)
             fcntl.fcntl(descriptor, fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK, span)
 
+    def _rename_exclusively(old: str, new: str) -> None:
+        os.link(old, new)
+        os.unlink(old)
+
 
 @contextmanager
-def locked(path: str, byte: int | None = None, *, wait: bool = True) -> Iterator[None]:
+def locked(path: str, byte: int | None = None, *, wait: bool = True) -> Iterator[int]:
     """Lock the file, or one byte of it. Without `wait`, a held lock raises BlockingIOError."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o750)
     try:
         _lock(descriptor, byte, wait=wait)
         try:
-            yield
+            yield descriptor
         finally:
             _lock(descriptor, byte, wait=False, release=True)
     finally:
@@ -91,9 +101,21 @@ def read(path: str) -> bytes | None:
         return None
 
 
+def names_in(directory: str) -> list[str]:
+    try:
+        return os.listdir(directory)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
 def create(path: str, content: bytes, mode: int, *, durable: bool = False) -> None:
     """Write a file that must not exist yet. A failed write leaves none."""
     _write(path, content, os.O_EXCL, mode, durable)
+
+
+def create_whole(path: str, content: bytes, mode: int, *, draft: str) -> None:
+    """As `create`, but even a crash leaves no part of it, except in the draft."""
+    _write_through(draft, _rename_exclusively, path, content, mode, False)
 
 
 def overwrite(path: str, content: bytes, mode: int) -> None:
@@ -121,17 +143,41 @@ def _write(path: str, content: bytes, flags: int, mode: int, durable: bool) -> N
 
 def replace(path: str, content: bytes, mode: int, *, durable: bool = False) -> None:
     """Readers see the old content or the new, never a part."""
+    _write_through(draft_of(path), os.replace, path, content, mode, durable)
+
+
+def draft_of(path: str) -> str:
+    """What a crash in `replace` can leave behind."""
     directory, name = os.path.split(path)
-    draft = os.path.join(directory, f".{name}.new")
-    remove(draft)
-    create(draft, content, mode, durable=durable)
+    return os.path.join(directory, f".{name}.new")
+
+
+def _write_through(
+    draft: str,
+    rename: Callable[[str, str], None],
+    path: str,
+    content: bytes,
+    mode: int,
+    durable: bool,
+) -> None:
     try:
-        os.replace(draft, path)
+        create(draft, content, mode, durable=durable)
+    except FileExistsError:
+        remove(draft)
+        create(draft, content, mode, durable=durable)
+    try:
+        rename(draft, path)
     except OSError:
         remove(draft)
         raise
 
 
 def remove(path: str) -> None:
-    with suppress(FileNotFoundError):
+    try:
         os.unlink(path)
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        # A read-only disk refuses before it looks for the file.
+        if error.errno != errno.EROFS or os.path.lexists(path):
+            raise

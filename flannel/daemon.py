@@ -172,7 +172,8 @@ def _lock(stack: ExitStack, subnet_file: str) -> None:
     while True:
         try:
             files.make_directories(os.path.dirname(path))
-            return stack.enter_context(files.locked(path, wait=False))
+            stack.enter_context(files.locked(path, wait=False))
+            return
         except BlockingIOError as error:
             if time.monotonic() > deadline:
                 raise SetupError(

@@ -14,11 +14,11 @@ def ensure(socket: Socket, name: str, mtu: int) -> Link:
     if bridge is None:
         # A bridge without a MAC of its own borrows a port's, and changes it as pods come and go.
         socket.write(links.add_bridge(name, b"\x02" + os.urandom(5), mtu))
-        sysctl.ignore_router_advertisements(name)
         bridge = links.get(socket, name)
     if bridge.kind != "bridge":
         raise OSError(errno.EEXIST, f"link {name} exists and is not a bridge")
-    if not bridge.is_up:
+    if not bridge.is_up:  # Up comes last, so that the next call finishes an interrupted one.
+        sysctl.ignore_router_advertisements(name)
         socket.write(links.set_up(bridge))
     return bridge
 

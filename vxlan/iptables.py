@@ -1,9 +1,11 @@
-"""Upstream's FLANNEL-FWD chain, for hosts where iptables drops forwarded packets by default.
+"""Upstream's iptables chains: FLANNEL-FWD, and the masquerade of a pod that Go's bridge added.
 
-A packet must pass every table, so an accept in ours cannot override that policy.
+The first is for hosts where iptables drops forwarded packets by default. A packet must pass every
+table, so an accept in ours cannot override that policy.
 """
 
 import errno
+import hashlib
 import re
 import shlex
 import subprocess
@@ -45,6 +47,18 @@ def removals(network: Prefix) -> list[list[str]]:
     return commands
 
 
+def masquerade_removals(network_name: str, container_id: str) -> list[list[str]]:
+    digest = hashlib.sha512(f"{network_name}{container_id}".encode()).hexdigest()
+    chain, commands = f"CNI-{digest[:24]}", []
+    for program in (*programs(4, "nat"), *programs(6, "nat")):
+        if _lines(program, "nat", chain):
+            rules = _lines(program, "nat", "POSTROUTING")
+            jumps = [shlex.split(rule) for rule in rules if rule.endswith(f" -j {chain}")]
+            doomed = [*(["-D", *jump[1:]] for jump in jumps), ["-F", chain], ["-X", chain]]
+            commands += [[program, "-w", "5", "-t", "nat", *each] for each in doomed]
+    return commands
+
+
 def run(commands: list[list[str]]) -> None:
     for command in commands:
         done = subprocess.run(command, capture_output=True, text=True)
@@ -61,19 +75,23 @@ def _wanted(network: Prefix) -> list[list[str]]:
     ]
 
 
-def programs(version: int) -> list[str]:
+def programs(version: int, table: str = "filter") -> list[str]:
     """The host's policy may be in either of the kernel's two rule systems."""
     stem = "ip" if version == 4 else "ip6"
     found = [find_program(f"{stem}tables-nft") or find_program(f"{stem}tables")]
     # Only if its table is in use: merely asking would load it.
     with suppress(OSError), open(f"/proc/thread-self/net/{stem}_tables_names") as names:
-        if "filter" in names.read().split():
+        if table in names.read().split():
             found.append(find_program(f"{stem}tables-legacy"))
     return [program for program in found if program]
 
 
 def _listed(program: str, chain: str) -> list[list[str]]:
-    done = subprocess.run([program, "-w", "5", "-S", chain], capture_output=True)
     # Only ours are parsed: another rule's comment can hold anything.
-    lines = done.stdout.decode(errors="replace").splitlines()
+    lines = _lines(program, "filter", chain)
     return [shlex.split(line) for line in lines if re.fullmatch(_PLAIN_RULE, line)]
+
+
+def _lines(program: str, table: str, chain: str) -> list[str]:
+    done = subprocess.run([program, "-w", "5", "-t", table, "-S", chain], capture_output=True)
+    return done.stdout.decode(errors="replace").splitlines()

@@ -135,7 +135,7 @@ def _global_addresses(
 
 
 def add_bridge(name: str, mac: bytes, mtu: int) -> Message:
-    body = _header(up=True) + _identity(name, mac, mtu) + _link_info("bridge")
+    body = _header() + _identity(name, mac, mtu) + _link_info("bridge")
     return Message(_NEWLINK, CREATE | EXCLUSIVE, body, f"create bridge {name}", (errno.EEXIST,))
 
 
@@ -159,10 +159,10 @@ def set_up(link: Link) -> Message:
     return Message(_SETLINK, 0, _header(link.ifindex, up=True), f"bring {link.name} up")
 
 
-def join(link: Link, bridge: Link, alias: str) -> Message:
-    body = _header(link.ifindex, up=True) + u32_attribute(_IFLA_MASTER, bridge.ifindex)
-    body += attribute(_IFLA_IFALIAS, alias.encode())
-    return Message(_SETLINK, 0, body, f"join {link.name} to {bridge.name}")
+def join(name: str, bridge: Link, alias: str) -> Message:
+    body = _header(up=True) + text_attribute(_IFLA_IFNAME, name)
+    body += u32_attribute(_IFLA_MASTER, bridge.ifindex) + attribute(_IFLA_IFALIAS, alias.encode())
+    return Message(_SETLINK, 0, body, f"join {name} to {bridge.name}")
 
 
 def set_hairpin(link: Link) -> Message:

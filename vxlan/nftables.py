@@ -44,6 +44,7 @@ class Table(NamedTuple):
     """One table of the inet family. Names and rules must be the program's own text."""
 
     name: str
+    locks: Sequence[int] = ()  # Descriptors for `nft` to hold, since it can outlive its caller.
 
     def chain_names(self) -> set[str]:
         return set(self._listed(_GETCHAIN, _CHAIN_NAME))
@@ -60,16 +61,17 @@ class Table(NamedTuple):
             hook = f"type {chain.kind} hook {chain.hook} priority {chain.priority};"
             commands += [f"add chain {target} {{ {hook} }}", f"flush chain {target}"]
             commands += [f"add rule {target} {rule}" for rule in chain.rules]
-        _run(commands)
+        self._run(commands)
 
     def delete(self, chain_names: Iterable[str]) -> None:
         targets = [f"inet {self.name} {name}" for name in chain_names]
         if targets:
-            _run(f"{verb} chain {target}" for target in targets for verb in ("flush", "delete"))
+            verbs = ("add", "flush", "delete")  # The first, in case another call has deleted it.
+            self._run(f"{verb} chain {target}" for target in targets for verb in verbs)
 
     def drop_if_empty(self) -> None:
         if self.name in self._listed(_GETTABLE, _TABLE) and not self.chain_names():
-            _run([f"delete table inet {self.name}"])
+            self._run([f"delete table inet {self.name}"])
 
     def _listed(self, kind: int, name_attribute: int) -> list[str]:
         request = _NFGENMSG_INET + text_attribute(_TABLE, self.name)
@@ -83,11 +85,12 @@ class Table(NamedTuple):
         listed = (attributes(row, len(_NFGENMSG_INET)) for row in rows)
         return [as_text(f[name_attribute]) for f in listed if as_text(f[_TABLE]) == self.name]
 
+    def _run(self, commands: Iterable[str]) -> None:
+        import subprocess
 
-def _run(commands: Iterable[str]) -> None:
-    import subprocess
-
-    script = "\n".join(commands) + "\n"
-    done = subprocess.run([find_nft(), "-f", "-"], input=script, capture_output=True, text=True)
-    if done.returncode:
-        raise OSError(errno.EIO, f"nft refused the rules: {done.stderr.strip()}")
+        nft, script = [find_nft(), "-f", "-"], "\n".join(commands) + "\n"
+        done = subprocess.run(
+            nft, input=script, capture_output=True, text=True, pass_fds=self.locks
+        )
+        if done.returncode:
+            raise OSError(errno.EIO, f"nft refused the rules: {done.stderr.strip()}")

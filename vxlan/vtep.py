@@ -60,7 +60,8 @@ def ensure(vtep: Vtep, mac: bytes | None, *, force_mac: bool) -> Device:
             changes.append(f"given the MTU {vtep.mtu}")
         if _ensure_address(socket, link, vtep.address):
             changes.append(f"given the address {vtep.address}")
-        if not link.is_up:
+        if not link.is_up:  # Up comes last, so that the next call finishes an interrupted one.
+            sysctl.ignore_router_advertisements(vtep.name)
             socket.write(links.set_up(link))
             changes.append("brought up")
     return Device(link.ifindex, mac, changes)
@@ -118,7 +119,6 @@ def _matches(link: Any, vtep: Vtep) -> bool:
 def _create(ip: Any, vtep: Vtep, mac: bytes) -> None:
     settings = _settings(vtep) | ({"vxlan_gbp": True} if vtep.gbp else {})
     ip.link("add", ifname=vtep.name, kind="vxlan", address=mac.hex(":"), mtu=vtep.mtu, **settings)
-    sysctl.ignore_router_advertisements(vtep.name)
 
 
 def _ensure_address(socket: Socket, link: Link, address: Address) -> bool:

@@ -1,7 +1,7 @@
 """The life of an attachment, the same for every interface plugin on both systems."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -36,7 +36,9 @@ class Attacher(Protocol):
         """Raises unless pods can attach. Returns the addresses that the network itself keeps."""
 
     def detach(self) -> None: ...
-    def sweep(self, keep: set[Owner]) -> None: ...
+
+    def sweep(self, keep: set[Owner]) -> set[Address]:
+        """Removes the other attachments. Returns the addresses that are still in use."""
 
 
 class InterfacePlugin:
@@ -48,8 +50,8 @@ class InterfacePlugin:
     def add(self, request: Request) -> Result:
         endpoint, allocator = self.read_config(request), ipam.for_request(request)
         with (
-            turn.taken(request, turn.Layer.INTERFACE),
-            _attacher(request).site(endpoint) as site,
+            turn.taken(request, turn.Layer.INTERFACE) as locks,
+            _attacher(request, locks).site(endpoint) as site,
             undo_on_failure(request) as undo,
         ):
             if adopted := site.adopt():
@@ -59,8 +61,8 @@ class InterfacePlugin:
 
     def delete(self, request: Request) -> None:
         # DEL follows a failed ADD too, so it reads no more of the config than it must.
-        with turn.taken(request, turn.Layer.INTERFACE):
-            _attacher(request).detach()
+        with turn.taken(request, turn.Layer.INTERFACE) as locks:
+            _attacher(request, locks).detach()
             if allocator := _own_allocator(request):
                 allocator.delete(request)
 
@@ -72,9 +74,9 @@ class InterfacePlugin:
 
     def gc(self, request: Request, keep: set[Owner]) -> None:
         # If an endpoint cannot be removed, no address is released: it might be that one's.
-        _attacher(request).sweep(keep)
+        in_use = _attacher(request).sweep(keep)
         if allocator := ipam.for_request(request):
-            allocator.gc(request, keep)
+            allocator.gc(request, keep, in_use)
 
     def status(self, request: Request) -> None:
         avoid = _attacher(request).status(self.read_config(request))
@@ -87,7 +89,7 @@ def _own_allocator(request: Request) -> ipam.Ipam | None:
     return None if request.is_workload else ipam.for_request(request)
 
 
-def _attacher(request: Request) -> Attacher:
+def _attacher(request: Request, locks: Sequence[int] = ()) -> Attacher:
     # A call may be a new process, so it imports only its own system's code.
     if request.on_windows:
         from cni.attach.windows import WindowsAttacher
@@ -95,4 +97,4 @@ def _attacher(request: Request) -> Attacher:
         return WindowsAttacher(request)
     from cni.attach.linux import LinuxAttacher
 
-    return LinuxAttacher(request)
+    return LinuxAttacher(request, locks)

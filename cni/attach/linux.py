@@ -1,6 +1,6 @@
 """Attachments on Linux: a veth pair on a bridge, with policies as routes and nftables rules."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -21,14 +21,14 @@ _UDP = 17
 
 
 class LinuxAttacher:
-    def __init__(self, request: Request) -> None:
-        self._request = request
+    def __init__(self, request: Request, locks: Sequence[int]) -> None:
+        self._request, self._table = request, POD_TABLE._replace(locks=locks)
 
     @contextmanager
     def site(self, endpoint: Endpoint) -> Iterator["_Site"]:
         self.status(endpoint)
         with Socket() as host, pod_namespace(self._request) as (namespace, pod):
-            yield _Site(self._request, endpoint, host, pod, namespace)
+            yield _Site(self._request, endpoint, host, pod, namespace, self._table)
 
     def status(self, endpoint: Endpoint) -> set[Address]:
         linux_plan.refuse_what_linux_cannot_do(self._request, endpoint)
@@ -38,12 +38,16 @@ class LinuxAttacher:
 
     def detach(self) -> None:
         names = Names(self._request.network, self._request.owner)
-        _delete_chains(names)
+        _delete_chains(self._table, names)
         with Socket() as host:
-            if link := links.find(host, names.veth) or self._upstream_veth(host):
+            link = links.find(host, names.veth)
+            if link is None:  # Go's bridge plugin may have added this pod.
+                self._delete_upstream_rules()
+                link = self._upstream_veth(host)
+            if link:
                 host.write(links.delete(link.name))
 
-    def sweep(self, keep: set[Owner]) -> None:
+    def sweep(self, keep: set[Owner]) -> set[Address]:
         network = self._request.network
         kept = [Names(network, owner) for owner in keep]
         kept_keys, kept_veths = {names.key for names in kept}, {names.veth for names in kept}
@@ -56,6 +60,14 @@ class LinuxAttacher:
         with Socket() as host:
             ours = {link.name for link in links.veths(host) if link.alias == mark}
             host.write(*map(links.delete, ours - kept_veths))
+        return _live_addresses()
+
+    def _delete_upstream_rules(self) -> None:
+        request = self._request
+        if request.config["type"].value == "bridge" and request.config["ipMasq"].value is not False:
+            from vxlan import iptables  # Slow to import, and seldom needed.
+
+            iptables.run(iptables.masquerade_removals(request.network, request.owner.container_id))
 
     def _upstream_veth(self, host: Socket) -> Link | None:
         """The pair that Go's bridge plugin made for this pod, under a random name."""
@@ -70,16 +82,22 @@ class LinuxAttacher:
 
 class _Site(Site):
     def __init__(
-        self, request: Request, endpoint: Endpoint, host: Socket, pod: Socket, namespace: int
+        self,
+        request: Request,
+        endpoint: Endpoint,
+        host: Socket,
+        pod: Socket,
+        namespace: int,
+        table: nftables.Table,
     ) -> None:
-        self._request, self._endpoint = request, endpoint
+        self._request, self._endpoint, self._table = request, endpoint, table
         self._host, self._pod, self._namespace = host, pod, namespace
         self._names = Names(request.network, request.owner)
         self._inner = links.find(pod, request.owner.ifname)
         self.is_attached = links.find(host, self._names.veth) is not None
 
     def find_live_addresses(self) -> set[Address]:
-        return {address.ip for address in links.addresses_behind_veths()}
+        return _live_addresses()
 
     def adopt(self) -> None:
         """Only refuses a name clash: `attach` is repeatable, and finishes an interrupted ADD."""
@@ -125,6 +143,7 @@ class _Site(Site):
 
     def _plug_in(self, switch: Link, plan: linux_plan.Plan, undo: list[Step]) -> tuple[Link, Link]:
         wanted, veth, ifname = self._endpoint.link, self._names.veth, self._request.owner.ifname
+        messages = [links.join(veth, switch, self._names.mark)]
         if not self.is_attached:
             pair = links.add_veth(
                 veth,
@@ -134,11 +153,13 @@ class _Site(Site):
                 peer_mac=plan.mac,
                 peer_namespace=self._namespace,
             )
-            self._host.write(pair)
+            # In one write, so that no crash leaves a pair without the mark that GC looks for.
+            messages.insert(0, pair)
             undo.append(partial(self._host.write, links.delete(veth)))
+        self._host.write(*messages)
         outer = links.get(self._host, veth)
-        hairpin = [links.set_hairpin(outer)] if wanted.hairpin else []
-        self._host.write(links.join(outer, switch, self._names.mark), *hairpin)
+        if wanted.hairpin:
+            self._host.write(links.set_hairpin(outer))
         return outer, links.get(self._pod, ifname)
 
     def _configure(self, inner: Link, plan: linux_plan.Plan) -> None:
@@ -153,9 +174,9 @@ class _Site(Site):
 
     def _write_rules(self, plan: linux_plan.Plan, undo: list[Step]) -> None:
         if plan.chains:
-            POD_TABLE.write(plan.chains)
             if not self.is_attached:
-                undo.append(partial(_delete_chains, self._names))
+                undo.append(partial(_delete_chains, self._table, self._names))
+            self._table.write(plan.chains)
         # A UDP client that keeps sending would otherwise stay tied to the port's last pod.
         if ports := {m.host_port for m in self._endpoint.port_mappings if m.protocol == _UDP}:
             try:
@@ -208,5 +229,9 @@ def _add_route(link: Link, route: Route) -> Message:
     return routes.add_route(link.ifindex, entry, mtu=mtu, advmss=advmss)
 
 
-def _delete_chains(names: Names) -> None:
-    POD_TABLE.delete(name for name in POD_TABLE.chain_names() if name.startswith(names.key))
+def _delete_chains(table: nftables.Table, names: Names) -> None:
+    table.delete(name for name in table.chain_names() if name.startswith(names.key))
+
+
+def _live_addresses() -> set[Address]:
+    return {address.ip for address in links.addresses_behind_veths()}

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from cni import files
 from cni.errors import CniError, Code
 from cni.request import Owner, Request
 from vxlan import links, netns
@@ -35,6 +36,8 @@ def pod_namespace(request: Request) -> Iterator[tuple[int, Socket]]:
             with netns.entered(namespace):
                 socket = stack.enter_context(Socket())
         except OSError as error:
+            if error.errno in files.SHORTAGES:  # DEL must not take the namespace for gone.
+                raise
             reason = "not a network namespace" if error.errno == errno.EINVAL else error.strerror
             raise CniError(Code.INVALID_ENVIRONMENT, f"CNI_NETNS {path}: {reason}") from error
         yield namespace, socket

@@ -39,7 +39,7 @@ class WindowsAttacher:
         with _hns_errors():
             windows_sandbox.leave(self._request, self._client, _endpoint_name(self._request))
 
-    def sweep(self, keep: set[Owner]) -> None:
+    def sweep(self, keep: set[Owner]) -> set[Address]:
         suffix = f"_{self._request.network}"
         kept = {owner.container_id + suffix for owner in keep}
         with _hns_errors():
@@ -50,6 +50,7 @@ class WindowsAttacher:
                 if found.network_id in networks and not found.is_remote
                 if found.name.endswith(suffix) and found.name not in kept
             )
+            return {a for found in self._client.endpoint_summaries() for a in found.addresses}
 
     def _remove(self, name: str) -> None:
         with _hns_errors():

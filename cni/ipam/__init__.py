@@ -9,7 +9,7 @@ from cni.config import Address
 from cni.external import ExternalPlugin
 from cni.ipam.host_local import HostLocal, Occupancy
 from cni.plugins import WINDOWS_TYPES
-from cni.request import Plugin, Request
+from cni.request import Owner, Plugin, Request
 from cni.result import Result
 
 # As IPAM plugins these would start themselves again without end.
@@ -20,6 +20,7 @@ class Ipam(Plugin, Protocol):
     def allocate(self, request: Request, place: Occupancy, undo: list[Step]) -> Result:
         """As `add`, avoiding what is in use if it can. Its undo never touches a live pod's."""
 
+    def gc(self, request: Request, keep: set[Owner], in_use: Collection[Address] = ()) -> None: ...
     def status(self, request: Request, avoid: Collection[Address] = ()) -> None: ...
 
 
@@ -29,6 +30,9 @@ class _ExternalIpam(ExternalPlugin):
         if not place.is_attached and self.find(request):
             undo.append(partial(self.delete, request))
         return self.add(request)
+
+    def gc(self, request: Request, keep: set[Owner], in_use: Collection[Address] = ()) -> None:
+        super().gc(request, keep)
 
     def status(self, request: Request, avoid: Collection[Address] = ()) -> None:
         super().status(request)

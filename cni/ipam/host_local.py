@@ -9,6 +9,7 @@ from cni import text
 from cni.cleanup import Step, attempt_all, undo_on_failure
 from cni.config import Address, Field
 from cni.errors import CniError, Code, ConfigError
+from cni.files import SHORTAGES, names_in
 from cni.ipam import ranges, source_vip, store, turn
 from cni.ipam.ranges import RangeSet
 from cni.request import Owner, Request
@@ -41,28 +42,41 @@ class HostLocal:
         with store.locked(_directory(request)) as files:
             held = files.held_by(request.owner)
             taken = _Taken(files, {*place.addresses_in_use, *_held_elsewhere(request)})
-            for index, each in enumerate(sets):
-                torn = _torn_in_full_set(files, each, index, taken)
+            cursors = [files.last_reserved(index) for index in range(len(sets))]
+            if None in cursors:  # A new store, or one that was wiped under running pods.
+                for address in place.find_live_addresses():
+                    if any(address in each for each in sets) and address not in taken:
+                        request.warn(f"set {address} aside: a pod has it without a reservation")
+                        files.set_aside(address)
+            for each, cursor in zip(sets, cursors, strict=True):
+                torn = _torn_in_full_set(files, each, cursor, taken)
                 for address in torn and torn - set(place.find_live_addresses()):
                     request.warn(f"reclaimed {address}, whose reservation names no owner")
                     files.release(address)
             chosen = [
-                _choose(each, requested.get(index), held, taken, files.last_reserved(index))
+                _choose(each, requested.get(index), held, taken, cursors[index])
                 for index, each in enumerate(sets)
             ]
             for index, address in enumerate(chosen):
                 if address not in held:
-                    files.reserve(address, request.owner, index)
                     undo.append(partial(_release, request, address))
+                    files.reserve(address, request.owner, index)
         ips = [each.ip_config(address) for each, address in zip(sets, chosen, strict=True)]
         return Result(ips=ips, routes=routes, dns=dns)
 
     def delete(self, request: Request) -> None:
+        directory = _directory(request)
         with turn.taken(request, turn.Layer.IPAM):
-            if os.path.isdir(_directory(request)):
-                with store.locked(_directory(request)) as files:
+            if not names_in(directory):
+                return
+            try:
+                with store.locked(directory) as files:
                     held = _held_by(request.owner, files)
-                    attempt_all(partial(files.release, address) for address in held)
+                    attempt_all([*(partial(files.release, a) for a in held), files.discard_draft])
+            except OSError as error:
+                # A disk that refused this pod's ADD must not refuse its DEL for ever.
+                if error.errno in SHORTAGES or _held_by(request.owner, store.Store(directory)):
+                    raise
 
     def check(self, request: Request) -> None:
         sets = _range_sets(request)
@@ -73,15 +87,16 @@ class HostLocal:
                 message = f"container {request.owner.container_id} holds no address in {each}"
                 raise CniError(Code.CHECK_FAILED, message)
 
-    def gc(self, request: Request, keep: set[Owner]) -> None:
+    def gc(self, request: Request, keep: set[Owner], in_use: Collection[Address] = ()) -> None:
         # A file with no owner stays: only an endpoint could say whether its address is in use.
-        spared = keep | {Owner("", "")}
+        spared = keep | {store.NOBODY}
         spared |= {Owner(owner.container_id, "") for owner in spared}  # As old files have them.
         with store.locked(_directory(request)) as files:
+            files.discard_draft()
             attempt_all(
                 partial(files.release, address)
                 for address, owner in files.owners().items()
-                if owner not in spared and not source_vip.is_owner(owner)
+                if owner not in spared and not source_vip.is_owner(owner) and address not in in_use
             )
 
     def status(self, request: Request, avoid: Collection[Address] = ()) -> None:
@@ -91,8 +106,9 @@ class HostLocal:
         with store.locked(_directory(request)) as files:
             taken = _Taken(files, {*avoid, *_held_elsewhere(request)})
             for index, each in enumerate(sets):
-                if not _torn_in_full_set(files, each, index, taken) - set(avoid):
-                    _next_free(each, taken, files.last_reserved(index))
+                cursor = files.last_reserved(index)
+                if not _torn_in_full_set(files, each, cursor, taken) - set(avoid):
+                    _next_free(each, taken, cursor)
 
 
 class _Taken(Container[Address]):
@@ -168,14 +184,12 @@ def _choose(
 
 
 def _torn_in_full_set(
-    files: store.Store, range_set: RangeSet, index: int, taken: Container[Address]
+    files: store.Store, range_set: RangeSet, cursor: Address | None, taken: Container[Address]
 ) -> set[Address]:
     """These are worth the risk of reclaiming only once nothing else is left."""
-    if not all(address in taken for address in range_set.candidates(files.last_reserved(index))):
+    if not all(address in taken for address in range_set.candidates(cursor)):
         return set()
-    return {
-        address for address in files.owners() if address in range_set and files.is_torn(address)
-    }
+    return {a for a, owner in files.owners().items() if a in range_set and owner == store.NOBODY}
 
 
 def _next_free(range_set: RangeSet, taken: Container[Address], after: Address | None) -> Address:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from enum import IntEnum
 
+from cni import files
 from cni.errors import CniError, Code
 from cni.ipam import store
 from cni.request import Request
@@ -18,22 +19,23 @@ class Layer(IntEnum):
 
 
 @contextmanager
-def taken(request: Request, layer: Layer) -> Iterator[None]:
-    """The lock is beside host-local's stores, so with another IPAM there is none."""
+def taken(request: Request, layer: Layer) -> Iterator[list[int]]:
+    """Yields the lock's descriptor. It is beside host-local's stores; another IPAM has none."""
+    held = []
     with ExitStack() as stack:
         if uses_host_local(request, layer):
             directory = request.config["ipam"]["dataDir"].text(store.DEFAULT_DIRECTORY)
             where = (directory, request.network, request.sandbox_id)
             try:
-                stack.enter_context(store.attachment_lock(*where, layer=layer))
-            except OSError:
+                held.append(stack.enter_context(store.attachment_lock(*where, layer=layer)))
+            except OSError as error:
                 # A full or read-only disk must not keep an endpoint alive.
-                if request.command != "DEL":
+                if request.command != "DEL" or error.errno in files.SHORTAGES:
                     raise
         # The runtime may have killed the launcher, and made its next call, before we got here.
         if request.caller and not request.caller.is_waiting():
             raise CniError(Code.TRY_AGAIN_LATER, "the launcher has gone")
-        yield
+        yield held
 
 
 def uses_host_local(request: Request, layer: Layer) -> bool:

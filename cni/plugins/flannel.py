@@ -10,7 +10,7 @@ from typing import Any
 from cni import daemon_status, files, plugins, subnet_env, text
 from cni.cleanup import attempt_all, undo_on_failure
 from cni.config import Field
-from cni.errors import CniError, Code
+from cni.errors import CniError, Code, ConfigError
 from cni.external import ExternalPlugin
 from cni.ipam import turn
 from cni.plugins import bridge, delegate_config
@@ -38,14 +38,12 @@ class Flannel:
         path = _record_path(request, request.sandbox_id)
         record = _load_record(path)
         is_ours = record["name"].value == request.network
-        if is_ours:
-            plugin, call = _delegate(request, record.mapping())
-            plugin.delete(call)
-        else:
+        if not (is_ours and _delete_as_recorded(request, record)):
             _delete_without_record(request, was_added=os.path.exists(path))
-        # Records go by container alone, so this one may be another network's.
-        if (is_ours or not record) and not request.is_workload:
-            files.remove(path)
+        if not request.is_workload:
+            files.remove(files.draft_of(path))
+            if is_ours or not record:  # Records go by container, so it may be another network's.
+                files.remove(path)
 
     def check(self, request: Request) -> None:
         record = _load_record(_record_path(request, request.sandbox_id))
@@ -64,8 +62,9 @@ class Flannel:
         config = call.config.replaced({"cni.dev/valid-attachments": valid})
         plugin.gc(call._replace(config=Field(config)), keep)
         kept = {_record_path(request, owner.container_id) for owner in keep}
-        saved = records(_record_path(request, ""), request.network)
-        attempt_all(partial(files.remove, path) for path in saved if path not in kept)
+        directory = _record_path(request, "")
+        doomed = {*records(directory, request.network), *_drafts(directory)} - kept
+        attempt_all(partial(files.remove, path) for path in sorted(doomed))
 
     def status(self, request: Request) -> None:
         with _explained(request):
@@ -143,6 +142,18 @@ def _delegate(request: Request, config: dict[str, Any]) -> tuple[Plugin, Request
     return plugin or ExternalPlugin(field["type"]), request._replace(config=field)
 
 
+def _delete_as_recorded(request: Request, record: Field) -> bool:
+    """False if the record is JSON, and yet too garbled to use."""
+    try:
+        record["ipam"]["type"].required()
+        plugin, call = _delegate(request, record.mapping())
+        plugin.delete(call)
+    except ConfigError as error:
+        request.warn(f"the saved config is of no use: {error}")
+        return False
+    return True
+
+
 def _delete_without_record(request: Request, *, was_added: bool) -> None:
     """The built-in delegates need only names, so a lost or torn record leaks nothing."""
     plugin, call = _delegate(request, delegate_config.without_lease(request))
@@ -178,7 +189,14 @@ def _load_record(path: str) -> Field:
 
 
 def records(directory: str, network: str) -> Iterator[str]:
-    for name in os.listdir(directory) if os.path.isdir(directory) else []:
+    for name in files.names_in(directory):
         path = os.path.join(directory, name)
         if os.path.isfile(path) and _load_record(path)["name"].value == network:
+            yield path
+
+
+def _drafts(directory: str) -> Iterator[str]:
+    for name in files.names_in(directory):
+        path = os.path.join(directory, name)
+        if path == files.draft_of(os.path.join(directory, name[1:].removesuffix(".new"))):
             yield path

@@ -43,7 +43,9 @@ class _Connection(socket.socket):
     def admit(self) -> int | None:
         if not is_root(self):
             raise PermissionError("the caller is not root")
-        _, rights, _, _ = self.recvmsg(1, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
+        _, rights, flags, _ = self.recvmsg(1, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
+        if flags & socket.MSG_CTRUNC and not rights:  # DEL would take the namespace for gone.
+            raise OSError("no descriptor is free for the pod's namespace")
         return int.from_bytes(rights[0][2], sys.byteorder) if rights else None
 
     def is_open(self) -> bool:

@@ -172,7 +172,7 @@ def test_a_full_disk_at_the_second_address_leaves_neither(call, store, monkeypat
 
     def full_for_ipv6(path, *args):
         descriptor = real_open(path, *args)
-        if "fd00" in path:
+        if path.endswith("last_reserved_ip.1"):
             full = real_open("/dev/full", os.O_WRONLY)
             os.dup2(full, descriptor)
             os.close(full)
