@@ -34,17 +34,18 @@ def sync(
         held = _held(socket, network, beside_vtep) if old is None else {p.direct for p in old}
         missing = wanted.keys() - held
         additions = {routes.replace_route(ifindex, route): wanted[route] for route in missing}
-        # A new route takes the place of an old one, and so leaves no gap.
-        replaced = set(map(_place, missing))
-        stale = (route for route in held - wanted.keys() if _place(route) not in replaced)
-        messages = [*additions, *(routes.delete_route(routes.ANY_LINK, route) for route in stale)]
-        refusals = socket.write_all(messages)
-    off_link = {each for each in refusals if each.errno in _OFF_LINK and each.request in additions}
-    unreachable = {
-        additions[each.request]: "its public IP is not on this node's LAN" for each in off_link
-    }
-    failures = [each for each in refusals if each not in off_link]
-    return Outcome(len(messages) - len(off_link), failures, unreachable)
+        refusals = socket.write_all(list(additions))
+        unreachable = {
+            additions[each.request]: "its public IP is not on this node's LAN"
+            for each in refusals
+            if each.errno in _OFF_LINK
+        }
+        # A new route has taken the place of an old one, and so left no gap.
+        replaced = {_place(route) for route in missing if wanted[route] not in unreachable}
+        stale = [route for route in held - wanted.keys() if _place(route) not in replaced]
+        failures = [each for each in refusals if each.errno not in _OFF_LINK]
+        failures += socket.write_all([routes.delete_route(routes.ANY_LINK, r) for r in stale])
+    return Outcome(len(additions) - len(unreachable) + len(stale), failures, unreachable)
 
 
 def _held(socket: Socket, network: Prefix, beside_vtep: bool) -> set[routes.Route]:

@@ -9,7 +9,7 @@ import os
 import socket
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import NamedTuple, Self
 
 ROUTE = 0
@@ -156,8 +156,11 @@ class Socket:
             return []
 
     def _set(self, option: int, value: int) -> None:
-        with suppress(OSError):  # Old kernels give no reasons, and filter nothing.
+        try:
             self._socket.setsockopt(_SOL_NETLINK, option, value)
+        except OSError as error:
+            if error.errno != errno.ENOPROTOOPT:  # Old kernels give no reasons, and filter nothing.
+                raise
 
     def _exchange(
         self, batch: Sequence[Message], last_flags: int

@@ -191,7 +191,7 @@ def _load_record(path: str) -> Field:
 def records(directory: str, network: str) -> Iterator[str]:
     for name in files.names_in(directory):
         path = os.path.join(directory, name)
-        if os.path.isfile(path) and _load_record(path)["name"].value == network:
+        if not os.path.isdir(path) and _load_record(path)["name"].value == network:
             yield path
 
 
