@@ -88,6 +88,9 @@ class SavedRoutes:
             [route for route in saved.routes if route.destination not in present],
             [],
         )
+        if missing:  # First, or a crash would leave one that is back and not marked so.
+            self._restored.update(missing)
+            self._write(saved)
         for route in sorted(missing, key=lambda route: route.next_hop is not None):
             try:
                 self._host.add_route(route._replace(ifindex=adapter.ifindex))
@@ -96,9 +99,6 @@ class SavedRoutes:
                 self.lost.append(route)
             else:
                 log.info("restored the host's route to %s", route)
-                self._restored.add(route)
-        if missing:
-            self._write(saved)
 
     def _snapshot(self, adapter: hns.Adapter, address: Address) -> _Snapshot:
         routes = [
