@@ -1,6 +1,5 @@
 """The Windows host's IP stack, in memory: its adapters and routes, and what HNS does to them."""
 
-import itertools
 from typing import NamedTuple
 
 from tests.simulator.documents import NO_ADAPTER, Refusal, addresses, is_external
@@ -34,7 +33,7 @@ class MemoryHost:
         self.forwarding, self.tentative = set(), set()
         self.writes = []
         self.is_slow = False
-        self._indexes = itertools.count(20)
+        self._last_index = 19
         self._switch = self._pending = None
         self._endpoints = {}
 
@@ -56,7 +55,7 @@ class MemoryHost:
         external = next(filter(is_external, hns.objects["Network"].values()), None)
         if external and not self._switch:
             nic = self.index_of(external.get("_address", ADDRESS))
-            self._switch = (nic, next(self._indexes), self.adapters[nic])
+            self._switch = (nic, self._next_index(), self.adapters[nic])
             self._move(nic, self._switch[1], f"vEthernet ({self.adapters[nic].name})")
         elif self._switch and not external:
             (nic, virtual, adapter), self._switch = self._switch, None
@@ -67,7 +66,7 @@ class MemoryHost:
         for key in self._endpoints.keys() - attached.keys():
             self._remove(self._endpoints.pop(key))
         for key in attached.keys() - self._endpoints.keys():
-            self._endpoints[key] = index = next(self._indexes)
+            self._endpoints[key] = index = self._next_index()
             name = f"vEthernet ({attached[key]['Name']})"
             self.adapters[index] = Adapter(name, addresses(attached[key]))
 
@@ -75,6 +74,10 @@ class MemoryHost:
         if self._pending:
             (index, self.adapters[self._pending[0]], routes), self._pending = self._pending, None
             self.routes += [route._replace(ifindex=index) for route in routes]
+
+    def _next_index(self):
+        self._last_index += 1
+        return self._last_index
 
     def _move(self, old, new, name):
         kept = [r for r in self.routes if (r.ifindex, r.destination) == (old, "0.0.0.0/0")]

@@ -61,9 +61,10 @@ class Hns:
         self.unfreed_strings = 0
         self.violations = []
         self.lock = threading.RLock()
+        self.on_request = self.on_reply = lambda name: None  # Either may raise a Refusal.
         self._hooks = []
         self._starting = {}
-        self._numbers = itertools.count(0x100)
+        self._last_number = 0xFF
 
     # What tests set up and look at.
 
@@ -91,7 +92,7 @@ class Hns:
 
     def add(self, kind, document):
         with self.lock:
-            object_id = UUID(f"abcdef01-2345-4678-9abc-{next(self._numbers):012x}")
+            object_id = UUID(f"abcdef01-2345-4678-9abc-{self._next_number():012x}")
             self.objects[kind][object_id] = {**document, "ID": str(object_id).upper()}
             return self.objects[kind][object_id]
 
@@ -144,6 +145,19 @@ class Hns:
                     return
             time.sleep(0.01)
 
+    def forget_caller(self):
+        """As when its process dies."""
+        self.handles.clear()
+        self.unfreed_strings = 0
+
+    def state(self):
+        """What a forked copy must hand back, for `resume`."""
+        names = "objects host handles unfreed_strings violations _starting _last_number"
+        return {name: getattr(self, name) for name in names.split()}
+
+    def resume(self, state):
+        vars(self).update(state)
+
     def leaks(self):
         with self.lock:
             strings = [f"{self.unfreed_strings} strings"] if self.unfreed_strings else []
@@ -155,16 +169,19 @@ class Hns:
         name = f"{function} {args[0]} {args[1]}" if function == "HNSCall" else function
         with self.lock:
             self.calls.append(name)
+            outcome = Outcome()
             try:
                 if "Close" not in function:
                     self._run_hooks(name)
                 outcome = self._dispatch(function, args)
                 if WRITE.match(name):
                     self.follow()
+                self.on_reply(name)
             except Violation as violation:
                 self.violations.append(f"{function}: {violation}")
                 outcome = _refused(function, BAD_JSON, str(violation))
             except Refusal as refusal:
+                self.handles.pop(outcome.handle, None)
                 outcome = _refused(function, refusal.code, refusal.text)
             self.unfreed_strings += (outcome.text is not None) + (outcome.error is not None)
             return outcome
@@ -203,7 +220,12 @@ class Hns:
         require(self.handles.get(target, (None,))[0] == "System", f"{target} is no open System")
         return v1.modify_container(self, self.handles[target][1], request)
 
+    def _next_number(self):
+        self._last_number += 1
+        return self._last_number
+
     def _run_hooks(self, function):
+        self.on_request(function)
         for hook in self._hooks:
             pattern, action, skip, times = hook
             if pattern.match(function) and skip:
@@ -253,7 +275,7 @@ class Hns:
         return self._handle(kind, object_id)
 
     def _handle(self, kind, key):
-        handle = 0x7F00_0000_0000 + next(self._numbers)  # Wider than 32 bits, like a real pointer.
+        handle = 0x7F00_0000_0000 + self._next_number()  # Wider than 32 bits, like a real pointer.
         self.handles[handle] = (kind, key)
         return Outcome(handle=handle)
 
@@ -333,7 +355,7 @@ class Hns:
         if any(_host_ports(endpoint) & _host_ports(other) for other in others):
             raise Refusal(PORT_EXISTS)
         endpoint.setdefault("Routes", copy.deepcopy(subnet["Routes"]))
-        endpoint.setdefault("MacAddress", f"00-15-5D-00-00-{next(self._numbers) % 256:02X}")
+        endpoint.setdefault("MacAddress", f"00-15-5D-00-00-{self._next_number() % 256:02X}")
 
     def _move(self, endpoint, namespace, adding):
         resource = {"Type": "Endpoint", "Data": {"Id": endpoint["ID"]}}

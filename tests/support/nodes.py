@@ -1,0 +1,145 @@
+"""A node's peers on each backend, read back without the product's help."""
+
+import copy
+from contextlib import nullcontext
+from ipaddress import ip_network
+
+from cni.config import Field
+from flannel import netconf, underlay
+from flannel.backends.linux import LinuxBackend
+from flannel.backends.windows import WindowsBackend
+from flannel.options import Options
+from tests.simulator import documents, host
+from tests.support.hosts import MIXED_NET_CONF, entries
+from tests.support.windows_node import remote_subnets
+
+SUBNET, LAN = ip_network("10.244.1.0/24"), ip_network("192.0.2.0/24")
+DEVICE, STRAY = "flannel.4096", "10.244.99.0/24"
+_BACKENDS = {
+    "vxlan": MIXED_NET_CONF["Backend"],
+    "direct": MIXED_NET_CONF["Backend"] | {"DirectRouting": True},
+    "host-gw": {"Type": "host-gw"},
+}
+
+
+class _Node:
+    sim = None
+
+    def __init__(self, directory, backend, **options):
+        self.directory, self.net_conf = directory, MIXED_NET_CONF | {"Backend": _BACKENDS[backend]}
+        (self.config,) = netconf.parse(Field(self.net_conf), windows=self.sim is not None)
+        paths = {"subnet_file": str(directory / "subnet.env"), "ipam_dir": str(directory)}
+        self.options = Options(**paths, **options)
+
+
+class LinuxNode(_Node):
+    def __init__(self, directory, backend, machine, **options):
+        super().__init__(directory, backend, **options)
+        self.machine, self.entered, self.host = machine, machine.entered, underlay.this_host()
+
+    def backend(self, on_link_back):
+        return LinuxBackend(self.config, self.options)
+
+    def reset(self):
+        self._ip(f"link del {DEVICE}\nroute flush root 10.244.0.0/16")
+        if self.options.ip_masq:
+            self.machine.run("nft flush ruleset")
+
+    def peers(self):
+        routes = {}
+        if self.config.direct_routing or not self.config.is_vxlan:
+            listed = self.machine.ip("route show root 10.244.0.0/16 dev eth0")
+            routes = {route["dst"]: route["gateway"] for route in listed}
+        return routes, self.machine.peers() if self.config.is_vxlan else entries()
+
+    def holding(self, peers):
+        """What `peers` should be."""
+        near = [peer for peer in peers if peer.public_ip in LAN]
+        direct = near if self.config.direct_routing or not self.config.is_vxlan else []
+        tunnelled = [_spelled(p) for p in peers if p not in direct and self.config.is_vxlan]
+        return {str(p.subnet): str(p.public_ip) for p in direct}, entries(*tunnelled)
+
+    def mac(self):
+        return self.machine.links()[DEVICE]["address"]
+
+    def drift(self, choice):
+        kinds = ["route flush root 10.244.0.0/16"]
+        if self.config.direct_routing or not self.config.is_vxlan:
+            kinds += [f"route replace {to} via 192.0.2.99" for to in (STRAY, "10.244.2.0/24")]
+        if self.config.is_vxlan:
+            kinds += [
+                f"link del {DEVICE}",
+                f"link set {DEVICE} down",
+                f"link set {DEVICE} address 02:00:00:00:00:77",
+                f"addr flush dev {DEVICE}",
+                f"neigh flush dev {DEVICE} nud permanent",
+                f"neigh replace 10.244.2.0 lladdr 02:00:00:00:00:99 dev {DEVICE}",
+                f"route replace {STRAY} via 10.244.99.0 dev {DEVICE} onlink",
+            ]
+        self._ip(kinds[choice % len(kinds)])
+
+    def _ip(self, commands):
+        self.machine.run("ip -force -batch -", input=commands.encode(), check=False)
+
+
+class HnsNode(_Node):
+    entered = nullcontext
+
+    def __init__(self, directory, backend, sim, client, **options):
+        self.sim, self._client = sim, client
+        super().__init__(directory, backend, **options)
+        self.host = underlay.Host(client.host.adapters, lambda _: client.host.default_ifindex())
+        sim.host.routes.append(host.Route(2, host.METADATA, "192.0.2.1"))
+        self._fresh = copy.deepcopy(sim.state())
+
+    def backend(self, on_link_back):
+        return WindowsBackend(self.config, self._client, self.options, on_link_back)
+
+    def reset(self):
+        self.sim.resume(copy.deepcopy(self._fresh))
+
+    def peers(self):
+        assert self.sim.leaks() == []
+        keys = ("DestinationPrefix", "ProviderAddress", "DistributedRouterMacAddress")
+        policies = [[each[key] for key in keys] for each in remote_subnets(self.sim)]
+        routes = [r[1:3] for r in self.sim.host.routes if r.destination.startswith("10.244.")]
+        return sorted([*routes, *((*rest, _as_linux_does(mac)) for *rest, mac in policies)])
+
+    def holding(self, peers):
+        return sorted(_spelled(peer)[: 2 + self.config.is_vxlan] for peer in peers)
+
+    def mac(self):
+        (network,) = self.sim.all("Network")
+        (found,) = documents.settings(network, "DrMacAddress")
+        return _as_linux_does(found["Address"])
+
+    def drift(self, choice):
+        sim = self.sim
+        if choice % 3 == 0:
+            sim.restart()
+        elif choice % 3 == 1:
+            sim.host.routes = [r for r in sim.host.routes if not r.destination.startswith("10.")]
+            for network in sim.objects["Network"].values():
+                held = network.get("Policies", [])
+                held[:] = [each for each in held if each["Type"] != "RemoteSubnetRoute"]
+        elif not self.config.is_vxlan:
+            sim.host.add_route(host.Route(sim.host.index_of(host.ADDRESS), STRAY, "192.0.2.99"))
+        else:
+            for policy in (p for n in sim.objects["Network"].values() for p in n["Policies"]):
+                if policy["Type"] == "RemoteSubnetRoute":
+                    policy["Settings"]["ProviderAddress"] = "192.0.2.99"
+
+
+def on(system, backend, request, directory, **options):
+    fixture = request.getfixturevalue
+    if system == "linux":
+        return LinuxNode(directory, backend, fixture("node"), **options)
+    return HnsNode(directory, backend, fixture("sim"), fixture("client"), **options)
+
+
+def _spelled(peer):
+    return str(peer.subnet), str(peer.public_ip), peer.mac.hex(":")
+
+
+def _as_linux_does(mac):
+    return mac.lower().replace("-", ":")
