@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 import flannel
 from flannel import agent, reconcile
@@ -24,6 +24,7 @@ from flannel.underlay import Locator
 from tests.simulator.documents import E_FAIL, RPC_UNAVAILABLE, Refusal
 from tests.support import nodes
 from tests.support.windows_node import lease_for
+from tests.support.windows_node import peer as numbered_peer
 from vxlan.netlink import Socket
 from vxlan.peers import Peer
 
@@ -75,6 +76,10 @@ class Machine(RuleBasedStateMachine):
         for saved in node.directory.glob("*.json"):
             saved.unlink()
         self._start()
+
+    @initialize(calls=st.integers(0, 30))
+    def fail_at_least_once(self, calls):
+        self.fail_soon(calls, E_FAIL)
 
     @rule(name=NAMES, peer=PEERS, is_heard=st.booleans())
     def lease(self, name, peer, is_heard):
@@ -257,3 +262,14 @@ def test_it_ends_in_the_wanted_state(
     # HNS has no way to change a peer without reading them all.
     covered = ["checks", "errors", "changes-only passes", *["of them with writes"] * (not node.sim)]
     assert all(world.counts[each] for each in covered), world.counts
+
+
+def test_a_host_gw_peer_that_leaves_the_lan_loses_its_old_route(node, tmp_path):
+    machine, near = nodes.LinuxNode(tmp_path, "host-gw", node), numbered_peer(2)
+    far = near._replace(public_ip=ip_address("203.0.113.9"))
+    with node.entered():
+        backend = machine.backend(None)
+        underlay = Locator(machine.host, machine.options, 4).locate()
+        backend.prepare(underlay, nodes.SUBNET, None, force_mac=False)
+        assert (backend.sync([near]), machine.peers()) == ({}, machine.holding([near]))
+        assert (list(backend.sync([far])), machine.peers()) == ([far], machine.holding([]))
