@@ -1,22 +1,28 @@
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test unit bench lint clean
+.PHONY: demo test unit bench dist lint clean
 
 demo: $(VENV)/.run
 	@scripts/apt-install nftables iproute2 util-linux
 	@$(BIN)/pyflannel demo $(ARGS)
 
 test: $(VENV)/.dev
-	@scripts/install-test-tools
-	$(BIN)/pytest $(ARGS)
+	@scripts/install-tools test
+	$(BIN)/pytest --numprocesses=2 --dist=loadgroup $(ARGS)
 
 unit: $(VENV)/.dev
 	$(BIN)/pytest tests/unit $(ARGS)
 
 bench: $(VENV)/.dev
-	@scripts/apt-install iproute2 nftables iputils-ping containernetworking-plugins
+	@scripts/install-tools test
 	$(BIN)/pytest bench --benchmark-columns=median,min,max,rounds $(ARGS)
+
+dist: $(VENV)/.run
+	@scripts/install-tools dist
+	rm -rf dist
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
+	$(BIN)/python scripts/make-windows-zip dist/*.whl dist
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

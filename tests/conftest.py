@@ -12,6 +12,14 @@ from tests.support import hosts, kubernetes, tools  # noqa: E402
 from tests.support.etcd import Etcd  # noqa: E402
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker boots Wine, which takes half a minute."""
+    for item in items:
+        if item.path.parent.name == "windows":
+            item.add_marker(pytest.mark.xdist_group("wine"))
+
+
 @pytest.fixture
 def sim():
     """The HNS simulator. Any bad request, open handle or unfreed string fails the test."""

@@ -114,7 +114,6 @@ class Ledger(msgspec.Struct):
         else:
             files.remove(draft := _draft(path))
             files.create(draft, content, mode, durable=True)
-            os.chmod(draft, mode)  # Whatever the umask.
             _switch(draft, path)
 
     def restore(self, path: str) -> None:

@@ -6,6 +6,7 @@ import ssl
 from contextlib import suppress
 
 import httpx2
+import yaml
 
 from tests.support.hosts import LAN_ADDRESS, Daemon, end, run
 from tests.support.tools import program
@@ -53,6 +54,7 @@ class Cluster:
                 f"--client-ca-file={files}/flannel.crt",
                 f"--token-auth-file={files}/tokens.csv",
                 "--authorization-mode=RBAC",
+                "--allow-privileged",
                 "--service-account-issuer=test",
                 f"--service-account-key-file={files}/api.key",
                 f"--service-account-signing-key-file={files}/api.key",
@@ -102,13 +104,27 @@ class Cluster:
     def delete_node(self, name):
         self.request("DELETE", f"/api/v1/nodes/{name}")
 
-    def token(self):
-        return self.request("POST", f"{ACCOUNTS}/flannel/token", {"spec": {}})["status"]["token"]
+    def token(self, namespace="kube-system"):
+        path = f"/api/v1/namespaces/{namespace}/serviceaccounts/flannel/token"
+        return self.request("POST", path, {"spec": {}})["status"]["token"]
 
-    def mount_service_account(self, directory):
+    def apply(self, manifest):
+        """As `kubectl apply --server-side`, which refuses unknown fields. Returns it by name."""
+        documents = list(yaml.safe_load_all(manifest.read_text()))
+        for each in documents:
+            version, metadata = each["apiVersion"], each["metadata"]
+            path = f"/{'apis' if '/' in version else 'api'}/{version}"
+            path += f"/namespaces/{metadata['namespace']}" if "namespace" in metadata else ""
+            path += f"/{each['kind'].lower()}s/{metadata['name']}"
+            headers = {"Content-Type": "application/apply-patch+yaml"}
+            query = {"fieldManager": "test", "fieldValidation": "Strict"}
+            self.request("PATCH", path, each, params=query, headers=headers)
+        return {each["metadata"]["name"]: each for each in documents}
+
+    def mount_service_account(self, directory, namespace="kube-system"):
         directory.mkdir(parents=True)
-        (directory / "token").write_text(self.token())
-        (directory / "namespace").write_text("kube-system")
+        (directory / "token").write_text(self.token(namespace))
+        (directory / "namespace").write_text(namespace)
         (directory / "ca.crt").write_bytes((self._directory / "api.crt").read_bytes())
 
     def _is_ready(self):

@@ -135,7 +135,11 @@ def _carry_out(
     if options.dry_run or not steps:
         print("\n".join(f"would {plain(s.text)}" for s in steps) or f"nothing to do in {bin_dir}")
         return
-    with ledger.locked():
-        for step in steps:
-            print(plain(step.text), flush=True)
-            step.do()
+    umask = os.umask(0o022)  # Also for what Python itself writes, when it compiles the copy.
+    try:
+        with ledger.locked():
+            for step in steps:
+                print(plain(step.text), flush=True)
+                step.do()
+    finally:
+        os.umask(umask)

@@ -3,6 +3,7 @@
 import argparse
 from functools import partial
 
+from cni import files
 from cni.ipam import store
 from flannel import kube_proxy, readiness
 from flannel.cli.commands import Commands, add_path, add_subnet_file, on_windows, seconds
@@ -18,7 +19,9 @@ def register(commands: Commands) -> None:
     summary = "print kube-proxy's configuration for this Windows node, or update a file of it"
     example = r"--update=C:\k\kube-proxy.yaml"
     proxy = commands.add("kube-proxy-config", _kube_proxy, summary, example)
-    proxy.add_argument("--update", metavar="FILE", help="set the keys in this file instead")
+    to_file = proxy.add_mutually_exclusive_group()
+    to_file.add_argument("--update", metavar="FILE", help="set the keys in this file instead")
+    to_file.add_argument("--output", metavar="FILE", help="write it to this file instead")
     add_path(proxy, "--ipam-dir", store.DEFAULT_DIRECTORY, "host-local's dataDir")
     for each in (wait, proxy):
         add_subnet_file(each)
@@ -39,7 +42,10 @@ def _kube_proxy(options: argparse.Namespace) -> int:
     except FlannelError as error:
         raise FlannelError(f"{error}. Run `pyflannel wait` first.") from error
     settings = kube_proxy.settings(ready, client, options.ipam_dir)
-    if not options.update:
+    if options.output:
+        files.replace(options.output, kube_proxy.render(settings).encode(), 0o644)
+        print(f"wrote {options.output}")
+    elif not options.update:
         print(kube_proxy.render(settings), end="")
     elif kube_proxy.update(options.update, settings):
         print(f"updated {options.update}; restart kube-proxy if it is running")
