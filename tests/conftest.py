@@ -14,10 +14,10 @@ from tests.support.etcd import Etcd  # noqa: E402
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One worker boots Wine, which takes half a minute."""
+    """A file's tests share a worker, and so do all that need Wine, which is slow to boot."""
     for item in items:
-        if item.path.parent.name == "windows":
-            item.add_marker(pytest.mark.xdist_group("wine"))
+        is_wine = "booted" in item.fixturenames
+        item.add_marker(pytest.mark.xdist_group("wine" if is_wine else item.path.stem))
 
 
 @pytest.fixture

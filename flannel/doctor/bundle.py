@@ -6,11 +6,11 @@ import os
 import platform
 import zipfile
 from collections.abc import Callable
-from importlib.metadata import version
 from typing import Any
 
 from cni import files, text
 from flannel import status
+from flannel.build import build_id
 from flannel.doctor import redaction
 from flannel.errors import MAY_PASS, FlannelError
 from flannel.survey.addresses import Addresses
@@ -43,7 +43,7 @@ def write(path: str, node: Node, report: dict[str, Any]) -> None:
 
 
 def _parts(node: Node) -> dict[str, Any]:
-    versions = {"pyflannel": version("pyflannel"), "python": platform.python_version()}
+    versions = {"pyflannel": build_id(), "python": platform.python_version()}
     sources: dict[str, Callable[[], dict[str, Any]]] = {
         "versions": lambda: {"versions.json": versions | {"system": platform.platform()}},
         "status": lambda: {"status.json": status.report(node)},

@@ -91,6 +91,8 @@ class Version(NamedTuple):
         interpreter.copy_files(sources, self.lib)
         if self.has_daemon:
             interpreter.write(self.directory / "run.py", RUNNER.encode())
+            about = metadata.distribution("pyflannel").read_text("METADATA") or ""  # For `install`.
+            interpreter.write(self.lib / "pyflannel-0.dist-info/METADATA", about.encode())
         if self.has_own_python:
             interpreter.copy_this(self.directory / "python")
 

@@ -363,6 +363,15 @@ def test_a_missing_plugin_and_another_subnet_file(lab):
     assert "the flannel plugin reads /run/other.env" in report.said("fail", "subnet-env")
 
 
+def test_no_default_route_and_a_range_outside_the_network(lab):
+    path, ipam = lab.node.directory / "net.d/10-flannel.conflist", {"type": "host-local"}
+    write(lab, path, json.dumps(CONFLIST | {"plugins": [{"type": "flannel"}]}))
+    assert "isDefaultGateway" in lab.doctor().said("warn", "default-route")
+    alone = {"type": "win-overlay", "ipam": ipam | {"subnet": "10.9.0.0/24"}}
+    path.write_text(json.dumps(CONFLIST | {"plugins": [alone]}))
+    assert "10.9.0.0/24" in lab.doctor().said("fail", "ipam-range")
+
+
 def test_an_overwritten_launcher(lab, tmp_path):
     lab.node.run([OUR_BIN / "pyflannel", "install", "--plugins-only", f"--bin-dir={tmp_path}"])
     for name in ("portmap", "host-local"):

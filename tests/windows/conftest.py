@@ -40,7 +40,7 @@ def server(windows, launching):
 
 
 @pytest.fixture(params=["launching", "server"], ids=["alone", "served"])
-def both_paths(request):
+def both_paths(request, windows):
     request.getfixturevalue(request.param)
 
 

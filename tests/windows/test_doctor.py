@@ -143,6 +143,32 @@ def test_a_fault_in_the_conflist(node, config, verdict, code, named):
     assert named in report.said(verdict, code)
 
 
+def with_policies(*bodies):
+    return plugin() | {"delegate": plugin()["delegate"] | {"policies": policies(*bodies)}}
+
+
+@pytest.mark.parametrize(
+    ("config", "verdict", "code"),
+    [
+        (plugin() | {"type": "nat"}, "fail", "conflist-missing"),
+        (plugin() | {"plugins": [plugin()]}, "fail", "conflist-unloadable"),
+        (plugin(type="bridge"), "fail", "conflist-system"),
+        (plugin(type="other"), "not checked", "conflist-delegate"),
+        (plugin() | {"cniVersion": "1.1.0"}, "warn", "cni-version"),
+        (plugin() | {"policies": policies(v2("OutBoundNAT"))}, "warn", "unread-key"),
+        (plugin(dns=None) | {"delegate": {"type": "win-overlay"}}, "warn", "dns-missing"),
+        (plugin(exceptions=[CLUSTER, SERVICES, "192.0.2.0/24"]), "warn", "nat-lan"),
+        (with_policies(v2("OutBoundNAT", Exceptions=[SERVICES])), "warn", "service-route"),
+        (with_policies({"Type": "PA", "PA": "192.0.2.99"}), "warn", "provider-address"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_the_other_findings_of_a_conflist(node, config, verdict, code):
+    assert code not in node.doctor().codes(verdict)
+    node.configure(config)
+    assert node.doctor().said(verdict, code)
+
+
 def test_containerds_own_config_shadows_ours(node, tmp_path):
     (tmp_path / "net.d/0-containerd-nat.conf").write_text('{"name": "nat", "type": "nat"}')
     assert "0-containerd-nat.conf wins" in node.doctor().only_failure("conflist-order")

@@ -13,7 +13,7 @@ from tests.support.calls import SUBNET_ENV, environment
 from tests.support.hosts import Daemon, run
 from tests.support.manifest import Manifest
 from tests.support.tools import ROOT, eventually
-from tests.support.wine import PYTHON, SITECUSTOMIZE
+from tests.support.wine import PYTHON, SCRIPTS, SITECUSTOMIZE
 
 HOME, BIN = "C:/hpc", r"C:\opt\cni\bin"
 ENTRYPOINT = (r"C:\hpc\python\python.exe", "-I", "-S", r"C:\hpc\run.py")
@@ -43,7 +43,9 @@ def unzipped(booted, wheel, tmp_path_factory):
 @pytest.fixture
 def windows(windows, unzipped, monkeypatch):
     monkeypatch.setattr(windows, "bin", BIN)
+    monkeypatch.setitem(windows.env, "WINEDLLOVERRIDES", "mscoree=;mshtml=;netsh.exe=n")
     yield windows
+    windows.run(rf"{SCRIPTS}\flanneld.exe", "--unregister-service")  # If the test failed.
     shutil.rmtree(windows.path("C:/opt"), ignore_errors=True)
     windows.path("C:/netsh.log").unlink(missing_ok=True)
 
