@@ -39,12 +39,13 @@ def test_only_system_and_administrators_may_connect(windows, server):
 def test_a_stalled_client_is_dropped_and_holds_up_no_other_call(windows, sim, server):
     sim.add_network("net", "L2Bridge")
     windows.write("C:/run/flannel/subnet.env", SUBNET_ENV)
-    calls = [environment("ADD", f"pod{n}", sim.add_namespace()) for n in range(6)]
+    first, *calls = (environment("ADD", f"pod{n}", sim.add_namespace()) for n in range(7))
+    windows.plugin(FLANNEL, first).ok()  # A directory that appears during a call has it declined.
     with ThreadPoolExecutor(7) as pool:
         stalled = pool.submit(windows.run, PYTHON, "-c", STALL)
         assert len(set(pool.map(lambda env: windows.plugin(FLANNEL, env).address(), calls))) == 6
         assert b"declined" in stalled.result().stdout
-    assert server.says("timed out").log().count(" served in ") == 6
+    server.says("timed out").until(lambda: server.log().count(" served in ") == 7)
 
 
 def test_the_del_after_a_killed_launcher_waits_for_its_add(windows, sim, server):
