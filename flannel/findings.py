@@ -1,7 +1,7 @@
 """What `doctor` and `config check` report."""
 
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 Verdict = Literal["fail", "warn", "not checked", "ok"]
 
@@ -13,6 +13,10 @@ class Finding(NamedTuple):
     code: str
     cause: str
     remedy: str = ""
+
+
+def worst_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: get_args(Verdict).index(finding.verdict))
 
 
 def exit_code(findings: Iterable[Finding]) -> int:

@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 from cni.config import Address
 from flannel.errors import FlannelError, SetupError
 from flannel.options import Options
+from hns import IpHelper
 
 log = logging.getLogger(__name__)
 
@@ -40,12 +41,13 @@ class Underlay(NamedTuple):
     public_ip: Address  # Where peers send; it differs from `address` behind NAT.
 
 
+def windows_host(helper: IpHelper) -> Host:
+    return Host(helper.adapters, lambda version: helper.default_ifindex())
+
+
 def this_host() -> Host:
     if sys.platform == "win32":
-        from hns import IpHelper
-
-        helper = IpHelper()
-        return Host(helper.adapters, lambda version: helper.default_ifindex())
+        return windows_host(IpHelper())
     else:  # noqa: RET505  # mypy follows a platform check only through if and else.
         from vxlan import adapters
 

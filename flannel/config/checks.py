@@ -9,12 +9,9 @@ from netaddr import IPSet
 from cni.config import Address, Field, Prefix
 from cni.endpoint import Endpoint
 from cni.errors import CniError
-from flannel.config.conf_dir import check_directory
 from flannel.config.rehearsal import OUR_TYPES, Rehearsal, chain, rehearse
 from flannel.findings import Finding, Verdict
 from flannel.netconf import NetConf
-
-__all__ = ["Context", "check_conflist", "check_directory"]
 
 _LINUX_ONLY = ("bridge", "portmap", "bandwidth", "firewall", "tuning")
 _DELEGATE_KEYS = ("policies", "AdditionalArgs", "dns", "isDefaultGateway", "hairpinMode")

@@ -11,14 +11,14 @@ from flannel.errors import SetupError
 from flannel.findings import Finding
 from flannel.reading import reading
 
-_SUFFIXES = (".conf", ".conflist", ".json")
+SUFFIXES = (".conf", ".conflist", ".json")
 
 
 def candidates(directory: str) -> list[str]:
     """In the runtime's order. It uses the first and no other."""
     with reading(directory):
         entries = os.scandir(directory)
-        return sorted(e.path for e in entries if e.name.endswith(_SUFFIXES) and e.is_file())
+        return sorted(e.path for e in entries if e.name.endswith(SUFFIXES) and e.is_file())
 
 
 def check_directory(directory: str) -> tuple[str | None, list[Finding]]:
@@ -29,7 +29,7 @@ def check_directory(directory: str) -> tuple[str | None, list[Finding]]:
     except SetupError as error:
         return None, [Finding("fail", "conflist-missing", str(error), install)]
     if not paths:
-        cause = f"{directory} has no file that ends in {', '.join(_SUFFIXES)}"
+        cause = f"{directory} has no file that ends in {', '.join(SUFFIXES)}"
         return None, [Finding("fail", "conflist-missing", cause, install)]
     first, *others = paths
     try:
@@ -64,7 +64,7 @@ def check_loadable(path: str) -> list[Finding]:
         ]
         if miscased:
             problem, remedy = f'it has the key "{miscased[0][0]}"', f'write "{miscased[0][1]}"'
-        elif path.endswith(_SUFFIXES) and is_list != bool(Field(document)["plugins"]):
+        elif path.endswith(SUFFIXES) and is_list != bool(Field(document)["plugins"]):
             problem = f"its name says that it is {'a' if is_list else 'not a'} list of plugins"
             remedy = f"rename it to end in {'.conf' if is_list else '.conflist'}"
         else:

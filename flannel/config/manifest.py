@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from cni.config import Field
 from cni.errors import ConfigError
+from flannel.config.conf_dir import SUFFIXES
 from flannel.findings import Finding
 from flannel.reading import parse_yaml_stream
 
-_CONFIG_SUFFIXES = (".json", ".conf", ".conflist")
 _NEEDED = [("list", "nodes"), ("watch", "nodes"), ("patch", "nodes/status")]
 
 
@@ -53,7 +53,7 @@ def check_rbac(manifest: Manifest, source: str) -> Iterator[Finding]:
 
 
 def _files(data: Field) -> dict[str, str]:
-    names = (name for name in data.mapping() if str(name).lower().endswith(_CONFIG_SUFFIXES))
+    names = (name for name in data.mapping() if str(name).lower().endswith(SUFFIXES))
     # A .conf can also be kube-proxy's, which is YAML.
     return {
         name: data[name].text()

@@ -12,10 +12,8 @@ from flannel.config import conf_dir, manifest, net_conf_checks
 from flannel.config.checks import Context, check_conflist
 from flannel.config.rehearsal import chain
 from flannel.errors import SetupError
-from flannel.findings import Finding
+from flannel.findings import Finding, worst_first
 from flannel.reading import read_yaml, reading
-
-_WORST_FIRST = ("fail", "warn", "not checked", "ok")
 
 
 class Known(NamedTuple):
@@ -53,7 +51,7 @@ def review(paths: Sequence[str], known: Known) -> list[Finding]:
         except SetupError as error:
             findings.append(Finding("fail", "unreadable", str(error)))
     findings += _check_together(configs, known)
-    return sorted(findings, key=lambda finding: _WORST_FIRST.index(finding.verdict))
+    return worst_first(findings)
 
 
 def _open_directory(directory: str) -> Iterator[Finding | _Config]:

@@ -1,14 +1,10 @@
 """What `pyflannel doctor` checks. In each list a cause comes before what it can bring about."""
 
-from collections.abc import Iterable
-
 from cni.config import Prefix
 from flannel.doctor import cluster, local, plugins
 from flannel.doctor.check import Check
 from flannel.findings import Finding
 from flannel.survey.node import Node
-
-_VERDICTS = ("fail", "warn", "not checked", "ok")
 
 _NETWORK = (
     Check("lease", cluster.lease, "this node has a subnet, and has published how to reach it"),
@@ -37,10 +33,6 @@ def examine(node: Node, service_cidrs: list[Prefix]) -> list[Finding]:
         *plugins.config_findings(node, service_cidrs),
         *(finding for check in _PODS for finding in check.run(node)),
     ]
-
-
-def worst_first(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda finding: _VERDICTS.index(finding.verdict))
 
 
 def _on_linux() -> tuple[Check, ...]:

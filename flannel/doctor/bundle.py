@@ -11,13 +11,13 @@ from typing import Any
 from cni import files, text
 from flannel import status
 from flannel.build import build_id
+from flannel.config.conf_dir import SUFFIXES
 from flannel.doctor import redaction
 from flannel.errors import MAY_PASS, FlannelError
 from flannel.survey.addresses import Addresses
 from flannel.survey.node import Node
 
 _LOG_BYTES = 1 << 20
-_CONFIG_SUFFIXES = (".conf", ".conflist", ".json")
 
 
 def require_free(path: str) -> None:
@@ -67,7 +67,7 @@ def _parts(node: Node) -> dict[str, Any]:
 def _cni_configs(directory: str) -> dict[str, Any]:
     """Other files are only named: Calico and Multus keep a kubeconfig here."""
     found: dict[str, Any] = dict.fromkeys(sorted(os.listdir(directory)))
-    for name in (each for each in found if each.endswith(_CONFIG_SUFFIXES)):
+    for name in (each for each in found if each.endswith(SUFFIXES)):
         try:
             content = files.read(os.path.join(directory, name)) or b""
             found[name] = redaction.cni_config(text.parse_json(content, name))

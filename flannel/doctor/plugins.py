@@ -8,7 +8,7 @@ from contextlib import suppress
 from cni import files, plugins
 from cni.config import Prefix
 from cni.plugins import bridge
-from flannel.config import checks, discover
+from flannel.config import checks, conf_dir, discover
 from flannel.config.rehearsal import chain
 from flannel.doctor.check import Problem, some
 from flannel.findings import Finding
@@ -21,7 +21,7 @@ _LARGEST_LAUNCHER = 1 << 20  # Go's plugins are all larger.
 
 
 def config_findings(node: Node, service_cidrs: list[Prefix]) -> list[Finding]:
-    path, findings = checks.check_directory(node.conf_dir)
+    path, findings = conf_dir.check_directory(node.conf_dir)
     if not path:
         return findings
     env, underlay = if_known(lambda: node.env), if_known(lambda: node.underlay(node.configs[0]))

@@ -22,7 +22,7 @@ def hns_version(node: Node) -> Iterator[Problem]:
         remedy = "install the Containers feature, and run `Start-Service hns`"
         yield Problem("fail", f"HNS does not answer: {error}", remedy)
         return
-    if not version.has_remote_subnets:
+    if not version.supports("RemoteSubnetRoute"):
         cause = f"HNS is {version}, and flannel needs 9.2"
         yield Problem("fail", cause, "use Windows Server 2019 or later, with its updates")
 

@@ -10,7 +10,7 @@ from flannel import leaks
 from flannel.lease import parse_mac
 from flannel.netconf import NetConf
 from flannel.survey.system import End
-from flannel.underlay import Host
+from flannel.underlay import windows_host
 from vxlan.peers import Peer
 
 VXLAN_PORT = 4789
@@ -21,7 +21,7 @@ _BACKENDS = {"overlay": "vxlan", "l2bridge": "host-gw"}
 class Windows:
     def __init__(self, client: hns.Client) -> None:
         self._client = client
-        self.host = Host(client.host.adapters, lambda version: client.host.default_ifindex())
+        self.host = windows_host(client.host)
 
     def ends(self, version: int) -> list[End]:
         networks = self._client.networks() if version == 4 else []

@@ -105,12 +105,8 @@ def generate(options: argparse.Namespace) -> "Generated":
 
     system, host = options.os or _host_system(options), None
     if not options.os:
-        helper = options.client and options.client.host
-        host = (
-            underlay.Host(helper.adapters, lambda _: helper.default_ifindex())
-            if helper
-            else underlay.this_host()
-        )
+        client = options.client
+        host = underlay.windows_host(client.host) if client else underlay.this_host()
     target = generate.Target(
         PRESETS[options.preset],
         windows=system == "windows",

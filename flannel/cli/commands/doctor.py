@@ -9,7 +9,7 @@ from cni.config import Field
 from flannel.cli.commands import Commands, surveying
 from flannel.cli.terminal import note, print_findings
 from flannel.errors import MAY_PASS
-from flannel.findings import Finding, exit_code
+from flannel.findings import Finding, exit_code, worst_first
 
 if TYPE_CHECKING:
     from flannel.doctor.probe import Path
@@ -53,7 +53,7 @@ def _doctor(options: argparse.Namespace) -> int:
         bundle.require_free(options.bundle)
     node = surveying.node(options)
     paths, probed = ([], []) if options.probe is None else _probe(node, options.probe)
-    findings = doctor.worst_first([*doctor.examine(node, service_cidrs), *probed])
+    findings = worst_first([*doctor.examine(node, service_cidrs), *probed])
     report = {
         "findings": [finding._asdict() for finding in findings],
         "probes": [path.to_json() for path in paths],
