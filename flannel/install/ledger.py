@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -21,12 +22,13 @@ _IN_USE_SECONDS = 30
 
 class Placed(msgspec.Struct):
     digests: list[str]  # Of what we put there: the last two, since a crash can leave either.
-    original: str = ""  # The name of what was there first, under `replaced`.
+    original: str = ""  # The name of what was there before, under `replaced`.
 
 
 class Service(msgspec.Struct):
     flags: list[str] = []
     version: str = ""
+    net_conf: dict[str, Any] = {}
     was_enabled_by_us: bool = False
     applied: str = ""  # A digest of all that it was last started with.
     replaced_command: str = ""  # Of a Windows service that had its name.
@@ -107,7 +109,9 @@ class Ledger(msgspec.Struct):
         was_ours, entry = self.is_ours(path), self.placed.get(path)
         kept = self._keep(path) if os.path.lexists(path) and not was_ours else ""
         digests = [_digest(content), *([_digest_at(path)] if was_ours else [])]
-        self.placed[path] = Placed(digests, entry.original if entry else kept)
+        # What takes a launcher's place is an upgrade of the original; a config's, an edit of ours.
+        is_upgrade = kept and os.path.dirname(path) == self.bin_dir
+        self.placed[path] = Placed(digests, entry.original if entry and not is_upgrade else kept)
         self.save()
         if content is None:
             files.remove(path)

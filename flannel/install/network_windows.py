@@ -1,5 +1,6 @@
 """What the daemon and the plugins make in HNS, for `uninstall`."""
 
+import os
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -36,9 +37,12 @@ class WindowsNetwork:
         (config,) = configs
         if not config.is_vxlan:
             yield Step("remove the routes to peers", partial(Bridge(config, self._client).sync, []))
-        for network in self._client.networks(config.name):
+        for network in (networks := self._client.networks(config.name)):
             text = f"delete the HNS network {network.name}, which can cut the host off for 25 s"
             yield Step(text, partial(self._delete, network, config))
+        # A step of its own, since the cut can end this command along with a remote shell.
+        if networks or os.path.exists(self._routes_path):
+            yield Step("put back the host's routes, if any were lost", self._restore_routes)
 
     def _delete(self, network: hns.Network, config: NetConf) -> None:
         client, address = self._client, network.provider_address
@@ -51,16 +55,19 @@ class WindowsNetwork:
         client.delete_network(id_of(network))
         # The switch comes down some time after its last network has gone.
         deadline = time.monotonic() + _OUTAGE_SECONDS
-        while address and before and not self._on_the_link():
-            after = client.host.adapter_with(address)
-            if after and (after.ifindex != before.ifindex or time.monotonic() > deadline):
+        while address and before and not self._on_the_link() and time.monotonic() < deadline:
+            if (after := client.host.adapter_with(address)) and after.ifindex != before.ifindex:
                 break
-            if time.monotonic() > deadline:
-                raise FlannelError(
-                    f"{address} has not come back; {self._routes_path} has its routes"
-                )
             time.sleep(0.1)
-        saved.restore()
+
+    def _restore_routes(self) -> None:
+        saved = host_routes.SavedRoutes(self._routes_path, self._client.host)
+        deadline = time.monotonic() + _OUTAGE_SECONDS
+        while not saved.restore() or saved.lost:
+            if saved.lost or time.monotonic() > deadline:
+                remedy = "uninstall again, or add them by hand and delete that file"
+                raise FlannelError(f"cannot restore the routes in {self._routes_path}; {remedy}")
+            time.sleep(0.1)
 
     def _on_the_link(self) -> list[hns.Network]:
         return [each for each in self._client.networks() if each.type.lower() in ON_THE_HOSTS_LINK]

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cni.ipam import store
 from cni.plugins import flannel
@@ -28,6 +28,8 @@ class Wanted(NamedTuple):
     files: Mapping[str, bytes | None] = {}  # None sets a file aside.
     daemon_flags: list[str] | None = None
     opens_firewall: bool = False
+    net_conf: Mapping[str, Any] = {}
+    is_rollback: bool = False
 
 
 def shadowing_defaults(conflist: str) -> list[str]:
@@ -40,8 +42,9 @@ def previous(ledger: Ledger) -> Wanted:
     if len(ledger.versions) < 2:
         raise SetupError(f"{ledger.home} has no earlier version to go back to")
     version = Version.installed(ledger.home, ledger.versions[1])
+    version.try_out()
     flags = ledger.service.flags if ledger.service and version.has_daemon else None
-    return Wanted(version, ledger.subnet_file, daemon_flags=flags)
+    return Wanted(version, ledger.subnet_file, daemon_flags=flags, is_rollback=True)
 
 
 def steps(ledger: Ledger, wanted: Wanted) -> Iterator[Step]:
@@ -50,11 +53,16 @@ def steps(ledger: Ledger, wanted: Wanted) -> Iterator[Step]:
         if version.has_own_python:
             interpreter.check_copyable()
         yield Step(f"copy pyflannel to {version.directory}", version.stage)
-    order = list(dict.fromkeys([version.directory.name, *ledger.versions]))[:2]
-    if (order, wanted.subnet_file) != (ledger.versions, ledger.subnet_file):
-        yield Step(
-            f"switch to {version.build}", partial(_switch, ledger, order, wanted.subnet_file)
-        )
+    # Another build is a better way back than this one in another wrapping.
+    others = [name for name in ledger.versions if name != version.directory.name]
+    others.sort(key=lambda name: name.startswith(version.build))
+    order = [version.directory.name, *others[:1]]
+    switch = Step(f"switch to {version.build}", partial(_switch, ledger, order, wanted.subnet_file))
+    if not wanted.is_rollback and (order, wanted.subnet_file) != (
+        ledger.versions,
+        ledger.subnet_file,
+    ):
+        yield switch
     for plugin, path in launchers.paths(ledger.bin_dir).items():
         yield from _file(ledger, path, launchers.render(plugin, version, wanted.subnet_file), 0o755)
     # Made here so that `uninstall` knows them for ours.
@@ -67,9 +75,10 @@ def steps(ledger: Ledger, wanted: Wanted) -> Iterator[Step]:
         yield Step("open UDP 4789 in the firewall", partial(_open_firewall, ledger))
     if wanted.daemon_flags is not None:
         yield from _service(ledger, wanted, wanted.daemon_flags)
-    elif ledger.service:
-        order.append(ledger.service.version)
-    for directory in versions.unused(ledger.home, order):
+    if wanted.is_rollback:  # Last, so that one which failed can be repeated.
+        yield switch
+    in_use = [ledger.service.version] if ledger.service and wanted.daemon_flags is None else []
+    for directory in versions.unused(ledger.home, order + in_use):
         yield Step(f"remove {directory}", partial(versions.remove, directory))
 
 
@@ -86,7 +95,7 @@ def _state_directories(wanted: Wanted) -> dict[Path, int]:
 
 
 def _switch(ledger: Ledger, order: list[str], subnet_file: str) -> None:
-    ledger.versions, ledger.subnet_file = order[:2], subnet_file
+    ledger.versions, ledger.subnet_file = order, subnet_file
     ledger.save()
 
 
@@ -108,6 +117,7 @@ def _service(ledger: Ledger, wanted: Wanted, flags: list[str]) -> Iterator[Step]
     def start() -> None:
         ledger.service = ledger.service or Service()
         ledger.service.flags, ledger.service.version = flags, wanted.version.directory.name
+        ledger.service.net_conf = dict(wanted.net_conf) or ledger.service.net_conf
         ledger.save()
         manager.start(command, ledger)
         ledger.service.applied = applied

@@ -1,8 +1,8 @@
 """The steps that take pyflannel off a node, and put back what it replaced."""
 
 import os
-import shutil
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Protocol
 
 import hns
-from cni import daemon_status, files, text
+from cni import daemon_status, files, subnet_env, text
 from cni.config import Field
 from cni.ipam import store
 from cni.plugins import flannel
 from flannel import netconf
+from flannel.cli.flags import SERVICE_LOG
 from flannel.errors import FlannelError
-from flannel.install import Step
+from flannel.install import Step, versions
 from flannel.install.ledger import Ledger
 from flannel.netconf import NetConf
 from flannel.reading import reading
@@ -28,6 +29,7 @@ else:
     from flannel.install import systemd as manager
 
 _MOST_NAMED = 3
+_IN_USE_SECONDS = 10
 _BESIDE_SUBNET_FILE = (".status.json", ".routes.json", ".sock", ".serve.lock", ".lock")
 
 
@@ -45,19 +47,18 @@ def steps(
 ) -> Iterator[Step]:
     if not ledger.path.exists():
         return
-    network, settings = _network(client, ledger.subnet_file), _settings(ledger.subnet_file)
+    subnet_file = subnet_env.DEFAULT_PATH if ledger.service else ledger.subnet_file
+    network, settings = _network(client, subnet_file), _settings(subnet_file)
     if not (keeps_network or is_forced) and (pods := network.pods()):
         named = ", ".join(pods[:_MOST_NAMED]) + ", ..." * (len(pods) > _MOST_NAMED)
         remedy = "drain the node, or pass --keep-network to leave them running, or --force"
         raise FlannelError(f"pods are attached ({named}); {remedy}")
-    # Without our daemon's word, the network is another flanneld's.
-    removes_network = bool(settings["netConf"]) and not keeps_network
-    is_ours = ledger.service and not manager.is_stopped()
-    if (
-        removes_network
-        and not is_ours
-        and files.is_locked(daemon_status.lock_beside(ledger.subnet_file))
-    ):
+    # A daemon that failed to start has not said. With neither, the network is another flanneld's.
+    net_conf = settings["netConf"] or Field((ledger.service and ledger.service.net_conf) or None)
+    removes_network = bool(net_conf) and not keeps_network
+    will_run = files.is_locked(daemon_status.lock_beside(subnet_file))
+    will_run &= not ledger.service or manager.is_stopped()
+    if removes_network and will_run:
         raise FlannelError("flanneld is running, and would make the network again; stop it first")
     # The configs first, so that the runtime starts no more pods.
     placed = sorted(ledger.placed, key=lambda path: os.path.dirname(path) == ledger.bin_dir)
@@ -69,9 +70,12 @@ def steps(
         yield Step("remove the firewall's rule for UDP 4789", manager.close_firewall)
     if removes_network:
         with reading("flanneld's status"):
-            configs = netconf.parse(settings["netConf"], windows=client is not None)
+            configs = netconf.parse(net_conf, windows=client is not None)
         yield from network.steps(configs)
-        yield from _state(ledger.subnet_file, settings["flags"], network.name(configs[0]))
+        yield from _state(subnet_file, settings["flags"], network.name(configs[0]))
+    elif settings and not will_run:  # Or the network would pass for ours once it is another's.
+        status = daemon_status.path_beside(subnet_file)
+        yield Step(f"leave the network, and remove {status}", partial(files.remove, status))
     yield Step(f"remove {ledger.home}", partial(_remove_home, ledger))
 
 
@@ -111,8 +115,8 @@ def _state(subnet_file: str, flags: Field, network: str) -> Iterator[Step]:
     ]
     if all(each.name == network for each in stores.glob("*") if each.is_dir()):
         paths.append(str(stores / store.ATTACHMENT_LOCKS))
-    if log := flags["log-file"].text():
-        paths += [log, *glob(f"{escape(log)}.[0-9]")]
+    if sys.platform == "win32":
+        paths += [SERVICE_LOG, *glob(f"{escape(SERVICE_LOG)}.[0-9]")]
     # The status last: it is how a second attempt knows what to remove.
     stem = os.path.splitext(subnet_file)[0]
     paths += [subnet_file, *(stem + suffix for suffix in reversed(_BESIDE_SUBNET_FILE))]
@@ -127,6 +131,12 @@ def _state(subnet_file: str, flags: Field, network: str) -> Iterator[Step]:
 
 
 def _remove_home(ledger: Ledger) -> None:
-    if (ledger.home / "versions").exists():
-        shutil.rmtree(ledger.home / "versions")
-    ledger.path.unlink(missing_ok=True)
+    # Windows holds a program's files for a moment after it has ended.
+    deadline = time.monotonic() + _IN_USE_SECONDS * (sys.platform == "win32")
+    while left := [each for each in versions.unused(ledger.home, ()) if not versions.remove(each)]:
+        if time.monotonic() >= deadline:
+            raise FlannelError(f"cannot remove {left[0]}; uninstall again once nothing uses it")
+        time.sleep(0.1)
+    with suppress(FileNotFoundError):
+        (ledger.home / "versions").rmdir()
+    ledger.path.unlink()

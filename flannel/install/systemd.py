@@ -19,10 +19,8 @@ Wants=network-online.target modprobe@br_netfilter.service
 After=network-online.target modprobe@br_netfilter.service
 
 [Service]
-Type=notify
+# Not Type=notify: the boot must not wait for the API server, or for a podCIDR.
 ExecStart={command}
-# It is not ready until its Node has a podCIDR.
-TimeoutStartSec=infinity
 Restart=always
 RestartSec=5
 
@@ -39,7 +37,7 @@ def check() -> None:
 
 
 def is_stopped() -> bool:
-    """In an image that is being built, nothing can run and nothing is amiss."""
+    """In a chroot, nothing can run and nothing is amiss."""
     return _has_booted() and _state() not in ("active", "activating")
 
 
@@ -55,7 +53,7 @@ def start(command: list[str], ledger: Ledger) -> None:
         _systemctl("enable", NAME)
     if _has_booted():
         _systemctl("daemon-reload")
-        _systemctl("restart", "--no-block", NAME)
+        _systemctl("restart", NAME)
 
 
 def remove(ledger: Ledger) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -74,7 +75,7 @@ class Version(NamedTuple):
         shutil.rmtree(self.directory, ignore_errors=True)
         try:
             self._copy()
-            self._try_out()
+            self.try_out()
         except BaseException:
             shutil.rmtree(self.directory, ignore_errors=True)
             raise
@@ -96,7 +97,7 @@ class Version(NamedTuple):
         if self.has_own_python:
             interpreter.copy_this(self.directory / "python")
 
-    def _try_out(self) -> None:
+    def try_out(self) -> None:
         """That also compiles what a plugin imports, which would otherwise fall to the first pod."""
         script = (
             "import compileall, sys; lib = sys.argv[1]; sys.path.append(lib)\n"
@@ -105,6 +106,8 @@ class Version(NamedTuple):
         )
         commands = [[self.python, "-I", "-S", "-c", script, str(self.lib)]]
         commands += [[*self.command("flanneld"), "--version"]] if self.has_daemon else []
+        if not os.path.exists(self.python):
+            raise SetupError(f"the copy in {self.directory} needs {self.python}, which is gone")
         for command in commands:
             done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
             if done.returncode:
@@ -116,10 +119,11 @@ def unused(home: Path, kept: Collection[str]) -> list[Path]:
     return [each for each in sorted(home.glob("versions/*")) if each.name not in kept]
 
 
-def remove(directory: Path) -> None:
-    """What Windows has in use stays until the next time."""
+def remove(directory: Path) -> bool:
+    """False if some of it is in use. What is left no longer counts as staged."""
     files.remove(str(directory / _MARK))
     shutil.rmtree(directory, ignore_errors=True)
+    return not directory.exists()
 
 
 def _dependencies() -> list[metadata.Distribution]:

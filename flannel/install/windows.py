@@ -27,7 +27,7 @@ def is_stopped() -> bool:
 
 def start(command: list[str], ledger: Ledger) -> None:
     assert ledger.service
-    if (held := service.command_line()) and str(ledger.home) not in held:
+    if (held := service.command_line()) and not _is_ours(held, ledger):
         ledger.service.replaced_command = ledger.service.replaced_command or held
         ledger.save()
     service.stop()
@@ -37,7 +37,7 @@ def start(command: list[str], ledger: Ledger) -> None:
 
 def remove(ledger: Ledger) -> None:
     assert ledger.service
-    if str(ledger.home) not in service.command_line():
+    if not _is_ours(service.command_line(), ledger):
         return  # Someone else's by now.
     if ledger.service.replaced_command:
         service.stop()
@@ -56,6 +56,10 @@ def open_firewall() -> None:
 
 def close_firewall() -> None:
     _netsh(f"delete {_RULE}")  # It fails if there is none.
+
+
+def _is_ours(command_line: str, ledger: Ledger) -> bool:
+    return os.path.normcase(ledger.home) in os.path.normcase(command_line)
 
 
 def _netsh(arguments: str) -> "subprocess.CompletedProcess[bytes]":

@@ -58,7 +58,7 @@ def test_from_a_bare_node_to_pods_and_back(make_host, cluster, backend):
     node.pyflannel(*install, *more)
     node.pyflannel("wait", "--timeout=60")
 
-    assert node.text("systemctl is-active flanneld").strip() in ("active", "activating")
+    assert node.text("systemctl is-active flanneld") == "active\n"
     assert node.text(f"readlink /etc/systemd/system/multi-user.target.wants/{Path(UNIT).name}")
     eventually(lambda: http_get(node, 8081, "/readyz")[0] == 200)
     net_conf = json.loads(node.text("cat /etc/kube-flannel/net-conf.json"))
@@ -154,6 +154,57 @@ def test_upgrades_and_a_rollback_fail_no_add(node, tmp_path):
         assert all(adding)
     assert node.text(f"cat {node.bin}/flannel") == launchers[0] != launchers[1]
     assert len(node.text(f"ls {node.bin}/.pyflannel/versions").split()) == 2
+
+
+def test_a_rollback_that_failed_can_be_repeated_and_a_broken_one_is_refused(node, tmp_path):
+    node.pyflannel("install", "--no-discovery")
+    first = node.text(f"cat {node.bin}/win-overlay")
+    for flag in ("--no-discovery", "--plugins-only"):
+        node.run([*another_version(tmp_path / flag, 1), "install", flag])
+    node.run(f"mount --bind {node.bin}/win-overlay {node.bin}/win-overlay")
+    assert b"cannot replace" in node.pyflannel("install", "--rollback", check=False).stderr
+    node.run(f"umount {node.bin}/win-overlay")
+    node.pyflannel("install", "--rollback")
+    assert node.text(f"cat {node.bin}/win-overlay") == first
+    newer = json.loads(node.text(f"cat {node.bin}/.pyflannel/installed.json"))["versions"][1]
+    node.run(f"rm -r {node.bin}/.pyflannel/versions/{newer}/lib/cni")
+    assert b"does not run" in node.pyflannel("install", "--rollback", check=False).stderr
+    assert node.text(f"cat {node.bin}/win-overlay") == first
+
+
+def test_an_uninstall_that_failed_leaves_nothing_that_install_trusts(node):
+    node.write_subnet_env()
+    node.pyflannel("install", "--plugins-only")
+    (busy,) = node.text(f"find {node.bin} -name dispatch.py").split()
+    node.run(f"mount --bind {busy} {busy}")
+    assert b"uninstall again" in node.pyflannel("uninstall", check=False).stderr
+    node.run(f"umount {busy}")
+    node.pyflannel("install", "--plugins-only")
+    assert add_pod(node, "pod1").address == "10.244.1.2"
+
+
+def test_a_distributions_newer_plugin_is_the_one_that_comes_back(node):
+    for release in ("old", "new"):
+        node.put(f"{node.bin}/flannel", release)
+        said = node.pyflannel("install", "--no-discovery").stderr.decode()
+    assert f"until {node.bin}/portmap is there" in said
+    node.pyflannel("uninstall")
+    assert node.text(f"cat {node.bin}/flannel") == "new"
+
+
+@pytest.mark.parametrize("flags", [[], ["--keep-network"]])
+def test_uninstall_knows_whose_the_network_is(node, flags):
+    node.pyflannel("install", "--no-discovery")
+    node.put(
+        "/etc/nodes", f"nodes: [{{name: n1, podCIDR: 10.244.1.0/24, publicIP: {node.address}}}]"
+    )
+    node.flanneld("--nodes-file=/etc/nodes", "--ip-masq").ready().stop()
+    if not flags:  # As after `kubeadm reset`, when the daemon cannot start.
+        node.flanneld("--kube-subnet-mgr", "--kubeconfig-file=/etc/gone").exit_code()
+    node.pyflannel("uninstall", *flags)
+    node.pyflannel("install", "--plugins-only")
+    node.pyflannel("uninstall")
+    assert ("flannel.4096" in node.links()) == bool(node.rules()) == bool(flags)
 
 
 def test_a_path_that_the_kernel_cannot_take_in_a_first_line(node):

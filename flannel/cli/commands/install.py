@@ -1,6 +1,7 @@
 """pyflannel install, and uninstall."""
 
 import argparse
+import json
 import os
 import sys
 from collections.abc import Callable, Iterable
@@ -64,22 +65,19 @@ def _install(options: argparse.Namespace) -> int:
         _carry_out(_installed(options), lambda held: plan.steps(held, plan.previous(held)), options)
         return 0
     bin_dir = options.bin_dir or PRESETS[options.preset].on(windows=_IS_WINDOWS).bin_dir
-    wanted = _wanted(options, os.path.abspath(bin_dir))
-    _carry_out(bin_dir, lambda ledger: plan.steps(ledger, wanted), options)
-    if wanted.daemon_flags and not options.dry_run:
+    _carry_out(bin_dir, lambda ledger: plan.steps(ledger, _wanted(options, ledger)), options)
+    if not (options.plugins_only or options.no_service or options.dry_run):
         note("next: `pyflannel wait`, and then `pyflannel doctor`")
     return 0
 
 
-def _wanted(options: argparse.Namespace, bin_dir: str) -> "Wanted":
-    from pathlib import Path
-
+def _wanted(options: argparse.Namespace, ledger: "Ledger") -> "Wanted":
     from flannel.cli import flags
     from flannel.install.plan import Wanted, shadowing_defaults
     from flannel.install.versions import Version
 
     placed: dict[str, bytes | None] = {}
-    daemon_flags, opens_firewall = None, False
+    daemon_flags, opens_firewall, net_conf = None, False, {}
     subnet_file = options.subnet_file or subnet_env.DEFAULT_PATH
     if not options.plugins_only:
         made = config.generate(options)
@@ -87,6 +85,12 @@ def _wanted(options: argparse.Namespace, bin_dir: str) -> "Wanted":
         for line in made.notes:
             if not any(path in line for path in set_aside):
                 note(plain(line))
+        for name in (each["type"] for each in json.loads(made.conflist)["plugins"][1:]):
+            if not os.path.exists(path := os.path.join(ledger.bin_dir, name)):
+                note(
+                    f"no pod can start until {path} is there: it is in containernetworking/plugins"
+                )
+        net_conf = json.loads(made.net_conf)
         # The conflist last, since a runtime takes it as the sign that it can start pods.
         placed = {**dict.fromkeys(set_aside), **dict(reversed(made.files.items()))}
         opens_firewall = made.is_vxlan and not options.no_firewall
@@ -101,11 +105,13 @@ def _wanted(options: argparse.Namespace, bin_dir: str) -> "Wanted":
     if options.with_python and daemon_flags and not _IS_WINDOWS:
         raise SetupError("--with-python is for the plugins alone; add --no-service")
     version = Version.of_this_program(
-        Path(bin_dir, HOME),
+        ledger.home,
         with_python=options.with_python or _IS_WINDOWS,
         with_daemon=not options.plugins_only and (_IS_WINDOWS or not options.with_python),
     )
-    return Wanted(version, os.path.abspath(subnet_file), placed, daemon_flags, opens_firewall)
+    return Wanted(
+        version, os.path.abspath(subnet_file), placed, daemon_flags, opens_firewall, net_conf
+    )
 
 
 def _uninstall(options: argparse.Namespace) -> int:
