@@ -3,7 +3,6 @@
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -13,6 +12,9 @@ assert sys.platform == "win32"
 
 import pywintypes  # noqa: E402
 import servicemanager  # noqa: E402
+import win32api  # noqa: E402
+import win32con  # noqa: E402
+import win32event  # noqa: E402
 import win32service  # noqa: E402
 import win32serviceutil  # noqa: E402
 import winerror  # noqa: E402
@@ -56,9 +58,7 @@ def register(command: str) -> None:
 def command_line() -> str:
     """Empty if there is no such service."""
     with _explained("read"), _allowing(winerror.ERROR_SERVICE_DOES_NOT_EXIST):
-        manager = win32service.OpenSCManager(None, None, win32service.SC_MANAGER_CONNECT)
-        service = win32service.OpenService(manager, NAME, win32service.SERVICE_QUERY_CONFIG)
-        return str(win32service.QueryServiceConfig(service)[3])
+        return str(win32service.QueryServiceConfig(_opened())[3])
     return ""
 
 
@@ -74,13 +74,17 @@ def start() -> None:
 
 
 def stop() -> None:
-    deadline = time.monotonic() + _STOP_SECONDS
-    while is_running():
-        if time.monotonic() > deadline:
+    """Returns once its process has ended, which is after it has said that it has stopped."""
+    with _explained("stop"), _allowing(winerror.ERROR_SERVICE_DOES_NOT_EXIST):
+        process_id = win32service.QueryServiceStatusEx(_opened())["ProcessId"]
+        with _allowing(winerror.ERROR_INVALID_PARAMETER):  # There is no such process.
+            process = win32api.OpenProcess(win32con.SYNCHRONIZE, False, process_id)
+            for _ in range(_STOP_SECONDS):
+                with suppress(pywintypes.error):  # One that is starting takes no orders.
+                    win32serviceutil.StopService(NAME)
+                if win32event.WaitForSingleObject(process, 1000) == win32event.WAIT_OBJECT_0:
+                    return
             raise SetupError(f"the service {NAME} has not stopped in {_STOP_SECONDS} s")
-        with suppress(pywintypes.error):  # One that is starting or stopping takes no orders.
-            win32serviceutil.StopService(NAME)
-        time.sleep(0.1)
 
 
 def unregister() -> None:
@@ -110,6 +114,12 @@ def run(serve: Callable[[threading.Event], int]) -> None:
         servicemanager.Initialize(NAME)
         servicemanager.PrepareToHostSingle(Service)
         servicemanager.StartServiceCtrlDispatcher()
+
+
+def _opened() -> object:
+    manager = win32service.OpenSCManager(None, None, win32service.SC_MANAGER_CONNECT)
+    access = win32service.SERVICE_QUERY_CONFIG | win32service.SERVICE_QUERY_STATUS
+    return win32service.OpenService(manager, NAME, access)
 
 
 @contextmanager

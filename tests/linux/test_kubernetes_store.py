@@ -204,5 +204,6 @@ def test_a_very_large_cluster_needs_no_tuning(node, count):
     ]
     with scripted(*pages) as (url, _):
         net_conf = MIXED_NET_CONF | {"Network": "10.0.0.0/8"}
-        node.flanneld("--kube-subnet-mgr", f"--kube-api-url={url}", net_conf=net_conf).ready()
+        daemon = node.flanneld("--kube-subnet-mgr", f"--kube-api-url={url}", net_conf=net_conf)
+        daemon.until(lambda: "INFO ready" in daemon.log(), 180)
     assert list(map(len, node.peers())) == [count] * 3

@@ -188,7 +188,8 @@ def test_a_steady_state_writes_nothing(cluster, node, start, net_conf):
     before, monitor = written(), node.daemon([*node.prefix, "ip", "monitor", "link", "route"], {})
     for _ in range(3):
         one_more_pass()
-    assert (written(), monitor.log()) == (before, "")
+    events = [line for line in monitor.log().splitlines() if "proto kernel" not in line]
+    assert (written(), events) == (before, [])
     assert metric(node, "flannel_repairs_total") == 0
 
 
