@@ -12,6 +12,14 @@ from tests.support import hosts, kubernetes, tools  # noqa: E402
 from tests.support.etcd import Etcd  # noqa: E402
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests share a worker, and so do all that need Wine, which is slow to boot."""
+    for item in items:
+        is_wine = "booted" in item.fixturenames
+        item.add_marker(pytest.mark.xdist_group("wine" if is_wine else item.path.stem))
+
+
 @pytest.fixture
 def sim():
     """The HNS simulator. Any bad request, open handle or unfreed string fails the test."""

@@ -6,18 +6,18 @@ import os
 import platform
 import zipfile
 from collections.abc import Callable
-from importlib.metadata import version
 from typing import Any
 
 from cni import files, text
 from flannel import status
+from flannel.build import build_id
+from flannel.config.conf_dir import SUFFIXES
 from flannel.doctor import redaction
 from flannel.errors import MAY_PASS, FlannelError
 from flannel.survey.addresses import Addresses
 from flannel.survey.node import Node
 
 _LOG_BYTES = 1 << 20
-_CONFIG_SUFFIXES = (".conf", ".conflist", ".json")
 
 
 def require_free(path: str) -> None:
@@ -43,7 +43,7 @@ def write(path: str, node: Node, report: dict[str, Any]) -> None:
 
 
 def _parts(node: Node) -> dict[str, Any]:
-    versions = {"pyflannel": version("pyflannel"), "python": platform.python_version()}
+    versions = {"pyflannel": build_id(), "python": platform.python_version()}
     sources: dict[str, Callable[[], dict[str, Any]]] = {
         "versions": lambda: {"versions.json": versions | {"system": platform.platform()}},
         "status": lambda: {"status.json": status.report(node)},
@@ -67,7 +67,7 @@ def _parts(node: Node) -> dict[str, Any]:
 def _cni_configs(directory: str) -> dict[str, Any]:
     """Other files are only named: Calico and Multus keep a kubeconfig here."""
     found: dict[str, Any] = dict.fromkeys(sorted(os.listdir(directory)))
-    for name in (each for each in found if each.endswith(_CONFIG_SUFFIXES)):
+    for name in (each for each in found if each.endswith(SUFFIXES)):
         try:
             content = files.read(os.path.join(directory, name)) or b""
             found[name] = redaction.cni_config(text.parse_json(content, name))
