@@ -31,6 +31,7 @@ class Occupancy:
 
 class HostLocal:
     def add(self, request: Request) -> Result:
+        _requested(request, _range_sets(request))  # Refuses a bad call before the lock has a file.
         with turn.taken(request, turn.Layer.IPAM), undo_on_failure(request) as undo:
             return self.allocate(request, Occupancy(), undo)
 
