@@ -82,8 +82,7 @@ def start_launcher(pods, command, name, *disturbance):
         )
         dispatch.run = partial(dispatch.run, hns_client=pods.client)
         codes, real_exit, posix._exit = [], posix._exit, lambda code: codes.append(code)
-        if disturbance:
-            process.watch_this_thread()
+        process.watch_this_thread()
         launcher.main("flannel", "build", address_beside(str(pods.subnet_file)))
         posix._exit = real_exit
         return *codes, sys.stdout.buffer.getvalue(), sys.stderr.buffer.getvalue()

@@ -72,11 +72,13 @@ class Process:
     # The rest runs in the child.
 
     def watch_this_thread(self):
-        sys.setprofile(self._on_event)
+        sys.setprofile(self._on_event if self._fault else None)
 
     def watch_threads(self, name):
         def begin(*_):
-            sys.setprofile(self._on_event if threading.current_thread().name == name else None)
+            sys.setprofile(None)
+            if threading.current_thread().name == name:
+                self.watch_this_thread()
 
         threading.setprofile(begin)
 
