@@ -15,6 +15,7 @@ from ipaddress import (
 from typing import Any, TypeVar
 
 from cni.errors import ConfigError
+from cni.limits import MOST_ITEMS
 
 Address = IPv4Address | IPv6Address
 Prefix = IPv4Network | IPv6Network
@@ -33,24 +34,26 @@ def _is_encodable(character: str) -> bool:
 class Field:
     """A value and where it stands. Absent, null and empty all count as unset, as they do in Go."""
 
-    __slots__ = ("_by_name", "path", "value")
+    __slots__ = ("_spellings", "path", "value")
 
     def __init__(self, value: Any, path: str = "") -> None:
         self.value: Any = None if value == "" else value
         self.path = path
-        self._by_name: dict[str, Any] | None = None
+        self._spellings: dict[str, list[Any]] | None = None
 
     def __bool__(self) -> bool:
         return self.value is not None
 
     def __getitem__(self, key: str) -> "Field":
-        if self._by_name is None:
-            self._by_name = {str(name).lower(): value for name, value in self.mapping().items()}
-        field = Field(self._by_name.get(key.lower()), f"{self.path}.{key}" if self.path else key)
-        if self._by_name and len(self._by_name) < len(self.value):
-            spellings = [name for name in self.value if str(name).lower() == key.lower()]
-            if any(Field(self.value[name]).value != field.value for name in spellings):
-                raise field.error(f"given twice, as {' and '.join(spellings)}; keep one")
+        if self._spellings is None:
+            self._spellings = {}
+            for name in self.mapping():
+                self._spellings.setdefault(str(name).lower(), []).append(name)
+        names = self._spellings.get(key.lower(), ())
+        path = f"{self.path}.{key}" if self.path else key
+        field = Field(self.value[names[0]] if names else None, path)
+        if len(names) > 1 and any(Field(self.value[name]).value != field.value for name in names):
+            raise field.error(f"given twice, as {' and '.join(map(str, names)):.100}; keep one")
         return field
 
     def error(self, problem: str) -> ConfigError:
@@ -70,8 +73,10 @@ class Field:
         kept = {key: value for key, value in self.mapping().items() if key.lower() not in changed}
         return kept | {key: value for key, value in changes.items() if value is not None}
 
-    def items(self) -> list["Field"]:
+    def items(self, most: int = MOST_ITEMS) -> list["Field"]:
         values: list[Any] = self._of_type(list, "a list", [])
+        if len(values) > most:
+            raise self.error(f"{len(values):,} entries are more than the limit of {most:,}")
         return [Field(value, f"{self.path}[{index}]") for index, value in enumerate(values)]
 
     def text(self, default: str = "") -> str:

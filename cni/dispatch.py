@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from cni import plugins, request, text
-from cni.config import Field
+from cni import plugins, request
 from cni.errors import CniError, Code
 from cni.request import Caller, Plugin, Request
 from cni.result import VERSIONS
@@ -51,7 +50,7 @@ def answer(
     log: list[str] = []
     try:
         request.check_environment(env)
-        config = Field(text.parse_json(stdin, "the network config"))
+        config = request.read_config(command, stdin)
         version = request.version_of(config)
         call = request.parse(env, config, log, hns_client)._replace(caller=caller)
         return _reply(0, _perform(handler, call, chained=plugin != "host-local"), log)
@@ -63,7 +62,7 @@ def lost(stdin: bytes, error: OSError) -> Reply:
     """For a call that the server took and did not answer. It may be done, so it is not redone."""
     version = VERSIONS[-1]
     with suppress(CniError):
-        version = request.version_of(Field(text.parse_json(stdin, "the network config")))
+        version = request.version_of(request.read_config("", stdin))
     message = f"pyflannel's server took the call and gave no reply: {error}"
     return _reply(1, {"cniVersion": version, "code": Code.TRY_AGAIN_LATER, "msg": message}, [])
 

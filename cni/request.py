@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from cni import result
+from cni import limits, result, text
 from cni.config import Field, Prefix
 from cni.errors import CniError, Code
 from cni.result import VERSIONS, Result, at_least
@@ -22,8 +22,14 @@ _COMMANDS = {
     "GC": ("1.1.0", ()),
     "STATUS": ("1.1.0", ()),
 }
-_NAME = r"[a-zA-Z0-9][a-zA-Z0-9_.-]*"
-_NAME_RULE = "must start with a letter or digit and hold only those and _ . -"
+_NAME = rf"[a-zA-Z0-9][a-zA-Z0-9_.-]{{0,{limits.LONGEST_NAME - 1}}}"
+_NAME_RULE = (
+    "must start with a letter or digit, hold only those and _ . -, "
+    f"and have at most {limits.LONGEST_NAME} characters"
+)
+# Windows opens these as devices, in whatever directory and with whatever extension.
+_DEVICE = r"(?i)(CON|PRN|AUX|NUL|COM\d|LPT\d)(\..*)?"
+_DEVICE_RULE = "is a device's name on Windows, and so cannot be a file's"
 _IFNAME_RULE = "must be 1 to 15 bytes, not . or .., without / : % or white space"
 
 
@@ -86,7 +92,7 @@ class Request(NamedTuple):
         pairs = [pair.partition("=") for pair in self.env.get("CNI_ARGS", "").split(";") if pair]
         for key, equals, _ in pairs:
             if not equals:
-                raise CniError(Code.INVALID_ENVIRONMENT, f"CNI_ARGS: {key!r} is not KEY=value")
+                raise CniError(Code.INVALID_ENVIRONMENT, f"CNI_ARGS: {key!r:.100} is not KEY=value")
         return Field({key: value for key, _, value in pairs}, "CNI_ARGS")
 
     def previous_result(self) -> Result:
@@ -131,10 +137,15 @@ def check_environment(env: Mapping[str, str]) -> None:
         raise _invalid("CNI_IFNAME", env["CNI_IFNAME"], _IFNAME_RULE)
 
 
+def read_config(command: str, stdin: bytes) -> Field:
+    limit = limits.LARGEST_ADD if command == "ADD" else limits.LARGEST_CALL
+    return Field(text.parse_json(stdin, "the network config", limit))
+
+
 def version_of(config: Field) -> str:
     version = config["cniVersion"].text("0.1.0")
     if version not in VERSIONS:
-        message = f"cniVersion {version!r} is not supported"
+        message = f"cniVersion {version!r:.100} is not supported"
         raise CniError(Code.INCOMPATIBLE_VERSION, message, f"supported: {', '.join(VERSIONS)}")
     return version
 
@@ -149,11 +160,25 @@ def parse(
         raise CniError(Code.INCOMPATIBLE_VERSION, message)
     network = config["name"].required().text()
     if not re.fullmatch(_NAME, network):
-        raise config["name"].error(f"{network!r} {_NAME_RULE}")
+        raise config["name"].error(f"{network!r:.100} {_NAME_RULE}")
     owner = Owner(env.get("CNI_CONTAINERID", ""), env.get("CNI_IFNAME", ""))
     netns = env.get("CNI_NETNS", "")
-    return Request(command, version, network, owner, netns, config, env, log, hns_client)
+    request = Request(command, version, network, owner, netns, config, env, log, hns_client)
+    _check_file_names(request)
+    return request
+
+
+def _check_file_names(request: Request) -> None:
+    config, ipam = request.config, request.config["ipam"]
+    for field in (config["dataDir"], config["subnetFile"], ipam["dataDir"], ipam["resolvConf"]):
+        if isinstance(field.value, str) and len(field.value) > limits.LONGEST_PATH:
+            raise field.error(f"the path is longer than the limit of {limits.LONGEST_PATH:,}")
+    if request.on_windows and re.fullmatch(_DEVICE, request.network):
+        raise config["name"].error(f"{request.network!r} {_DEVICE_RULE}")
+    if request.on_windows and re.fullmatch(_DEVICE, request.sandbox_id):
+        variable = "CNI_NETNS" if request.is_workload else "CNI_CONTAINERID"
+        raise _invalid(variable, request.env[variable], _DEVICE_RULE)
 
 
 def _invalid(variable: str, value: str, rule: str) -> CniError:
-    return CniError(Code.INVALID_ENVIRONMENT, f"{variable} {value!r} {rule}")
+    return CniError(Code.INVALID_ENVIRONMENT, f"{variable} {value!r:.100} {rule}")

@@ -7,11 +7,12 @@ from typing import NamedTuple
 from cni import text
 from cni.config import Field, Prefix
 from cni.errors import ConfigError
+from cni.limits import LARGEST_SETTINGS
 
 DEFAULT_PATH = "/run/flannel/subnet.env"
 
 _PREFIXES = {4: "FLANNEL_", 6: "FLANNEL_IPV6_"}
-_ASSIGNMENT = r"""(?:export\s+)?(\w+)\s*=\s*(["']?)(.*?)\2\s*(?:#.*)?"""
+_ASSIGNMENT = r"""(?:export\s+)?(\w+)\s*=\s*(?:(["'])(.*?)\2\s*(?:#.*)?|([^#]*).*)"""
 
 
 class SubnetEnv(NamedTuple):
@@ -47,7 +48,7 @@ def parse(content: str) -> SubnetEnv:
 
 
 def load(path: str) -> SubnetEnv:
-    return parse(text.read(path))
+    return parse(text.read(path, LARGEST_SETTINGS))
 
 
 def _prefix(field: Field, version: int) -> Prefix:
@@ -61,7 +62,7 @@ def _assignments(content: str) -> dict[str, str]:
     found = {}
     for number, line in enumerate(map(str.strip, content.splitlines()), 1):
         if match := re.fullmatch(_ASSIGNMENT, line):
-            found[match[1]] = match[3]
+            found[match[1]] = match[3] if match[2] else match[4].rstrip()
         elif line and not line.startswith("#"):
             raise ConfigError(f"line {number} is not NAME=value")
     return found

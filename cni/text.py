@@ -6,9 +6,11 @@ import re
 from typing import Any
 
 from cni.errors import CniError, Code
+from cni.limits import DEEPEST, LARGEST_FILE, too_large
 
 _NO_BREAK_SPACE = "\u00a0"
-_STRING_OR_NO_BREAK_SPACE = r'("(?:[^"\\]|\\.)*")|\u00a0'
+# A string that is never closed matches too, or each quote inside it would start another search.
+_STRING_OR_NO_BREAK_SPACE = r'("[^"\\]*(?:\\.[^"\\]*)*"?)|\u00a0'
 
 # By what stands where the parser stopped.
 _FIXES = (
@@ -21,8 +23,10 @@ _FIXES = (
 )
 
 
-def decode(data: bytes, source: str) -> str:
+def decode(data: bytes, source: str, limit: int = LARGEST_FILE) -> str:
     """UTF-8 with or without a byte-order mark, or UTF-16 as Windows PowerShell writes it."""
+    if len(data) > limit:
+        raise CniError(Code.DECODING_FAILURE, too_large(source, limit))
     encoding = "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8"
     if encoding == "utf-8" and data[:2].count(0) == 1:
         encoding = "utf-16-le" if data[0] else "utf-16-be"
@@ -33,23 +37,42 @@ def decode(data: bytes, source: str) -> str:
         raise CniError(Code.DECODING_FAILURE, message) from error
 
 
-def read(path: str) -> str:
-    with open(path, "rb", buffering=0) as file:
-        return decode(file.readall(), path)
+def read(path: str, limit: int = LARGEST_FILE) -> str:
+    with open(path, "rb") as file:
+        return decode(file.read(limit + 1), path, limit)
 
 
-def parse_json(data: bytes, source: str) -> dict[str, Any]:
-    text = decode(data, source)
+def parse_json(data: bytes, source: str, limit: int = LARGEST_FILE) -> dict[str, Any]:
+    text = decode(data, source, limit)
     if _NO_BREAK_SPACE in text:  # Microsoft's own samples are indented with it.
         text = re.sub(_STRING_OR_NO_BREAK_SPACE, lambda match: match[1] or " ", text)
     try:
         document = _DECODER.decode(text)
-    except (ValueError, RecursionError) as error:
+        # The usual config has too few brackets to be worth a walk.
+        is_too_deep = text.count("{") + text.count("[") > DEEPEST and depth_of(document) > DEEPEST
+    except RecursionError:
+        is_too_deep = True
+    except ValueError as error:
         problem = _explained(error) if isinstance(error, json.JSONDecodeError) else error
         raise CniError(Code.DECODING_FAILURE, f"{source} is not valid JSON: {problem}") from error
+    if is_too_deep:
+        raise CniError(Code.DECODING_FAILURE, f"{source} is nested more than {DEEPEST} deep")
     if not isinstance(document, dict):
         raise CniError(Code.DECODING_FAILURE, f"{source} must be a JSON object")
     return document
+
+
+def depth_of(value: Any) -> int:
+    if isinstance(value, dict):
+        value = list(value.values())
+    return 1 + max(map(depth_of, value), default=0) if isinstance(value, list) else 0
+
+
+def _finite(written: str) -> float:
+    """Python would read NaN and Infinity, and write them into files that Go and HNS cannot read."""
+    if not abs(number := float(written)) < float("inf"):
+        raise ValueError(f"{written:.100} is not a finite number")
+    return number
 
 
 def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -60,7 +83,9 @@ def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return document
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_unambiguous)
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_unambiguous, parse_float=_finite, parse_constant=_finite
+)
 
 
 def _explained(error: json.JSONDecodeError) -> str:

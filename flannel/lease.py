@@ -13,6 +13,8 @@ from flannel.netconf import MAX_VNI, NetConf
 from flannel.underlay import Underlay
 from vxlan.peers import Peer
 
+LARGEST_LEASE = 8 << 10  # In etcd, or in one annotation. A real one has some 100 bytes.
+
 _USUAL_MAC = re.compile("[0-9a-fA-F]{2}(?:[:-][0-9a-fA-F]{2}){5}")
 
 
@@ -47,7 +49,8 @@ class VtepData(NamedTuple):
 
     @classmethod
     def parse(cls, backend_data: str) -> "VtepData":
-        data = Field(parse_json(backend_data.encode(errors="replace"), "its backend data"))
+        written = backend_data.encode(errors="replace")
+        data = Field(parse_json(written, "its backend data", LARGEST_LEASE))
         vni = data["VNI"].number(0, MAX_VNI) if data["VNI"] else None
         return cls(vni, parse_mac(data["VtepMAC"]) if data["VtepMAC"] else None)
 

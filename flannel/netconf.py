@@ -7,6 +7,7 @@ from typing import NamedTuple
 from cni import text
 from cni.config import Field, Prefix
 from cni.endpoint import covers
+from cni.limits import LARGEST_SETTINGS
 from flannel.errors import SetupError
 from flannel.reading import comma_separated, pod_network, reading
 
@@ -57,8 +58,8 @@ class NetConf(NamedTuple):
 
 
 def load(path: str) -> Field:
-    with reading(path), open(path, "rb") as file:
-        return Field(text.parse_json(file.read(), path))
+    with reading(path):
+        return Field(text.parse_json(text.read(path, LARGEST_SETTINGS).encode(), path))
 
 
 def parse(config: Field, *, windows: bool) -> list[NetConf]:
@@ -66,7 +67,9 @@ def parse(config: Field, *, windows: bool) -> list[NetConf]:
     backend, networks = config["Backend"], []
     backend_type = backend["Type"].text().strip().lower()
     if backend_type not in ("vxlan", "host-gw"):
-        written = repr(backend["Type"].value) if backend["Type"] else "unset, which means udp,"
+        written = (
+            f"{backend['Type'].value!r:.100}" if backend["Type"] else "unset, which means udp,"
+        )
         raise backend["Type"].error(f'{written} is not supported; use "vxlan" or "host-gw"')
     if config["EnableIPv4"].flag(default=True):
         networks.append(pod_network(config["Network"], 4))

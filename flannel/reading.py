@@ -10,10 +10,20 @@ import yaml
 from cni import text
 from cni.config import Address, Field, Prefix
 from cni.errors import CniError, ConfigError
+from flannel import plain_yaml
 from flannel.errors import SetupError
 
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_TEXT_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_LONGEST_NUMBER = 100
+# What PyYAML raises for a value that does not suit its tag, such as !!bool maybe.
+_BAD_VALUE = (ValueError, LookupError, AttributeError, TypeError, OverflowError)
+
+
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    def construct_scalar(self, node: yaml.Node) -> Any:
+        # YAML has numbers in base 60, which take quadratic time.
+        if node.tag.endswith((":int", ":float")) and len(node.value) > _LONGEST_NUMBER:
+            raise ConfigError(f"line {node.start_mark.line + 1}: the number is too long; quote it")
+        return super().construct_scalar(node)
 
 
 @contextmanager
@@ -33,49 +43,36 @@ def read_yaml(path: str) -> str:
 
 
 def load_yaml(path: str, *, as_text: bool = False) -> Any:
-    content = read_yaml(path)
-    with _yaml_errors():
-        _refuse_repeated_keys(yaml.compose(content, _TEXT_LOADER), set())
-    return parse_yaml(content, as_text=as_text)
+    return parse_yaml(read_yaml(path), as_text=as_text)
 
 
 def parse_yaml(content: str, *, as_text: bool = False) -> Any:
     """With `as_text` scalars stay text: YAML would read the MAC 12:34:56:00:00:01 as a number."""
     with _yaml_errors():
-        return yaml.load(content, _TEXT_LOADER if as_text else _LOADER)
+        documents = plain_yaml.documents(content)  # It holds the limits, for PyYAML too.
+        if len(documents) > 1:
+            raise ConfigError("it has more than one YAML document; remove the --- between them")
+        return next(iter(documents), None) if as_text else yaml.load(content, _Loader)
 
 
 def parse_yaml_stream(content: str) -> list[Any]:
     with _yaml_errors():
-        return list(yaml.load_all(content, _LOADER))
-
-
-def _refuse_repeated_keys(node: yaml.Node | None, visited: set[int]) -> None:
-    """PyYAML keeps the last, so a list entry that lacks its dash would replace the one before."""
-    if not isinstance(node, yaml.CollectionNode) or id(node) in visited:
-        return
-    visited.add(id(node))
-    keys = set()
-    for child in node.value:
-        if isinstance(node, yaml.MappingNode):
-            key, child = child
-            if str(key.value) in keys:
-                where = f"line {key.start_mark.line + 1}: {key.value!r:.100}"
-                raise ConfigError(f"{where} is given twice; keep one, or start a list entry with -")
-            keys.add(str(key.value))
-        _refuse_repeated_keys(child, visited)
+        plain_yaml.documents(content)
+        return list(yaml.load_all(content, _Loader))
 
 
 @contextmanager
 def _yaml_errors() -> Iterator[None]:
     try:
         yield
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except (yaml.YAMLError, *_BAD_VALUE) as error:
         # Not the error's own text, which can quote the line, and with it a credential.
         mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}" if mark else ""
         problem = getattr(error, "problem", None) or "a character or value that YAML does not allow"
-        if "tab character" in problem or "any token" in problem:
+        if "alias" in problem or "tag" in problem:  # As for a password that starts with * or !.
+            problem = "an unknown alias or tag; quote values that start with a symbol"
+        elif "tab character" in problem or "any token" in problem:
             problem += "; indent with spaces, and quote values that start with a symbol"
         raise ConfigError(f"not valid YAML{where}: {problem}") from None
 

@@ -12,7 +12,7 @@ _HEX_BYTES = "[0-9a-fA-F]{2}([:-][0-9a-fA-F]{2})*"
 def read_link(config: Field) -> LinuxLink:
     bridge = config["bridge"].text(LinuxLink().bridge)
     if not is_interface_name(bridge):
-        raise config["bridge"].error(f"{bridge!r} cannot be an interface's name")
+        raise config["bridge"].error(f"{bridge!r:.100} cannot be an interface's name")
     mtu = config["mtu"].number(0, 65535)
     return LinuxLink(bridge, mtu, force_address=config["forceAddress"].flag())
 
@@ -21,7 +21,7 @@ def read_mac(field: Field, example: str) -> bytes:
     """A unicast MAC, or the start of one, with as many bytes as the example. Empty if unset."""
     text = field.text()
     if text and not (len(text) == len(example) and re.fullmatch(_HEX_BYTES, text)):
-        raise field.error(f"{text!r} must be hex bytes, as in {example}")
+        raise field.error(f"{text!r:.100} must be hex bytes, as in {example}")
     mac = bytes.fromhex(re.sub("[:-]", "", text))
     if mac and mac[0] & 1:
         raise field.error(f"{text!r} is multicast; the first byte must be even, as in {example}")

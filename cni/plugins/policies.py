@@ -1,6 +1,6 @@
 """A config's HNS policies, sorted into those that both systems understand and the rest."""
 
-from cni.config import Field
+from cni.config import Field, Prefix
 from cni.endpoint import Endpoint, Nat, PortMapping, RoutePolicy
 from hns import Policy
 from hns.policies import protocol_number, to_v2
@@ -14,13 +14,26 @@ _UNDERSTOOD = {
 }
 
 
-def with_policies(endpoint: Endpoint, policies: list[Field]) -> Endpoint:
-    for entry in policies:
-        # Upstream skips these, so a typing mistake costs a policy and nobody is told.
-        if entry["name"].text().strip().lower() != "endpointpolicy":
-            raise entry["name"].error(f'{entry["name"].text()!r} must be "EndpointPolicy"')
-        endpoint = _with_policy(endpoint, entry["value"].required())
-    return endpoint
+def with_policies(endpoint: Endpoint, entries: list[Field]) -> Endpoint:
+    understood: dict[str, list[Field]] = {name: [] for name in _UNDERSTOOD}
+    opaque = []
+    for policy, settings in map(_read, entries):
+        given = {key for key, value in policy.settings.items() if value}
+        if policy.type in _UNDERSTOOD and given <= _UNDERSTOOD[policy.type]:
+            understood[policy.type].append(settings)
+        else:
+            opaque.append(_with_checked_prefixes(policy, settings))
+    mappings = [
+        read_port_mapping(settings, "Protocol", "ExternalPort", "InternalPort", "VIP")
+        for settings in understood["PortMapping"]
+    ]
+    return endpoint._replace(
+        nat=_merged(understood["OutBoundNAT"]),
+        route_policies=list(map(_route, understood["SDNRoute"])),
+        port_mappings=[*endpoint.port_mappings, *mappings],
+        provider_addresses=[s["ProviderAddress"].address() for s in understood["ProviderAddress"]],
+        hns_policies=opaque,
+    )
 
 
 def read_port_mapping(
@@ -35,32 +48,27 @@ def read_port_mapping(
     return PortMapping(number, outer, inner, item[host_ip].optional_address())
 
 
-def _with_policy(endpoint: Endpoint, written: Field) -> Endpoint:
+def _read(entry: Field) -> tuple[Policy, Field]:
+    """The policy, and its settings as a field."""
+    # Upstream skips these, so a typing mistake costs a policy and nobody is told.
+    if entry["name"].text().strip().lower() != "endpointpolicy":
+        raise entry["name"].error(f'{entry["name"].text()!r:.100} must be "EndpointPolicy"')
+    written = entry["value"].required()
     try:
         policy = to_v2(written.mapping())
     except ValueError as error:
         raise written.error(str(error)) from error
-    settings = Field(policy.settings, f"{written.path}.{policy.type}")
-    given = {key for key, value in policy.settings.items() if value}
-    if policy.type not in _UNDERSTOOD or not given <= _UNDERSTOOD[policy.type]:
-        opaque = _with_checked_prefixes(policy, settings)
-        return endpoint._replace(hns_policies=[*endpoint.hns_policies, opaque])
-    if policy.type == "OutBoundNAT":
-        return endpoint._replace(nat=_merged(endpoint.nat or Nat(), settings))
-    if policy.type == "SDNRoute":
-        return endpoint._replace(route_policies=[*endpoint.route_policies, _route(settings)])
-    if policy.type == "PortMapping":
-        mapping = read_port_mapping(settings, "Protocol", "ExternalPort", "InternalPort", "VIP")
-        return endpoint._replace(port_mappings=[*endpoint.port_mappings, mapping])
-    address = settings["ProviderAddress"].address()
-    return endpoint._replace(provider_addresses=[*endpoint.provider_addresses, address])
+    return policy, Field(policy.settings, f"{written.path}.{policy.type}")
 
 
-def _merged(nat: Nat, settings: Field) -> Nat:
-    exceptions = [*nat.exceptions, *(item.prefix() for item in settings["Exceptions"].items())]
-    if limit := settings["MaxPortPoolUsage"].number(0, 65535):
-        nat = nat._replace(hns_settings={"MaxPortPoolUsage": limit})
-    return nat._replace(exceptions=list(dict.fromkeys(exceptions)))
+def _merged(policies: list[Field]) -> Nat | None:
+    exceptions: list[Prefix] = []
+    hns_settings = {}
+    for settings in policies:
+        exceptions += [item.prefix() for item in settings["Exceptions"].items()]
+        if limit := settings["MaxPortPoolUsage"].number(0, 65535):
+            hns_settings["MaxPortPoolUsage"] = limit
+    return Nat(list(dict.fromkeys(exceptions)), hns_settings=hns_settings) if policies else None
 
 
 def _route(settings: Field) -> RoutePolicy:

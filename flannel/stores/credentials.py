@@ -1,4 +1,4 @@
-"""Credentials that change while the daemon runs: rotated certificates, and exec plugins' tokens."""
+"""Credentials that change while the daemon runs: rotated files, and exec plugins' tokens."""
 
 import json
 import os
@@ -13,6 +13,7 @@ import httpx2
 from cni import text
 from cni.config import Field
 from cni.errors import CniError
+from cni.limits import LARGEST_SETTINGS
 from flannel.errors import FlannelError
 from flannel.stores import http
 
@@ -37,6 +38,23 @@ class Certificate:
         if (current := self._read()).strip() and current != self._presented:
             http.present(self._tls, current)
             self._presented = current
+
+
+class TokenFile(httpx2.Auth):
+    """Read for each request: a replaced token stays valid, so no 401 says that it is stale."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def auth_flow(
+        self, request: httpx2.Request
+    ) -> Generator[httpx2.Request, httpx2.Response, None]:
+        try:
+            token = text.read(self._path, LARGEST_SETTINGS).strip()
+        except (OSError, CniError) as error:
+            raise FlannelError(f"cannot read the token: {error}") from error
+        request.headers["Authorization"] = f"Bearer {token}"
+        yield request
 
 
 class ExecPlugin(httpx2.Auth):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from cni import text
 from cni.config import Address, Field, Prefix
 from cni.endpoint import covers
+from cni.limits import LARGEST_SETTINGS
 from flannel import netconf
 from flannel.errors import FatalError, FlannelError
 from flannel.lease import Claim, Lease, Store, Update, claim_for
@@ -61,7 +62,8 @@ class EtcdStore(Store):
     def net_conf(self) -> dict[str, Any]:
         for entry in self._etcd.call("kv/range", {"key": encoded(self.config_key)}).get("kvs", []):
             with reading(self.config_key):
-                return text.parse_json(decoded(entry.get("value", "")), self.config_key)
+                value = decoded(entry.get("value", ""))
+                return text.parse_json(value, self.config_key, LARGEST_SETTINGS)
         raise FlannelError(f"waiting for etcd to have the key {self.config_key}")
 
     def acquire(self, public_ips: Collection[Address], previous: Collection[Prefix] = ()) -> str:
@@ -91,7 +93,7 @@ class EtcdStore(Store):
         entries, revision = self._list()
         self._require_own(entries.get(self._own))
         yield Update({name: entry.lease for name, entry in entries.items()}, is_complete=True)
-        while revision:  # Once it has been compacted away, only a new listing will do.
+        while revision:  # Once etcd no longer has it, only a new listing will do.
             self._renew_if_due()
             began = time.monotonic()
             revision = yield from self._changes_after(revision)
@@ -182,7 +184,9 @@ class EtcdStore(Store):
         for reply in self._etcd.watch(
             under(self._subnets) | {"start_revision": revision + 1}, quiet
         ):
-            if int(reply.get("compact_revision", 0)):
+            # Restored from a snapshot, etcd is behind us, and would say nothing until it caught up.
+            is_behind = reply.get("created") and int(reply["header"]["revision"]) < revision
+            if is_behind or int(reply.get("compact_revision", 0)):
                 return 0
             leases: dict[str, Lease | None] = {}
             for event in reply.get("events", []):

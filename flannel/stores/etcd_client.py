@@ -13,7 +13,8 @@ from flannel.errors import FlannelError, SetupError
 from flannel.stores import http
 from flannel.stores.credentials import Certificate
 
-_UNAUTHENTICATED = 401
+# A token expires, or is outdated by any change to etcd's users and roles.
+_STALE_TOKEN = ("401 ", "revision of auth store is old")
 # A member that has lost its quorum would otherwise go on serving a watch that hears nothing.
 _HEADERS = {"Grpc-Metadata-Hasleader": "true"}
 
@@ -65,7 +66,7 @@ class EtcdClient:
 
     def call(self, method: str, request: dict[str, Any]) -> dict[str, Any]:
         with self._open(method, request) as response:
-            return _object(response.read())
+            return _object(http.body(response))
 
     def watch(self, request: dict[str, Any], quiet_seconds: float) -> Iterator[dict[str, Any]]:
         """Replies, until the stream ends or has been silent this long."""
@@ -105,10 +106,11 @@ class EtcdClient:
         self, endpoint: httpx2.URL, method: str, request: dict[str, Any], how: dict[str, Any]
     ) -> httpx2.Response:
         if self._token or not self._login:
-            response = self._post(endpoint, method, request, self._token, how)
-            if not self._login or response.status_code != _UNAUTHENTICATED:
-                return _checked(response)
-            response.close()
+            try:
+                return _checked(self._post(endpoint, method, request, self._token, how))
+            except FlannelError as error:
+                if not (self._login and any(sign in str(error) for sign in _STALE_TOKEN)):
+                    raise
         self._token = self._log_in(endpoint)
         return _checked(self._post(endpoint, method, request, self._token, how))
 
@@ -120,7 +122,7 @@ class EtcdClient:
                 return ""
             raise
         with closing(reply):
-            return str(_object(reply.read()).get("token", ""))
+            return str(_object(http.body(reply)).get("token", ""))
 
     def _post(
         self, endpoint: httpx2.URL, method: str, body: object, token: str, how: dict[str, Any]
@@ -135,7 +137,7 @@ def _checked(response: httpx2.Response) -> httpx2.Response:
     if response.is_success:
         return response
     with closing(response):
-        body = response.read()
+        body = http.body(response)
     said = body.decode(errors="replace").strip()[:200]
     with suppress(FlannelError):
         said = _reason(_object(body))
@@ -148,8 +150,8 @@ def _reason(message: dict[str, Any]) -> str:
     return str((error if isinstance(error, dict) else message).get("message", error))
 
 
-def _object(data: bytes) -> dict[str, Any]:
-    with suppress(ValueError):
+def _object(data: bytes | bytearray) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
         if isinstance(document := json.loads(data), dict):
             return document
     raise FlannelError("its reply is not etcd's")

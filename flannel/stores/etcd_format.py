@@ -2,10 +2,11 @@
 
 import json
 from contextlib import suppress
-from ipaddress import ip_network
 
+from cni import text
 from cni.config import Field, Prefix
-from flannel.lease import Claim, Lease
+from cni.errors import CniError
+from flannel.lease import LARGEST_LEASE, Claim, Lease
 from flannel.reading import address_or_none
 
 _KEYS = {4: ("PublicIP", "BackendData"), 6: ("PublicIPv6", "BackendV6Data")}
@@ -32,21 +33,24 @@ def render(lease: Lease) -> str:
 def parse(name: str, value: bytes) -> Lease:
     """Never fails: a bad lease is for the peer table to report."""
     subnets: dict[int, Prefix] = {}
-    for part in name.split("&"):
-        with suppress(ValueError):
-            if (subnet := ip_network(part.replace("-", "/"), strict=False)).prefixlen:
+    for part in name.split("&", 2):
+        with suppress(CniError):
+            if (subnet := Field(part.replace("-", "/")).prefix()).prefixlen:
                 subnets[subnet.version] = subnet
     try:
-        document = Field(dict(json.loads(value)))
-    except (ValueError, TypeError, RecursionError):
-        return Lease(Claim(subnets.get(4)), Claim(subnets.get(6)), "unreadable")
+        return _lease(Field(text.parse_json(value, "the lease", LARGEST_LEASE)), subnets)
+    except CniError as error:
+        return Lease(Claim(subnets.get(4)), Claim(subnets.get(6)), f"unreadable: {error}")
+
+
+def _lease(document: Field, subnets: dict[int, Prefix]) -> Lease:
     claims = []
     for version, (address_key, data_key) in _KEYS.items():
         address = address_or_none(str(document[address_key].value), version)
         address = None if address and address.is_unspecified else address
         data = _compact(document[data_key].value) if address or document[data_key] else ""
         claims.append(Claim(subnets.get(version), address, data))
-    return Lease(claims[0], claims[1], str(document["BackendType"].value or ""))
+    return Lease(claims[0], claims[1], document["BackendType"].text())
 
 
 def _compact(value: object) -> str:

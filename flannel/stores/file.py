@@ -28,7 +28,7 @@ def parse(content: str, path: str, config: NetConf) -> dict[str, Lease]:
         for entry in nodes.items():
             name = entry["name"].required().text().strip()
             if name in leases:
-                raise entry["name"].error(f"{name!r} is listed twice")
+                raise entry["name"].error(f"{name!r:.100} is listed twice")
             leases[name] = _lease(entry, config)
         return leases
 
@@ -36,7 +36,7 @@ def parse(content: str, path: str, config: NetConf) -> dict[str, Lease]:
 def _lease(entry: Field, config: NetConf) -> Lease:
     for key in entry.mapping():
         if key.lower() not in map(str.lower, _KEYS):
-            raise entry.error(f"{key!r} is not one of {', '.join(_KEYS)}")
+            raise entry.error(f"{key!r:.100} is not one of {', '.join(_KEYS)}")
     subnet = pod_network(entry["podCIDR"], 4)
     mac = parse_mac(entry["vtepMAC"]) if entry["vtepMAC"] else _default_mac(subnet)
     claim = claim_for(Peer(subnet, ipv4_address(entry["publicIP"]), mac), config)

@@ -9,6 +9,13 @@ from pathlib import Path
 
 import httpx2
 
+from cni.limits import too_large
+from flannel.errors import FlannelError
+
+LARGEST_REPLY = 128 << 20  # A page of 500 Nodes, or every lease in etcd.
+LARGEST_EVENT = (
+    16 << 20
+)  # By default etcd holds no object above 1.5 MiB, and so nor does Kubernetes.
 # A watch that has been silent this long is opened again from where it was. That is cheap.
 QUIET_SECONDS = 75.0
 _TIMEOUT = httpx2.Timeout(30, connect=5)
@@ -49,10 +56,12 @@ def present(context: ssl.SSLContext, certificate_and_key: bytes) -> None:
 
 
 def body(response: httpx2.Response) -> bytearray:
-    """For one of megabytes, which `read` would hold twice over and then keep."""
+    """Not `read`, which has no limit, and would hold megabytes twice over and then keep them."""
     content = bytearray()
     for chunk in response.iter_bytes():
         content += chunk
+        if len(content) > LARGEST_REPLY:
+            raise FlannelError(too_large("its reply", LARGEST_REPLY))
     return content
 
 
@@ -66,14 +75,16 @@ def watched_lines(response: httpx2.Response) -> Iterator[bytes]:
     Split at LF alone: httpx's iter_lines also splits at characters that JSON may hold.
     """
     _probe_when_idle(response.extensions["network_stream"].get_extra_info("socket"))
-    pieces: list[bytes] = []
+    line = bytearray()
     with suppress(httpx2.TransportError):
         for chunk in response.iter_bytes():
-            *whole, rest = chunk.split(b"\n")
-            if whole:
-                whole[0], pieces = b"".join([*pieces, whole[0]]), []
-                yield from filter(None, whole)
-            pieces.append(rest)
+            for index, piece in enumerate(chunk.split(b"\n")):
+                if index and line:
+                    yield bytes(line)
+                    line.clear()
+                line += piece
+                if len(line) > LARGEST_EVENT:
+                    raise FlannelError(too_large("a line of its watch", LARGEST_EVENT))
 
 
 def _probe_when_idle(connection: socket.socket) -> None:

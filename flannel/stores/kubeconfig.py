@@ -2,6 +2,7 @@
 
 import base64
 import os
+import re
 import ssl
 from pathlib import Path
 from typing import Any
@@ -17,12 +18,14 @@ from flannel.errors import SetupError
 from flannel.host_process import in_sandbox
 from flannel.reading import load_yaml, reading
 from flannel.stores import http
-from flannel.stores.credentials import Certificate, ExecPlugin
+from flannel.stores.credentials import Certificate, ExecPlugin, TokenFile
 
 _SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
 _CAMEL_CASE = {key.lower(): key for key in ("apiVersion", "tokenFile", "installHint")}
+# How a PEM block, the same in base64, and a JSON web token begin.
+_SECRET = r"\s*(-----BEGIN|LS0tLS1C|eyJ)"
 _INSECURE = "insecure-skip-tls-verify"
-_DEEPEST = 7  # users[0].user.exec.env[0].value
+_SECRET_FILES = ("client-key", "tokenfile")
 
 
 def connect(kubeconfig: str | None, api_url: str | None = None) -> httpx2.Client:
@@ -51,7 +54,9 @@ def _client(config: lightkube.SingleConfig, server: str) -> httpx2.Client:
         )
         hook = Certificate(tls, lambda: b"\n".join(_pem(config, *half) for half in halves))
         client.event_hooks["request"].append(hook)
-        if user.exec and not (user.token or user.token_file):
+        if user.token_file:
+            client.auth = TokenFile(user.token_file)
+        elif user.exec and not user.token:
             client.auth = ExecPlugin(tls, user.exec, os.path.dirname(config.fname or ""))
         elif auth := user_auth(user):
             client.auth = auth
@@ -60,7 +65,9 @@ def _client(config: lightkube.SingleConfig, server: str) -> httpx2.Client:
 
 def _from_file(path: str) -> lightkube.SingleConfig:
     with reading(path):
-        document = _as_kubectl_writes(Field(load_yaml(path)).mapping())
+        document = _as_kubectl_writes(load_yaml(path) or {})
+    if not isinstance(document, dict):  # Not quoted: it may be a token's file, given by mistake.
+        raise SetupError(f"{path} is not a kubeconfig: it has no keys")
     try:
         config = lightkube.KubeConfig.from_dict(document, fname=path).get()
     except KeyError as error:
@@ -75,19 +82,18 @@ def _from_file(path: str) -> lightkube.SingleConfig:
     return config
 
 
-def _as_kubectl_writes(value: Any, depth: int = 0) -> Any:
+def _as_kubectl_writes(value: Any) -> Any:
     """lightkube takes keys in only one case, and each value as only one type."""
-    if depth > _DEEPEST:  # Nothing that is read lies deeper, and an alias can make a loop.
-        return None
     if isinstance(value, list):
-        return [_as_kubectl_writes(item, depth + 1) for item in value]
+        return [_as_kubectl_writes(item) for item in value]
     if not isinstance(value, dict):
         return str(value) if type(value) is int else value
-    document = {}
-    for written, item in value.items():
-        key = str(written).lower()
-        field = Field(value)[key]  # It refuses a key that is given in two cases.
-        item = field.flag() if key == _INSECURE else _as_kubectl_writes(item, depth + 1)
+    document, fields = {}, Field(value)
+    for key, item in {str(written).lower(): item for written, item in value.items()}.items():
+        field = fields[key]  # It refuses a key that is given in two cases.
+        if key in _SECRET_FILES and re.match(_SECRET, str(item)):  # Errors quote a file's name.
+            raise field.error("it holds the secret itself, and must name a file")
+        item = field.flag() if key == _INSECURE else _as_kubectl_writes(item)
         document[_CAMEL_CASE.get(key, key)] = item
     return document
 

@@ -10,11 +10,11 @@ from typing import Any
 from urllib.parse import quote
 
 import httpx2
-import lightkube
 import msgspec
 
+from cni.limits import MOST_ITEMS
 from flannel.errors import FlannelError, SetupError
-from flannel.lease import Claim, Lease, Store, Update
+from flannel.lease import LARGEST_LEASE, Claim, Lease, Store, Update
 from flannel.reading import address_or_none
 from flannel.stores import http, kubeconfig
 from flannel.stores.kubernetes_types import Condition, Event, Failure, Node, NodeList, Pod
@@ -26,6 +26,7 @@ _PAGE_SIZE = 500
 _WATCH_SECONDS = (300, 600)  # Spread, so that a cluster's nodes do not all dial together.
 _GONE, _TOO_MANY_REQUESTS = 410, 429
 _MOST_WAITS, _LONGEST_WAIT_SECONDS = 5, 10
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 _READY = {"type": "NetworkUnavailable", "status": "False", "reason": "FlannelIsUp"}
 # By family: the public IP, the backend's data, the preferred IP and the one to publish instead.
 _KEYS = {
@@ -54,7 +55,7 @@ class KubernetesStore(Store):
     def node_of_pod(self, namespace: str, pod: str) -> str:
         path = f"/api/v1/namespaces/{quote(namespace, safe='')}/pods/{quote(pod, safe='')}"
         with self._request(f"read the pod {namespace}/{pod}", "GET", path) as response:
-            node = msgspec.json.decode(response.read(), type=Pod).spec.node
+            node = msgspec.json.decode(http.body(response), type=Pod).spec.node
         if not node:
             raise FlannelError(f"the pod {namespace}/{pod} is on no node")
         return node
@@ -93,8 +94,11 @@ class KubernetesStore(Store):
             with self._request("list Nodes", "GET", _NODES, params=query) as response:
                 page = msgspec.json.decode(http.body(response), type=NodeList)
             found += [
-                (n.metadata.created or "", n.metadata.name, self._observe(n)) for n in page.items
+                (node.metadata.created or "", node.metadata.name, self._observe(node))
+                for node in page.items or ()
             ]
+            if len(found) > MOST_ITEMS:
+                raise FlannelError(f"the cluster has more Nodes than the limit of {MOST_ITEMS:,}")
             if not page.metadata.next_page:
                 found.sort(key=lambda each: each[0])
                 return {name: lease for _, name, lease in found}, page.metadata.version
@@ -138,12 +142,12 @@ class KubernetesStore(Store):
             claims[version] = Claim(
                 claims[version].subnet,
                 address_or_none(address, version) if is_managed else None,
-                data if is_managed else "",
+                data[: LARGEST_LEASE + 1] if is_managed else "",  # Enough to be refused.
                 address_or_none(preferred, version),
                 address_or_none(overwrite, version),
             )
         backend_type = annotations.get(f"{self._prefix}backend-type", "") if is_managed else ""
-        return Lease(claims[4], claims[6], backend_type)
+        return Lease(claims[4], claims[6], backend_type[:LARGEST_LEASE])
 
     def _patch(self, node: str, document: dict[str, Any]) -> None:
         # Upstream's RBAC allows patching only the status, and that also takes annotations.
@@ -151,7 +155,7 @@ class KubernetesStore(Store):
         headers = {"Content-Type": "application/strategic-merge-patch+json"}
         purpose = f"update Node {node}"
         with self._request(purpose, "PATCH", path, json=document, headers=headers) as response:
-            response.read()
+            http.body(response)
 
     @contextmanager
     def _request(
@@ -163,21 +167,20 @@ class KubernetesStore(Store):
                 if not response.is_success and response.status_code != allow:
                     raise FlannelError(f"{response.status_code} {_reason(response)}")
                 yield response
-        except (FlannelError, httpx2.HTTPError, msgspec.DecodeError) as error:
+        except (FlannelError, httpx2.HTTPError, *_UNREADABLE) as error:
             raise FlannelError(f"{failed}: {str(error) or type(error).__name__}") from error
 
     def _send(self, request: httpx2.Request) -> httpx2.Response:
         try:
             response = self._http.send(request, stream=True)
             for _ in range(_MOST_WAITS):  # Here, so that a listing keeps the pages that it has.
-                if response.status_code != _TOO_MANY_REQUESTS:
+                asked = response.headers.get("Retry-After", "")
+                is_busy = response.is_server_error and asked.isdecimal()
+                if not is_busy and response.status_code != _TOO_MANY_REQUESTS:
                     break
                 response.close()
-                asked = response.headers.get("Retry-After", "")
                 time.sleep(min(int(asked) if asked.isdecimal() else 1, _LONGEST_WAIT_SECONDS))
                 response = self._http.send(request, stream=True)
-        except lightkube.ConfigError as error:
-            raise FlannelError(str(error)) from error
         except (httpx2.LocalProtocolError, ValueError):
             # Not the error's own text, which can quote the token.
             raise FlannelError("the token is malformed") from None
@@ -195,6 +198,6 @@ def _checked_prefix(written: str) -> str:
 
 
 def _reason(response: httpx2.Response) -> str:
-    with suppress(msgspec.DecodeError):
-        return msgspec.json.decode(response.read(), type=Failure).message
+    with suppress(*_UNREADABLE):
+        return msgspec.json.decode(http.body(response), type=Failure).message
     return response.reason_phrase

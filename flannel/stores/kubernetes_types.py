@@ -41,7 +41,7 @@ class Pod(msgspec.Struct):
 
 class NodeList(msgspec.Struct):
     metadata: Metadata
-    items: list[Node]
+    items: list[Node] | None  # Go writes a list that was never filled as null.
 
 
 class Event(msgspec.Struct):
