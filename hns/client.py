@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, Literal, TypeVar
 from uuid import UUID
 
-from hns.document import decode
+from hns.document import decode, member, shaped, unreadable
 from hns.errors import NotFoundError
 from hns.iphelper import IpHelper
 from hns.native import DllLoader, Native, Timer, Trace, load_system_dll
@@ -31,6 +31,9 @@ class OpenNamespace:
     def __init__(self, native: Native, handle: int) -> None:
         self._native = native
         self._handle = handle
+
+    def read(self) -> Namespace:
+        return _query(self._native, Namespace, self._handle)
 
     def add_endpoint(self, endpoint_id: UUID) -> None:
         self._modify("Add", endpoint_id)
@@ -62,8 +65,11 @@ class Client:
         self.host = IpHelper(load_dll)
 
     def version(self) -> Version:
-        output = self.v1.call("GET", "/globals/version") or {}
-        return Version(output.get("Major", 0), output.get("Minor", 0))
+        output = self.v1.call("GET", "/globals/version")
+        parts = [member(output, key) or 0 for key in ("Major", "Minor")]
+        if not all(isinstance(part, int) for part in parts):
+            raise unreadable("HNSCall", output)
+        return Version(*parts)
 
     def networks(self, name: str | None = None) -> list[Network]:
         return self._list(Network, name)
@@ -88,7 +94,8 @@ class Client:
 
     def endpoint_summaries(self) -> list[EndpointSummary]:
         """Every endpoint in one call, where `endpoints` makes three for each."""
-        return list(map(EndpointSummary.from_json, self.v1.call("GET", "/endpoints/") or []))
+        listed = shaped("HNSCall", self.v1.call("GET", "/endpoints/") or [], list)
+        return [EndpointSummary.from_json(shaped("HNSCall", each, dict)) for each in listed]
 
     def endpoint(self, endpoint_id: UUID) -> Endpoint:
         return self._get(Endpoint, endpoint_id)
@@ -148,26 +155,26 @@ class Client:
         query = _SCHEMA if name is None else {**_SCHEMA, "Filter": _compact({"Name": name})}
         function = f"HcnEnumerate{cls.__name__}s"
         listing = self._native.call(function, json.dumps(query))
-        found = []
-        for object_id in decode(function, "[]" if listing in ("", "null") else listing, list):
+        listed, found = decode(function, "[]" if listing in ("", "null") else listing, list), []
+        try:
+            ids = [UUID(str(each)) for each in listed]
+        except ValueError as error:
+            raise unreadable(function, listing) from error
+        for object_id in ids:
             with suppress(NotFoundError):  # Deleted since it was listed.
-                found.append(self._get(cls, UUID(object_id)))
+                found.append(self._get(cls, object_id))
         # Callers delete what this returns, and how strictly HNS's filter matches is unconfirmed.
         return [each for each in found if name is None or getattr(each, "name", None) == name]
 
     def _get(self, cls: type[_Object], object_id: UUID) -> _Object:
         with self._open(cls.__name__, object_id) as handle:
-            return self._query(cls, handle)
-
-    def _query(self, cls: type[_Object], handle: int) -> _Object:
-        function = f"HcnQuery{cls.__name__}Properties"
-        return cls.from_json(decode(function, self._native.call(function, handle, _QUERY), dict))
+            return _query(self._native, cls, handle)
 
     def _create(self, cls: type[_Object], document: dict[str, Any], *parent: int) -> _Object:
         settings = json.dumps(document | _SCHEMA)
         handle = self._native.call(f"HcnCreate{cls.__name__}", *parent, _HNS_PICKS_THE_ID, settings)
         try:
-            return self._query(cls, handle)
+            return _query(self._native, cls, handle)
         finally:
             self._native.close(f"HcnCreate{cls.__name__}", handle)
 
@@ -177,6 +184,11 @@ class Client:
         request = _modify_request("Policy", action, {"Policies": [p.to_json() for p in policies]})
         with self._open(kind, object_id) as handle:
             self._native.call(f"HcnModify{kind}", handle, request)
+
+
+def _query(native: Native, cls: type[_Object], handle: int) -> _Object:
+    function = f"HcnQuery{cls.__name__}Properties"
+    return cls.from_json(decode(function, native.call(function, handle, _QUERY), dict))
 
 
 def _compact(document: dict[str, Any]) -> str:

@@ -12,10 +12,25 @@ _Shape = TypeVar("_Shape", list[Any], dict[str, Any])
 
 
 def decode(function: str, reply: str, shape: type[_Shape]) -> _Shape:
-    with suppress(ValueError):
-        if isinstance(document := json.loads(reply), shape):
-            return document
-    raise HnsError(function, ERROR_INVALID_DATA, f"unreadable reply {reply[:200]!r}")
+    with suppress(ValueError, RecursionError):
+        return shaped(function, json.loads(reply), shape)
+    raise unreadable(function, reply)
+
+
+def shaped(function: str, value: Any, shape: type[_Shape]) -> _Shape:
+    if not isinstance(value, shape):
+        raise unreadable(function, value)
+    return value
+
+
+def unreadable(function: str, reply: Any) -> HnsError:
+    return HnsError(function, ERROR_INVALID_DATA, f"unreadable reply {reply!r:.200}")
+
+
+def member(document: Any, key: str) -> Any:
+    """In any case, as hcsshim reads keys. None if it is absent, or this is no object."""
+    items = document.items() if isinstance(document, dict) else ()
+    return next((value for name, value in items if name.lower() == key.lower()), None)
 
 
 def wire(key: str, parse: Callable[[Any], Any], default: Any = None) -> Any:
@@ -41,7 +56,7 @@ class Document:
         for key, value in document.items():
             if (declared := known.get(key.lower())) and value is not None:
                 # Other programs' objects show up in listings; an odd one must not fail them all.
-                with suppress(ValueError, TypeError, AttributeError):
+                with suppress(ValueError, TypeError, AttributeError, OverflowError):
                     values[declared.name] = declared.metadata["parse"](value)
                     del extra[key]
         return cls(**values, extra=extra)

@@ -71,5 +71,5 @@ def _read_record(record: str) -> tuple[int, str]:
         fields = json.loads(record)
         text = fields.get("ErrorMessage") or fields.get("Error", "")  # The first is HCS's name.
         return int(fields.get("ErrorCode") or E_FAIL) & 0xFFFFFFFF, str(text)
-    except (ValueError, TypeError, AttributeError):
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
         return E_FAIL, record

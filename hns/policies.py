@@ -8,7 +8,8 @@ from hns.schema import Policy
 PROTOCOLS = {"icmpv4": 1, "igmp": 2, "tcp": 6, "udp": 17, "icmpv6": 58, "sctp": 132}
 
 _EXTERNAL_PORT_RESERVED = 4
-_ANY_PROTOCOL = "256"
+_ANY_PROTOCOL = 256
+_ACL_LISTS = ("Protocols", "LocalPorts", "RemotePorts")
 
 # For each v2 type: its v1 name, its v2 settings, and the v1 fields that v2 renames.
 _SPELLINGS: dict[str, tuple[str, tuple[str, ...], dict[str, str]]] = {
@@ -26,10 +27,14 @@ _SPELLINGS: dict[str, tuple[str, tuple[str, ...], dict[str, str]]] = {
     ),
     "ACL": (
         "ACL",
-        ("Protocols", "LocalPorts", "RemotePorts", "InternalPort", "ServiceName"),
+        (*_ACL_LISTS, "InternalPort", "ServiceName"),
         {"Protocol": "Protocols", "LocalPort": "LocalPorts", "RemotePort": "RemotePorts"},
     ),
-    "L4Proxy": ("PROXY", (), {"ExceptionList": "Exceptions", "OutboundNat": "OutboundNAT"}),
+    "L4Proxy": (
+        "PROXY",
+        ("IP", "Port", "Protocol", "Exceptions", "Destination", "OutboundNAT"),
+        {"ExceptionList": "Exceptions", "OutboundNat": "OutboundNAT"},
+    ),
 }
 _TYPES = {name.lower(): v2 for v2, (v1, _, _) in _SPELLINGS.items() for name in (v1, v2)}
 
@@ -38,9 +43,9 @@ def protocol_number(protocol: str | int) -> int:
     text = str(protocol).lower()
     if text in PROTOCOLS:
         return PROTOCOLS[text]
-    if text.isdecimal() and 0 < int(text) < 256:
+    if text.isdecimal() and len(text) < 4 and 0 < int(text) < 256:
         return int(text)
-    raise ValueError(f"{protocol!r} is not a protocol number or one of {', '.join(PROTOCOLS)}")
+    raise ValueError(f"{protocol!r:.100} is not a protocol number or one of {', '.join(PROTOCOLS)}")
 
 
 def to_v2(body: Mapping[str, Any]) -> Policy:
@@ -55,7 +60,7 @@ def to_v2(body: Mapping[str, Any]) -> Policy:
     policy_type = _TYPES.get(written_type.lower())
     if policy_type is None:
         return Policy(written_type, flat | nested)
-    settings = _renamed(policy_type, flat | nested)
+    settings = _renamed(policy_type, [*flat.items(), *nested.items()])
     if policy_type == "PortMapping":
         _convert_port_mapping(settings)
     elif policy_type == "ACL":
@@ -71,6 +76,11 @@ def to_v1(policy: Policy) -> dict[str, Any]:
         _port_mapping_to_v1(settings)
     if "Flags" in settings:
         raise ValueError(f"{policy.type} with Flags {settings['Flags']} needs the v2 API")
+    if policy.type == "L4Proxy" and settings.pop("Protocol", "tcp") not in (
+        "tcp",
+        PROTOCOLS["tcp"],
+    ):
+        raise ValueError("an L4Proxy for any protocol but TCP needs the v2 API")
     # v1 takes an ACL's v2 fields too, and only those can hold lists and ranges.
     names = {} if policy.type == "ACL" else {v2: v1 for v1, v2 in renames.items()}
     return {"Type": v1_type, **{names.get(key, key): value for key, value in settings.items()}}
@@ -86,12 +96,14 @@ def _port_mapping_to_v1(settings: dict[str, Any]) -> None:
         settings["Protocol"] = next(names, str(number))
 
 
-def _renamed(policy_type: str, written: Mapping[str, Any]) -> dict[str, Any]:
+def _renamed(policy_type: str, written: list[tuple[str, Any]]) -> dict[str, Any]:
     _, v2_keys, renames = _SPELLINGS[policy_type]
     names = {key.lower(): key for key in v2_keys} | {v1.lower(): v2 for v1, v2 in renames.items()}
     settings: dict[str, Any] = {}
-    for key, value in written.items():
+    for key, value in written:
         name = names.get(key.lower(), key)
+        if policy_type == "ACL" and name in _ACL_LISTS:
+            value = _acl_text(name, value)
         if value and settings.get(name) and settings[name] != value:
             raise ValueError(f"{name} is given twice, once as {key}; keep one")
         settings[name] = settings.get(name) or value
@@ -112,9 +124,13 @@ def _convert_acl(settings: dict[str, Any]) -> None:
     for key in ("InternalPort", "ServiceName"):
         if settings.pop(key, None):
             raise ValueError(f"an ACL's {key} exists only in HNS's v1 API")
-    for key in ("Protocols", "LocalPorts", "RemotePorts"):
-        # v1 has numbers, where zero means any; v2 has text, where absence does.
-        if isinstance(settings.get(key), int):
-            number = str(settings.pop(key))
-            if number != "0" and (key, number) != ("Protocols", _ANY_PROTOCOL):
-                settings[key] = number
+    for key in _ACL_LISTS:
+        if not settings.get(key):
+            settings.pop(key, None)
+
+
+def _acl_text(name: str, value: Any) -> Any:
+    """v1 has numbers, where zero means any; v2 has text, where absence does."""
+    if not isinstance(value, int):
+        return value
+    return "" if value == 0 or (name, value) == ("Protocols", _ANY_PROTOCOL) else str(value)

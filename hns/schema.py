@@ -1,16 +1,18 @@
 """HNS's objects."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 from uuid import UUID
 
-from hns.document import Document, wire, wire_list
+from hns.document import Document, member, wire, wire_list
 
 Address = IPv4Address | IPv6Address
 Prefix = IPv4Network | IPv6Network
 
+_T = TypeVar("_T")
 _REMOTE = 1
 
 
@@ -38,7 +40,13 @@ def _of_type(policies: Iterable[Policy], policy_type: str) -> list[Policy]:
 
 
 def _setting(policies: Iterable[Policy], policy_type: str, key: str) -> Any:
-    return next((policy.settings.get(key) for policy in _of_type(policies, policy_type)), None)
+    return next((member(policy.settings, key) for policy in _of_type(policies, policy_type)), None)
+
+
+def _if_readable(parse: Callable[[str], _T], value: Any) -> _T | None:
+    with suppress(ValueError):
+        return parse(str(value)) if value not in (None, "") else None
+    return None
 
 
 @dataclass(kw_only=True)
@@ -77,8 +85,7 @@ class Subnet(Document):
 
     @property
     def vni(self) -> int | None:
-        isolation_id = _setting(self.policies, "VSID", "IsolationId")
-        return None if isolation_id is None else int(isolation_id)
+        return _if_readable(int, _setting(self.policies, "VSID", "IsolationId"))
 
 
 @dataclass(kw_only=True)
@@ -105,12 +112,12 @@ class Network(Document):
     def provider_address(self) -> Address | None:
         """The host's address on this network. HNS fills it in some time after creation."""
         address = _setting(self.policies, "ProviderAddress", "ProviderAddress")
-        return ip_address(address) if address else None
+        return _if_readable(ip_address, address)
 
     @property
     def router_mac(self) -> str | None:
         """An overlay's distributed router, which is the VTEP that other nodes send to."""
-        return _setting(self.policies, "DrMacAddress", "Address") or None
+        return _if_readable(str, _setting(self.policies, "DrMacAddress", "Address"))
 
     def policies_of(self, policy_type: str) -> list[Policy]:
         return _of_type(self.policies, policy_type)
@@ -208,9 +215,12 @@ class Namespace(Document):
 
     @property
     def endpoint_ids(self) -> list[UUID]:
-        endpoints = (r.get("Data", {}) for r in self.resources if r.get("Type") == "Endpoint")
-        # Microsoft's reference spells the key "Id", and hcsshim "ID".
-        return [UUID(data.get("Id") or data["ID"]) for data in endpoints]
+        endpoints = (member(r, "Data") for r in self.resources if member(r, "Type") == "Endpoint")
+        return [guid for data in endpoints if (guid := _if_readable(UUID, member(data, "ID")))]
+
+    @property
+    def is_hosts_own(self) -> bool:
+        return self.type.lower() == "hostdefault"
 
 
 @dataclass(kw_only=True)

@@ -4,7 +4,7 @@ import json
 from typing import Any
 from uuid import UUID
 
-from hns.document import decode
+from hns.document import decode, member, shaped
 from hns.errors import check
 from hns.native import Native
 from hns.policies import to_v1
@@ -23,16 +23,16 @@ class V1:
         """Any request. Returns the reply's `Output`."""
         reply = self._native.call("HNSCall", method, path, "" if body is None else json.dumps(body))
         envelope = decode("HNSCall", reply, dict)
-        if not envelope.get("Success"):
+        if not member(envelope, "Success"):
             check(f"HNSCall {method} {path}", 0, reply)
-        return envelope.get("Output")
+        return member(envelope, "Output")
 
     def create_network(self, network: Network) -> None:
         self.call("POST", "/networks/", network_document(network))
 
     def create_endpoint(self, endpoint: Endpoint) -> EndpointSummary:
         created = self.call("POST", "/endpoints/", endpoint_document(endpoint))
-        return EndpointSummary.from_json(created or {})
+        return EndpointSummary.from_json(shaped("HNSCall", created or {}, dict))
 
     def delete_endpoint(self, endpoint_id: UUID) -> None:
         self.call("DELETE", f"/endpoints/{_guid(endpoint_id)}")

@@ -1,76 +1,25 @@
 """The checks, by the type of network that they need. A function's docstring is its assumption."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from ipaddress import IPv4Network
-from uuid import uuid4
 
 import hns
-from flannel.selftest.scratch import REMOTE_SUBNETS, SUBNET, Scratch, expect, id_of, refused
+from flannel.selftest import objects, plugins
+from flannel.selftest.scratch import REMOTE_SUBNETS, SUBNET, Scratch, expect, id_of
 
-Check = Callable[[Scratch], None]
+# One that measures something returns the milliseconds, by what took them.
+Check = Callable[[Scratch], dict[str, float] | None]
 
 VNI = 9998
 _REMOTE_NODE, _REMOTE_MAC = REMOTE_SUBNETS[0][1], "02:00:00:00:00:01"
 
 
-def missing_objects(scratch: Scratch) -> None:
-    """Opening what does not exist gives a not-found code that we know."""
-    client = scratch.client
-    for read in (client.network, client.endpoint, client.namespace):
-        with refused(hns.NotFoundError):
-            read(uuid4())
-
-
-def empty_listing(scratch: Scratch) -> None:
-    """A name that matches nothing gives an empty list, not an error."""
-    expect(not scratch.client.endpoints(f"{scratch.name}-absent"), "it listed an endpoint")
-
-
-def one_listing(scratch: Scratch) -> None:
-    """The v1 API lists an endpoint made through v2, with its name, network and address."""
-    created = scratch.client.create_endpoint(wanted := scratch.new_endpoint())
-    listed = [
-        (each.name, each.network_id, each.ipv4)
-        for each in scratch.client.endpoint_summaries()
-        if each.id == created.id
-    ]
-    expected = (wanted.name, wanted.network_id, wanted.ip_configs[0].address)
-    expect(listed == [expected], f"it listed {listed}")
-
-
-def v1_endpoint(scratch: Scratch) -> None:
-    """The v2 API finds and deletes an endpoint made through v1."""
-    created = scratch.client.v1.create_endpoint(scratch.new_endpoint())
-    found = scratch.client.endpoints(created.name)
-    expect([each.id for each in found] == [created.id], "v2 did not find it by name")
-    scratch.client.delete_endpoint(id_of(found[0]))
-    expect(not scratch.client.endpoints(created.name), "it is still listed")
-
-
-def duplicate_address(scratch: Scratch) -> None:
-    """A second endpoint cannot take an address that is in use."""
-    first, second = scratch.new_endpoint(), scratch.new_endpoint()
-    second.ip_configs = first.ip_configs
-    scratch.client.create_endpoint(first)
-    with refused():
-        scratch.client.create_endpoint(second)
-
-
-def namespace_membership(scratch: Scratch) -> None:
-    """An endpoint shows the namespace that it has joined, and none once it has left."""
-    client = scratch.client
-    namespace_id = id_of(client.create_namespace(hns.Namespace()))
-    scratch.afterwards(partial(client.delete_namespace, namespace_id))
-    endpoint_id = id_of(client.create_endpoint(scratch.new_endpoint()))
-    with client.open_namespace(namespace_id) as namespace:
-        namespace.add_endpoint(endpoint_id)
-        try:
-            shown = client.endpoint(endpoint_id).namespace_id
-        finally:
-            namespace.remove_endpoint(endpoint_id)
-    expect(shown == namespace_id, f"it showed {shown}")
-    expect(client.endpoint(endpoint_id).namespace_id is None, "it still shows one")
+def network_reads_back(scratch: Scratch) -> None:
+    """A network shows the subnet and gateway that it was given."""
+    shown = [(subnet.prefix, subnet.gateway) for subnet in scratch.network.subnets]
+    expect((SUBNET, SUBNET[1]) in shown, f"it shows {shown}")
 
 
 def management_address(scratch: Scratch) -> None:
@@ -107,6 +56,31 @@ def overlay_port_mapping(scratch: Scratch) -> None:
     expect(created.policies_of("PortMapping"), "the policy is gone")
 
 
+def pod_settings(scratch: Scratch) -> None:
+    """An overlay endpoint shows the MAC, gateway and DNS settings that it was given."""
+    wanted = scratch.new_endpoint()
+    wanted.mac, wanted.routes = "0E-2A-c6-12-fc-63", [hns.Route.default(SUBNET[1])]
+    wanted.dns = hns.Dns(servers=[str(SUBNET[53])], search=["a.test", "b.test"])
+
+    def settings(endpoint: hns.Endpoint) -> tuple[object, ...]:
+        dns = endpoint.dns or hns.Dns()
+        return endpoint.mac.lower(), endpoint.gateway, dns.servers, dns.search
+
+    shown = settings(scratch.client.create_endpoint(wanted))
+    expect(shown == settings(wanted), f"it shows {shown}")
+
+
+def second_nat(scratch: Scratch) -> None:
+    """Where HNS has DSR, an endpoint with an OutBoundNAT takes a second one for loopback later."""
+    client, nat = scratch.client, hns.policy("OutBoundNAT", Exceptions=SUBNET)
+    if client.version().has_dsr:
+        created = client.create_endpoint(wanted := scratch.new_endpoint(nat))
+        loopback = hns.policy("OutBoundNAT", Destinations=wanted.ip_configs[0].address)
+        client.modify_endpoint(id_of(created), "Add", [loopback])
+        kept = client.endpoint(id_of(created)).policies_of("OutBoundNAT")
+        expect(len(kept) == 2, f"it shows {len(kept)}")
+
+
 def remote_endpoint(scratch: Scratch) -> None:
     """The v1 API marks a remote endpoint as one."""
     remote = hns.Endpoint.remote(id_of(scratch.network), SUBNET[200], _REMOTE_MAC, _REMOTE_NODE)
@@ -118,10 +92,13 @@ def remote_endpoint(scratch: Scratch) -> None:
 
 
 def host_gateway(scratch: Scratch) -> None:
-    """An endpoint attached to the host becomes an adapter, which takes forwarding and routes."""
+    """An endpoint attached to the host, even twice, is an adapter that forwards and routes."""
     client, host, wanted = scratch.client, scratch.client.host, scratch.new_endpoint()
     wanted.ip_configs = [hns.IpConfig(address=SUBNET[2])]
-    client.v1.attach_to_host(id_of(client.v1.create_endpoint(wanted).as_endpoint()))
+    endpoint_id = id_of(client.v1.create_endpoint(wanted).as_endpoint())
+    client.v1.attach_to_host(endpoint_id)
+    with suppress(hns.AlreadyExistsError):  # The daemon asks again until the adapter appears.
+        client.v1.attach_to_host(endpoint_id)
     adapter = scratch.until(lambda: host.adapter_with(SUBNET[2]), "no adapter has its address")
     host.enable_forwarding(adapter.ifindex)
     expect(not host.enable_forwarding(adapter.ifindex), "forwarding does not read back as on")
@@ -162,21 +139,30 @@ def _comparable(route: hns.Policy) -> list[str]:
 
 BY_NETWORK_TYPE: dict[str, list[Check]] = {
     "NAT": [
-        missing_objects,
-        empty_listing,
-        one_listing,
-        v1_endpoint,
-        duplicate_address,
-        namespace_membership,
+        objects.missing_objects,
+        objects.empty_listing,
+        objects.one_listing,
+        objects.v1_endpoint,
+        objects.duplicate_address,
+        objects.namespace_membership,
+        objects.repeated_removal,
+        objects.vanished_namespace,
+        objects.namespace_type,
+        objects.exact_name,
+        objects.assigned_address,
     ],
     "Overlay": [
+        network_reads_back,
         management_address,
         router_mac,
         host_route,
         single_policy,
         policy_batch,
         overlay_port_mapping,
+        pod_settings,
+        second_nat,
         remote_endpoint,
+        plugins.win_overlay,
     ],
-    "L2Bridge": [management_address, host_gateway],
+    "L2Bridge": [network_reads_back, management_address, host_gateway, plugins.win_bridge],
 }

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from ipaddress import IPv4Network
 from typing import TypeVar
 from uuid import UUID, uuid4
@@ -67,6 +68,11 @@ class Scratch:
             ip_configs=[hns.IpConfig(address=SUBNET[self._last_host])],
             policies=list(policies),
         )
+
+    def new_namespace(self) -> UUID:
+        namespace_id = id_of(self.client.create_namespace(hns.Namespace()))
+        self.afterwards(partial(self.client.delete_namespace, namespace_id))
+        return namespace_id
 
     def until(self, condition: Callable[[], _T | None], otherwise: str) -> _T:
         deadline = time.monotonic() + self._patience

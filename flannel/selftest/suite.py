@@ -26,6 +26,7 @@ class Finding(NamedTuple):
     verdict: Verdict
     assumption: str
     detail: str = ""
+    milliseconds: dict[str, float] | None = None
 
 
 def run(
@@ -59,14 +60,14 @@ def run(
 def _on_scratch_network(
     scratch: Scratch, network_type: str, report: Callable[[Finding], None]
 ) -> None:
-    def judge(name: str, assumption: str, step: Callable[[], object]) -> bool:
+    def judge(name: str, assumption: str, step: Callable[[], dict[str, float] | None]) -> bool:
         check = f"{network_type}/{name}"
         try:
-            step()
+            milliseconds = step()
         except _FAILURES as error:
             report(Finding(check, "failed", assumption, str(error)))
             return False
-        report(Finding(check, "held", assumption))
+        report(Finding(check, "held", assumption, milliseconds=milliseconds))
         return True
 
     link = None if network_type == "NAT" else _Link(scratch)

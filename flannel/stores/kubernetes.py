@@ -95,7 +95,7 @@ class KubernetesStore(Store):
                 page = msgspec.json.decode(http.body(response), type=NodeList)
             found += [
                 (node.metadata.created or "", node.metadata.name, self._observe(node))
-                for node in page.items or ()
+                for node in page.items
             ]
             if len(found) > MOST_ITEMS:
                 raise FlannelError(f"the cluster has more Nodes than the limit of {MOST_ITEMS:,}")

@@ -41,7 +41,7 @@ class Pod(msgspec.Struct):
 
 class NodeList(msgspec.Struct):
     metadata: Metadata
-    items: list[Node] | None  # Go writes a list that was never filled as null.
+    items: list[Node]
 
 
 class Event(msgspec.Struct):

@@ -27,7 +27,9 @@ def _selftest(options: argparse.Namespace) -> int:
     def report(finding: suite.Finding) -> None:
         findings.append(finding)
         if not options.json:
-            detail = f"\n{'':13}{finding.detail}" if finding.detail else ""
+            times = (f"{step} {ms:.1f} ms" for step, ms in (finding.milliseconds or {}).items())
+            said = finding.detail or ", ".join(times)
+            detail = f"\n{'':13}{said}" if said else ""
             print(f"{finding.verdict:13}{finding.check}: {finding.assumption}{detail}", flush=True)
 
     note(_LINK_WARNING)
