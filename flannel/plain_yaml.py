@@ -1,7 +1,7 @@
 """YAML as dicts, lists and text, within limits.
 
-PyYAML has none: deep nesting overflows the stack of its C composer, and a few lines of aliases can
-stand for gigabytes. Its parser is safe, so this builds documents from the parser's events.
+In PyYAML a few lines of aliases can stand for gigabytes, and in older releases deep nesting
+overflows the C stack. Its parser is safe, so this builds documents from the parser's events.
 """
 
 from collections.abc import Iterator

@@ -21,8 +21,9 @@ QUIET_SECONDS = 75.0
 _TIMEOUT = httpx2.Timeout(30, connect=5)
 
 
-def client(tls: ssl.SSLContext, base_url: httpx2.URL | str = "") -> httpx2.Client:
+def client(tls: ssl.SSLContext, base_url: httpx2.URL | str = "", proxy: str = "") -> httpx2.Client:
     return httpx2.Client(
+        proxy=proxy or None,
         base_url=base_url,
         verify=tls,
         timeout=_TIMEOUT,

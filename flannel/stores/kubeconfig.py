@@ -4,8 +4,9 @@ import base64
 import os
 import re
 import ssl
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import httpx2
 import lightkube
@@ -28,6 +29,13 @@ _INSECURE = "insecure-skip-tls-verify"
 _SECRET_FILES = ("client-key", "tokenfile")
 
 
+class _Cluster(Cluster):
+    """With the keys that lightkube leaves out."""
+
+    proxy_url: str | None = msgspec.field(name="proxy-url", default=None)
+    server_name: str | None = msgspec.field(name="tls-server-name", default=None)
+
+
 def connect(kubeconfig: str | None, api_url: str | None = None) -> httpx2.Client:
     config = _from_file(in_sandbox(kubeconfig)) if kubeconfig else _in_cluster(api_url)
     try:
@@ -41,12 +49,15 @@ def connect(kubeconfig: str | None, api_url: str | None = None) -> httpx2.Client
 
 def _client(config: lightkube.SingleConfig, server: str) -> httpx2.Client:
     """TLS is set up here: lightkube reopens files that it holds open, which Windows forbids."""
-    cluster, user = config.cluster, config.user
+    cluster, user = cast(_Cluster, config.cluster), config.user
     tls = http.trusting(_pem(config, cluster.certificate_auth_data, cluster.certificate_auth))
     if cluster.insecure:
         tls.check_hostname = False
         tls.verify_mode = ssl.CERT_NONE
-    client = http.client(tls, http.server(server, "https://192.0.2.1:6443"))
+    proxy = cluster.proxy_url and http.server(cluster.proxy_url, "http://192.0.2.1:3128")
+    client = http.client(tls, http.server(server, "https://192.0.2.1:6443"), str(proxy or ""))
+    if name := cluster.server_name:
+        client.event_hooks["request"].append(partial(_name_the_server, name))
     if user:
         halves = (
             (user.client_cert_data, user.client_cert),
@@ -63,13 +74,20 @@ def _client(config: lightkube.SingleConfig, server: str) -> httpx2.Client:
     return client
 
 
+def _name_the_server(name: str, request: httpx2.Request) -> None:
+    request.extensions["sni_hostname"] = name
+
+
 def _from_file(path: str) -> lightkube.SingleConfig:
     with reading(path):
         document = _as_kubectl_writes(load_yaml(path) or {})
     if not isinstance(document, dict):  # Not quoted: it may be a token's file, given by mistake.
         raise SetupError(f"{path} is not a kubeconfig: it has no keys")
     try:
-        config = lightkube.KubeConfig.from_dict(document, fname=path).get()
+        whole = lightkube.KubeConfig.from_dict(document, fname=path)
+        for entry in document["clusters"]:
+            whole.clusters[entry["name"]] = msgspec.convert(entry["cluster"], _Cluster)
+        config = whole.get()
     except KeyError as error:
         raise SetupError(f"{path} is not a complete kubeconfig: {error} is missing") from error
     except (TypeError, AttributeError, msgspec.ValidationError, lightkube.ConfigError) as error:
@@ -107,7 +125,7 @@ def _in_cluster(api_url: str | None) -> lightkube.SingleConfig:
         lack = "KUBERNETES_SERVICE_HOST or _PORT is not set" if has_account else f"no {directory}"
         raise SetupError(f"pass --kubeconfig-file, or run in a pod with a service account ({lack})")
     server = api_url or f"https://{f'[{host}]' if ':' in str(host) else host}:{port}"
-    cluster, user = Cluster(server=server), User()
+    cluster, user = _Cluster(server=server), User()
     if has_account and server.startswith("https:"):
         cluster.certificate_auth, user.token_file = (
             str(directory / n) for n in ("ca.crt", "token")

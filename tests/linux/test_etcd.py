@@ -1,6 +1,7 @@
 """flanneld and the store on a real etcd."""
 
 import json
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -194,6 +195,32 @@ def test_tls_and_a_password(secure, node):
     daemon.until(lambda: node.peers() == entries(PEER))
     with pytest.raises(flannel.FlannelError, match="certificate verify failed"):
         flannel.EtcdStore([etcd.url]).net_conf()
+
+
+def test_it_logs_in_again_once_a_change_of_users_has_outdated_its_token(lan, tmp_path):
+    run("openssl genrsa -out key 2048", cwd=tmp_path)
+    signed = f"--auth-token=jwt,priv-key={tmp_path}/key,sign-method=RS256"
+    with ExitStack() as cleanup:
+        etcd = Etcd(tmp_path, cleanup, signed, "--bcrypt-cost=4")
+        etcd.configure(ONE_SUBNET)
+        for command in ("user add root:s3cret", "user grant-role root root", "auth enable"):
+            etcd.ctl(*command.split())
+        store = flannel.EtcdStore([etcd.url], username="root", password="s3cret")
+        store.net_conf()
+        etcd.ctl("--user=root:s3cret", "user", "add", "other:password")
+        assert store.net_conf() == ONE_SUBNET
+
+
+def test_an_etcd_that_has_gone_back_in_time_is_listed_again(etcd, tmp_path, monkeypatch):
+    monkeypatch.setattr("flannel.stores.http.QUIET_SECONDS", 0.3)
+    put_peer(etcd, *PEER)
+    watch = flannel.EtcdStore([etcd.url]).watch()
+    assert next(watch).leases
+    etcd.kill()
+    shutil.rmtree(tmp_path / f"etcd{etcd.port}")  # As if restored from its first moment.
+    etcd.start()
+    etcd.entries()  # It has a leader by now.
+    assert next(watch, "ended") == "ended"
 
 
 def test_a_user_name_does_no_harm_where_authentication_is_off(etcd):

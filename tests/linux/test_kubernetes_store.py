@@ -32,9 +32,10 @@ print(json.dumps(info | {"status": json.loads((here / "status").read_text())}))
 def store_as(cluster, tmp_path):
     cluster.add_node("n1", "10.244.1.0/24")
 
-    def make(user, **options):
+    def make(user, server=(), **options):
         config = json.loads(cluster.kubeconfig.read_text())
         config["users"][0]["user"] = user
+        config["clusters"][0]["cluster"].update(server)
         (tmp_path / "kubeconfig").write_text(json.dumps(config))
         return flannel.KubernetesStore(str(tmp_path / "kubeconfig"), **options)
 
@@ -59,6 +60,49 @@ def test_a_rotated_token_is_read_again(cluster, store_as, tmp_path):
         listed(store)
     path.write_text(cluster.token())
     assert listed(store) == ["n1"]
+
+
+def test_a_rotated_token_is_used_though_the_old_one_still_works(cluster, store_as, tmp_path):
+    (path := tmp_path / "token").write_text(cluster.token())
+    store = store_as({"tokenFile": "token"})
+    assert listed(store) == ["n1"]
+    path.write_text("unknown")
+    with pytest.raises(flannel.FlannelError, match="401"):
+        listed(store)
+
+
+def test_the_server_is_verified_under_tls_server_name(store_as):
+    with pytest.raises(flannel.FlannelError, match=r"not valid for 'api\.test'"):
+        listed(store_as({}, {"tls-server-name": "api.test"}))
+
+
+def test_requests_go_through_proxy_url(store_as):
+    with scripted(page("a")) as (url, asked):
+        server = f"http://{LAN_ADDRESS}:1"
+        assert listed(store_as({}, {"server": server, "proxy-url": url})) == ["a"]
+    assert asked[0].startswith(f"{server}/api/v1/nodes")
+
+
+def test_no_credential_reaches_the_log_or_the_status(cluster, node, store_as, tmp_path):
+    with_password = URL.replace("://", "://user:s3cret@")
+    store_as({"token": "s3cret"})
+    for flags in (
+        ["--kube-subnet-mgr", f"--kubeconfig-file={tmp_path}/kubeconfig"],
+        ["--kube-subnet-mgr", f"--kube-api-url={with_password}"],
+        [f"--etcd-endpoints={with_password}", "--etcd-username=u", "--etcd-password=s3cret"],
+    ):
+        daemon = node.flanneld(*flags).says(f" at {LAN_ADDRESS}:6443")
+        daemon.stop()
+        assert "s3cret" not in daemon.log() + json.dumps(node.status())
+
+
+def test_an_annotation_past_the_limit_is_that_peers_fault_alone(cluster, node):
+    cluster.add_node("n1", "10.244.1.0/24")
+    cluster.add_peer("n2", *PEER)
+    cluster.add_peer("n3", "10.244.3.0/24", "192.0.2.13", " " * 200_000)
+    daemon = node.flanneld("--kube-subnet-mgr", f"--kubeconfig-file={cluster.kubeconfig}").ready()
+    daemon.says("n3 is left out: its backend data is larger than the limit of 8 KiB")
+    assert node.peers() == entries(PEER)
 
 
 def test_a_rotated_certificate_is_read_again(cluster, store_as, tmp_path):
@@ -151,11 +195,20 @@ def page(name, created="2026-01-02T00:00:00Z", **metadata):
     return 200, {"metadata": {"resourceVersion": "5", **metadata}, "items": [node]}
 
 
-def test_429_keeps_the_pages_read_so_far_and_the_oldest_node_comes_first(lan):
+def test_retry_after_keeps_the_pages_read_so_far_and_the_oldest_node_comes_first(lan):
     older = page("b", "2026-01-01T00:00:00Z")
-    with scripted(page("a", **{"continue": "more"}), (429,), (429,), older) as (url, asked):
+    with scripted(page("a", **{"continue": "more"}), (429,), (503,), older) as (url, asked):
         assert listed(flannel.KubernetesStore(api_url=url)) == ["b", "a"]
     assert ["continue=more" in path for path in asked] == [False, True, True, True]
+
+
+def test_a_listing_that_goes_on_past_the_limit_is_refused(lan, monkeypatch):
+    monkeypatch.setattr("flannel.stores.kubernetes.MOST_ITEMS", 2)
+    with (
+        scripted(*[page("a", **{"continue": "more"})] * 9) as (url, _),
+        pytest.raises(flannel.FlannelError, match="more Nodes than the limit of 2"),
+    ):
+        listed(flannel.KubernetesStore(api_url=url))
 
 
 @pytest.mark.parametrize("gone", [(410,), (200, {"type": "ERROR", "object": {"code": 410}})])
