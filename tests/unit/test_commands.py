@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from flannel.cli import logs, pyflannel
+from flannel.selftest.plugins import win_overlay
 from tests.simulator import model
 from tests.simulator.host import METADATA, Route
 from tests.support.calls import SUBNET_ENV, reservations
@@ -172,6 +173,33 @@ def test_selftest_cleans_up_when_interrupted_and_says_when_it_cannot(command, si
     sim.fail("HcnDeleteNetwork", model.RPC_UNAVAILABLE)
     assert "failed       NAT/clean_up" in command("selftest")[1]
     assert "which this needs" in command("selftest")[2]
+
+
+def test_selftest_times_the_plugins_and_removes_their_state(command, tmp_path, monkeypatch):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(scratch))
+    checks = json.loads(command("selftest", "--yes", "--json")[1])["checks"]
+    assert {
+        each["check"]: list(each["milliseconds"]) for each in checks if each["milliseconds"]
+    } == {
+        "Overlay/win_overlay": ["ADD", "DEL"],
+        "L2Bridge/win_bridge": ["ADD", "DEL"],
+    }
+    times = re.findall(
+        r"/(\w+): .*\n +ADD [\d.]+ ms, DEL [\d.]+ ms", command("selftest", "--yes")[1]
+    )
+    assert (times, list(scratch.iterdir())) == (["win_overlay", "win_bridge"], [])
+
+
+def test_selftest_cleans_up_after_a_plugin_that_fails(command, sim, tmp_path, monkeypatch):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(scratch))
+    monkeypatch.setattr("flannel.selftest.checks.BY_NETWORK_TYPE", {"Overlay": [win_overlay]})
+    sim.queries_until_up = 0
+    sim.fail("HcnModifyNamespace", skip=1)
+    code, output, _ = command("selftest", "--yes")
+    assert (code, "DEL failed" in output, " ms" in output) == (1, True, False)
+    assert (any(sim.objects.values()), list(scratch.iterdir())) == (False, [])
 
 
 def test_the_workflow_passes_actionlint():
