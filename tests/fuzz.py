@@ -4,16 +4,21 @@ An input that breaks one is saved in the temporary directory. Add it to tests/un
 """
 
 import argparse
+import io
 import json
 import random
 import subprocess
 import sys
 import tempfile
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["cni", "flannel", "hns", "vxlan"]):
+with (
+    redirect_stderr(io.StringIO()),
+    atheris.instrument_imports(include=["cni", "flannel", "hns", "vxlan"]),
+):
     from cni.resident import server
     from tests.support.calls import encode
     from tests.support.parsers import SAMPLES

@@ -199,7 +199,7 @@ def _hns_samples():
 
 
 def _netlink_samples():
-    fields = netlink.text_attribute(3, "eth0") + netlink.u32_attribute(4, 1500)
+    fields = netlink.u32_attribute(4, 1500) + netlink.text_attribute(3, "eth0")
     bodies = (bytes(12) + fields, bytes(16) + fields, struct.pack("=i16x", -17) + fields)
     return [struct.pack("=IHHII", 16 + len(body), 2, 0x200, 1, 0) + body for body in bodies]
 
