@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from hypothesis import HealthCheck, configuration, settings
+from hypothesis import HealthCheck, Phase, configuration, settings
 
 configuration.set_hypothesis_home_dir(Path(tempfile.gettempdir(), "pyflannel-hypothesis"))
 
@@ -12,5 +12,6 @@ repeatable = settings(
     derandomize=True,
     database=None,
     deadline=None,
+    phases=[Phase.generate],  # Shrinking a failure takes minutes. Remove this to get a short one.
     suppress_health_check=[HealthCheck.too_slow],
 )
