@@ -8,6 +8,7 @@ import errno
 import os
 import socket
 import struct
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, Self
@@ -25,6 +26,7 @@ _SOL_NETLINK, _CAP_ACK, _EXT_ACK, _STRICT = 270, 10, 11, 12
 _REQUEST, _ACK, _DUMP_INTERRUPTED, _DUMP, _ACK_TLVS = 0x1, 0x4, 0x10, 0x300, 0x200
 _ERROR, _DONE = 2, 3
 _NLMSGERR_ATTR_MSG = 1
+_LAST_ERRNO = 4095
 _HEADER = struct.Struct("=IHHII")
 _ATTRIBUTE = struct.Struct("=HH")
 _ERROR_CODE = struct.Struct("=i")
@@ -72,7 +74,7 @@ def attributes(data: bytes, offset: int = 0) -> dict[int, bytes]:
 
 
 def as_u32(payload: bytes | None) -> int:
-    return int(struct.unpack("=I", payload)[0]) if payload else 0
+    return int.from_bytes((payload or b"")[:4], sys.byteorder)
 
 
 def as_text(payload: bytes | None) -> str:
@@ -183,13 +185,16 @@ class Socket:
 def _messages(data: bytes) -> Iterator[tuple[int, int, int, bytes]]:
     offset = 0
     while offset < len(data):
-        length, kind, flags, sequence, _ = _HEADER.unpack_from(data, offset)
+        length = as_u32(data[offset : offset + 4])
+        if not _HEADER.size <= length <= len(data) - offset:  # At zero, this loop would never end.
+            raise OSError(errno.EBADMSG, "a netlink message is cut short")
+        _, kind, flags, sequence, _ = _HEADER.unpack_from(data, offset)
         yield sequence, kind, flags, data[offset + 16 : offset + length]
         offset += (length + 3) & ~3
 
 
 def _failure(message: Message, flags: int, body: bytes) -> Refusal | None:
-    code = -_ERROR_CODE.unpack_from(body)[0]
+    code = min(-_ERROR_CODE.unpack_from(body)[0], _LAST_ERRNO)
     if code == 0 or code in message.harmless:
         return None
     details = attributes(body, 4 + _HEADER.size) if flags & _ACK_TLVS else {}

@@ -12,6 +12,7 @@ from cni.errors import CniError, Code, ConfigError
 from cni.files import SHORTAGES, names_in
 from cni.ipam import ranges, source_vip, store, turn
 from cni.ipam.ranges import RangeSet
+from cni.limits import LARGEST_SETTINGS
 from cni.request import Owner, Request
 from cni.result import Dns, Result, at_least, parse_routes
 
@@ -153,8 +154,8 @@ def _requested(request: Request, sets: list[RangeSet]) -> dict[int, Address]:
         raise CniError(Code.INVALID_ENVIRONMENT, message)
     fields = [
         *filter(None, [args["IP"]]),
-        *request.config["args"]["cni"]["ips"].items(),
-        *request.config["runtimeConfig"]["ips"].items(),
+        *request.config["args"]["cni"]["ips"].items(ranges.MOST_RANGES),
+        *request.config["runtimeConfig"]["ips"].items(ranges.MOST_RANGES),
     ]
     requested: dict[int, Address] = {}
     for field in fields:
@@ -214,7 +215,7 @@ def _resolv_conf(path: Field) -> Dns:
     if not path:
         return Dns()
     try:
-        lines = [line.split() for line in text.read(path.text()).splitlines()]
+        lines = [line.split() for line in text.read(path.text(), LARGEST_SETTINGS).splitlines()]
     except OSError as error:
         raise path.error(f"cannot read {path.value}: {error.strerror}") from error
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from ipaddress import IPv4Address, IPv6Address, ip_interface
-from itertools import combinations
+from itertools import pairwise
 from typing import NamedTuple
 
 from cni.config import Address, Field, Prefix
 from cni.errors import ConfigError
 from cni.result import IpConfig
+
+MOST_RANGES = 1024  # Each set costs files, and finding an address's range is a search.
 
 
 class Range(NamedTuple):
@@ -58,20 +60,24 @@ class RangeSet:
 def parse(config: Field) -> list[RangeSet]:
     """The sets in upstream's order, which numbers the last_reserved_ip files."""
     ipam = config["ipam"].required()
-    sets = [_parse_set(field) for field in config["runtimeConfig"]["ipRanges"].items()]
+    sets = [_parse_set(field) for field in config["runtimeConfig"]["ipRanges"].items(MOST_RANGES)]
     if ipam["subnet"]:
         sets.append(RangeSet([_parse_range(ipam)]))
-    sets += [_parse_set(field) for field in ipam["ranges"].items()]
+    sets += [_parse_set(field) for field in ipam["ranges"].items(MOST_RANGES)]
     if not sets:
         raise ipam.error('give a "subnet" or "ranges" to allocate from')
-    for one, other in combinations((span for each in sets for span in each.ranges), 2):
-        if one.holds(other.first) or other.holds(one.first):
+    spans = [span for each in sets for span in each.ranges]
+    if len(spans) > MOST_RANGES:
+        raise ipam.error(f"{len(spans):,} ranges are more than the limit of {MOST_RANGES:,}")
+    spans.sort(key=lambda span: (span.first.version, int(span.first)))
+    for one, other in pairwise(spans):
+        if one.holds(other.first):
             raise ConfigError(f"ipam: the ranges {one} and {other} overlap")
     return sets
 
 
 def _parse_set(field: Field) -> RangeSet:
-    ranges = [_parse_range(item) for item in field.items()]
+    ranges = [_parse_range(item) for item in field.items(MOST_RANGES)]
     if not ranges:
         raise field.error("a range set cannot be empty")
     if len({span.subnet.version for span in ranges}) > 1:

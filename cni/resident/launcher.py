@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from cni.resident.channel import Channel
 
 WHICH, DONE, DECLINED = b"which", b"done", b"declined"
-LARGEST_FRAME = 16 << 20
+LARGEST_FRAME = 16 << 20  # Above a config's limit, so one that is cut short here is still refused.
 PATIENCE_SECONDS = 5  # For the other side, until the hand-over.
 SERVED = (b"ADD", b"DEL", b"CHECK", b"STATUS")
 
@@ -21,7 +21,7 @@ def main(plugin: str, build: str, address: str) -> None:
     variables = _variables()
     command = variables.get(b"CNI_COMMAND", b"")
     # Someone who runs a plugin by hand gets an answer, not a wait for input.
-    stdin = b"" if command in (b"", b"VERSION") else sys.stdin.buffer.read()
+    stdin = b"" if command in (b"", b"VERSION") else sys.stdin.buffer.read(LARGEST_FRAME)
     reply = None
     if command in SERVED:
         pairs = [each for pair in variables.items() for each in pair]

@@ -3,8 +3,7 @@
 import sys
 from collections.abc import Mapping
 
-from cni import request, text
-from cni.config import Field
+from cni import request
 from cni.errors import CniError
 from cni.external import ExternalPlugin
 from cni.ipam import host_local
@@ -23,7 +22,7 @@ class Declined(Exception):
 def paths(plugin: str, env: Mapping[str, str], stdin: bytes, *, has_netns: bool) -> list[str]:
     try:
         request.check_environment(env)
-        call = request.parse(env, Field(text.parse_json(stdin, "the network config")), [], None)
+        call = request.parse(env, request.read_config(env["CNI_COMMAND"], stdin), [], None)
         return list(dict.fromkeys(_paths(plugin, call, has_netns)))
     except (CniError, OSError) as error:
         raise Declined(str(error)) from error

@@ -47,7 +47,7 @@ def test_an_overlay_pod_joins_its_namespace_without_api_version(on_hns, sim, ove
         "interfaces": [{"name": "pod1_net", "mac": "02-11-0a-f4-01-02"}],
         "ips": [{"address": "10.244.1.2/24", "gateway": "10.244.1.1"}],
     }
-    assert len(sim.calls) == 13
+    assert len(sim.calls) == 14
     assert sim.all("Endpoint")[0]["HostComputeNamespace"] == sim.all("Namespace")[0]["ID"]
     assert sent_policies(sim) == [PROVIDER]
     on_hns("DEL", overlay, CNI_NETNS="").ok()
