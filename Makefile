@@ -1,7 +1,7 @@
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test unit bench dist lint clean
+.PHONY: demo test unit bench soak fuzz dist lint clean
 
 demo: $(VENV)/.run
 	@scripts/apt-install nftables iproute2 util-linux
@@ -17,6 +17,14 @@ unit: $(VENV)/.dev
 bench: $(VENV)/.dev
 	@scripts/install-tools test
 	$(BIN)/pytest bench --benchmark-columns=median,min,max,rounds $(ARGS)
+
+soak: $(VENV)/.dev
+	@scripts/install-tools test
+	$(BIN)/pytest -s bench/soak.py $(ARGS)
+
+fuzz: $(VENV)/.dev
+	$(BIN)/pip install --quiet atheris
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 dist: $(VENV)/.run
 	@scripts/install-tools dist
