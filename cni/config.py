@@ -32,28 +32,36 @@ def _is_encodable(character: str) -> bool:
 
 
 class Field:
-    """A value and where it stands. Absent, null and empty all count as unset, as they do in Go."""
+    """A value and where it stands. Absent, null and empty all count as unset, as they do in Go.
 
-    __slots__ = ("_spellings", "path", "value")
+    It never changes, so what is read from one can be cached: a server sees the same few configs.
+    """
+
+    __slots__ = ("_children", "_spellings", "path", "value")
 
     def __init__(self, value: Any, path: str = "") -> None:
         self.value: Any = None if value == "" else value
         self.path = path
         self._spellings: dict[str, list[Any]] | None = None
+        self._children: dict[str, Field] = {}
 
     def __bool__(self) -> bool:
         return self.value is not None
 
     def __getitem__(self, key: str) -> "Field":
+        if key in self._children:
+            return self._children[key]
         if self._spellings is None:
-            self._spellings = {}
+            spellings: dict[str, list[Any]] = {}
             for name in self.mapping():
-                self._spellings.setdefault(str(name).lower(), []).append(name)
+                spellings.setdefault(str(name).lower(), []).append(name)
+            self._spellings = spellings
         names = self._spellings.get(key.lower(), ())
         path = f"{self.path}.{key}" if self.path else key
         field = Field(self.value[names[0]] if names else None, path)
         if len(names) > 1 and any(Field(self.value[name]).value != field.value for name in names):
             raise field.error(f"given twice, as {' and '.join(map(str, names)):.100}; keep one")
+        self._children[key] = field
         return field
 
     def error(self, problem: str) -> ConfigError:

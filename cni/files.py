@@ -51,6 +51,11 @@ else:
         os.unlink(old)
 
 
+def on_system_drive(path: str) -> str:
+    """A default path must not depend on the drive that a command was started from."""
+    return os.environ.get("SYSTEMDRIVE", "") + path if sys.platform == "win32" else path
+
+
 @contextmanager
 def locked(path: str, byte: int | None = None, *, wait: bool = True) -> Iterator[int]:
     """Lock the file, or one byte of it. Without `wait`, a held lock raises BlockingIOError."""

@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from cni import limits, result, text
@@ -137,6 +138,7 @@ def check_environment(env: Mapping[str, str]) -> None:
         raise _invalid("CNI_IFNAME", env["CNI_IFNAME"], _IFNAME_RULE)
 
 
+@lru_cache(maxsize=4)
 def read_config(command: str, stdin: bytes) -> Field:
     limit = limits.LARGEST_ADD if command == "ADD" else limits.LARGEST_CALL
     return Field(text.parse_json(stdin, "the network config", limit))

@@ -1,6 +1,7 @@
 """One result model, converted to and from each spec version at the edge."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from cni.config import Address, Field, InterfaceAddress, Prefix
@@ -82,7 +83,7 @@ class Result(NamedTuple):
 def parse(document: Field) -> Result:
     """Read a result of any version; the two layouts share no key but `dns`."""
     ips = [_parse_ip(ip, "address") for ip in document["ips"].items()]
-    routes = parse_routes(document["routes"])
+    routes = list(parse_routes(document["routes"]))
     for family in filter(None, (document["ip4"], document["ip6"])):
         ips.append(_parse_ip(family, "ip"))
         routes += parse_routes(family["routes"])
@@ -95,7 +96,8 @@ def parse_dns(dns: Field) -> Dns:
     return Dns(servers, dns["domain"].text(), dns["search"].texts(), dns["options"].texts())
 
 
-def parse_routes(routes: Field) -> list[Route]:
+@lru_cache(maxsize=4)
+def parse_routes(routes: Field) -> Sequence[Route]:
     return [
         Route(
             route["dst"].prefix(),

@@ -4,12 +4,12 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from cni import text
+from cni import files, text
 from cni.config import Field, Prefix
 from cni.errors import ConfigError
 from cni.limits import LARGEST_SETTINGS
 
-DEFAULT_PATH = "/run/flannel/subnet.env"
+DEFAULT_PATH = files.on_system_drive("/run/flannel/subnet.env")
 
 _PREFIXES = {4: "FLANNEL_", 6: "FLANNEL_IPV6_"}
 _ASSIGNMENT = r"""(?:export\s+)?(\w+)\s*=\s*(?:(["'])(.*?)\2\s*(?:#.*)?|([^#]*).*)"""
@@ -20,6 +20,9 @@ class SubnetEnv(NamedTuple):
     subnets: list[Prefix]  # At most one of each family, IPv4 first.
     mtu: int
     ip_masq: bool
+
+    def __hash__(self) -> int:
+        return hash((*self.networks, *self.subnets, self.mtu, self.ip_masq))
 
     def render(self) -> bytes:
         lines = []

@@ -155,6 +155,26 @@ def delete(name: str) -> Message:
     return Message(_DELLINK, 0, body, f"delete link {name}", (errno.ENODEV,))
 
 
+def delete_promptly(socket: Socket, link: Link) -> None:
+    """Returns once it is gone. The kernel keeps the call itself for some 20 ms more."""
+    import threading  # Only the server comes here, and it has this already.
+
+    failures: list[OSError] = []
+
+    def send() -> None:
+        try:
+            with Socket() as own:
+                own.write(delete(link.name))
+        except OSError as error:
+            failures.append(error)
+
+    (sender := threading.Thread(target=send, name="delete", daemon=True)).start()
+    while sender.is_alive() and find(socket, link.ifindex):
+        sender.join(0.001)
+    if failures:
+        raise failures[0]
+
+
 def set_up(link: Link) -> Message:
     return Message(_SETLINK, 0, _header(link.ifindex, up=True), f"bring {link.name} up")
 

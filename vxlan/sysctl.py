@@ -21,8 +21,8 @@ def ignore_router_advertisements(link_name: str) -> None:
 
 def _ensure(setting: str, value: str) -> None:
     path = f"/proc/sys/net/{setting}"
-    with open(path) as file:
-        if file.read().strip() == value:
+    with open(path, "rb", buffering=0) as setting_now:
+        if setting_now.read(16).strip() == value.encode():
             return
     with open(path, "w") as file:
         file.write(value)

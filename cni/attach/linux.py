@@ -44,7 +44,9 @@ class LinuxAttacher:
             if link is None:  # Go's bridge plugin may have added this pod.
                 self._delete_upstream_rules()
                 link = self._upstream_veth(host)
-            if link:
+            if link and self._request.caller:  # A process of its own could not exit any sooner.
+                links.delete_promptly(host, link)
+            elif link:
                 host.write(links.delete(link.name))
 
     def sweep(self, keep: set[Owner]) -> set[Address]:

@@ -1,6 +1,7 @@
 """The address ranges of a host-local config."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address, ip_interface
 from itertools import pairwise
 from typing import NamedTuple
@@ -57,6 +58,7 @@ class RangeSet:
                     yield address
 
 
+@lru_cache(maxsize=4)
 def parse(config: Field) -> list[RangeSet]:
     """The sets in upstream's order, which numbers the last_reserved_ip files."""
     ipam = config["ipam"].required()

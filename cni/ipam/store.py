@@ -12,7 +12,7 @@ from cni import files
 from cni.config import Address
 from cni.request import Owner
 
-DEFAULT_DIRECTORY = "/var/lib/cni/networks"
+DEFAULT_DIRECTORY = files.on_system_drive("/var/lib/cni/networks")
 ATTACHMENT_LOCKS = ".attachments.lock"
 NOBODY = Owner("", "")  # Of a file that is empty, garbled or unreadable.
 

@@ -1,5 +1,7 @@
 """The `bridge` delegate, with the keys that flannel and k3s use."""
 
+from functools import lru_cache
+
 from cni.attach import InterfacePlugin
 from cni.config import Field
 from cni.endpoint import Endpoint, Nat
@@ -22,6 +24,7 @@ _LEFT_TO_UPSTREAM = {
 }
 
 
+@lru_cache(maxsize=4)
 def can_serve(config: Field) -> bool:
     return all(config[key].value in (None, idle) for key, idle in _LEFT_TO_UPSTREAM.items())
 

@@ -1,5 +1,6 @@
 """The config that the flannel plugin hands to its delegate, in the form that upstream saves."""
 
+from functools import lru_cache
 from typing import Any
 
 from cni.config import Field
@@ -9,33 +10,41 @@ from cni.request import Request
 from cni.subnet_env import SubnetEnv
 
 
-def without_lease(request: Request) -> dict[str, Any]:
+def without_lease(request: Request) -> Field:
     """The part that comes from the conflist alone."""
-    config = request.config
-    default_type = "win-bridge" if request.on_windows else "bridge"
+    return _without_lease(request.config, request.on_windows)
+
+
+def complete(request: Request, lease: SubnetEnv) -> Field:
+    return _complete(request.config, request.on_windows, lease)
+
+
+@lru_cache(maxsize=4)
+def _without_lease(config: Field, on_windows: bool) -> Field:
     changes = {
-        "name": request.network,
-        "type": config["delegate"]["type"].text(default_type),
-        "cniVersion": config["cniVersion"].value or ("0.2.0" if request.on_windows else None),
+        "name": config["name"].value,
+        "type": config["delegate"]["type"].text("win-bridge" if on_windows else "bridge"),
+        "cniVersion": config["cniVersion"].value or ("0.2.0" if on_windows else None),
         "ipam": config["ipam"].replaced({"type": config["ipam"]["type"].text("host-local")}),
     }
     if config["runtimeConfig"]:
         changes["runtimeConfig"] = config["runtimeConfig"].value
-    return config["delegate"].replaced(changes)
+    return Field(config["delegate"].replaced(changes))
 
 
-def complete(request: Request, lease: SubnetEnv) -> dict[str, Any]:
+@lru_cache(maxsize=4)
+def _complete(config: Field, on_windows: bool, lease: SubnetEnv) -> Field:
     for key in ("name", "ipam"):
-        if field := request.config["delegate"][key]:
+        if field := config["delegate"][key]:
             raise field.error(f'flannel fills this in; set "{key}" at the top level instead')
-    delegate = Field(without_lease(request), "delegate")
-    if request.on_windows or delegate["type"].text() in WINDOWS_TYPES:
+    delegate = Field(_without_lease(config, on_windows).value, "delegate")
+    if on_windows or delegate["type"].text() in WINDOWS_TYPES:
         changes = _for_windows_plugin(delegate, lease)
-        if not request.on_windows:
+        if not on_windows:
             changes |= {"mtu": delegate["mtu"].value or lease.mtu, "forceAddress": True}
     else:
         changes = _for_linux_plugin(delegate, lease)
-    return delegate.replaced(changes)
+    return Field(delegate.replaced(changes))
 
 
 def _for_linux_plugin(delegate: Field, lease: SubnetEnv) -> dict[str, Any]:

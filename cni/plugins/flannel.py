@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 from cni import daemon_status, files, plugins, subnet_env, text
 from cni.cleanup import attempt_all, undo_on_failure
@@ -17,7 +16,7 @@ from cni.plugins import bridge, delegate_config
 from cni.request import Owner, Plugin, Request
 from cni.result import Result
 
-DEFAULT_DIRECTORY = "/var/lib/cni/flannel"
+DEFAULT_DIRECTORY = files.on_system_drive("/var/lib/cni/flannel")
 
 
 class Flannel:
@@ -53,7 +52,7 @@ class Flannel:
             "cniVersion": request.version,
             "prevResult": request.config["prevResult"].value,
         }
-        plugin, call = _delegate(request, record.replaced(passed_on))
+        plugin, call = _delegate(request, Field(record.replaced(passed_on)))
         plugin.check(call)
 
     def gc(self, request: Request, keep: set[Owner]) -> None:
@@ -82,7 +81,7 @@ def possible_delegates(request: Request) -> list[tuple[Plugin, Request]]:
     if request.command in ("DEL", "CHECK"):
         record = _load_record(_record_path(request, request.sandbox_id))
         if record["name"].value == request.network:
-            found.append(_delegate(request, record.mapping()))
+            found.append(_delegate(request, record))
     return found
 
 
@@ -131,8 +130,7 @@ def _current_delegate(request: Request) -> tuple[Plugin, Request]:
     return _delegate(request._replace(leased_subnet=lease.subnets[0]), config)
 
 
-def _delegate(request: Request, config: dict[str, Any]) -> tuple[Plugin, Request]:
-    field = Field(config)
+def _delegate(request: Request, field: Field) -> tuple[Plugin, Request]:
     name = field["type"].text()
     plugin = None
     if name in plugins.WINDOWS_TYPES or (
@@ -146,7 +144,7 @@ def _delete_as_recorded(request: Request, record: Field) -> bool:
     """False if the record is JSON, and yet too garbled to use."""
     try:
         record["ipam"]["type"].required()
-        plugin, call = _delegate(request, record.mapping())
+        plugin, call = _delegate(request, record)
         plugin.delete(call)
     except ConfigError as error:
         request.warn(f"the saved config is of no use: {error}")

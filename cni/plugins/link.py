@@ -1,6 +1,7 @@
 """The config keys that describe a pod's link, which several plugins share."""
 
 import re
+from functools import lru_cache
 
 from cni.config import Field
 from cni.endpoint import LinuxLink
@@ -9,6 +10,7 @@ from cni.request import is_interface_name
 _HEX_BYTES = "[0-9a-fA-F]{2}([:-][0-9a-fA-F]{2})*"
 
 
+@lru_cache(maxsize=4)
 def read_link(config: Field) -> LinuxLink:
     bridge = config["bridge"].text(LinuxLink().bridge)
     if not is_interface_name(bridge):

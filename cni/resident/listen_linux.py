@@ -32,7 +32,9 @@ class Listener:
 
     def connections(self) -> Iterator["_Connection"]:
         while not self._is_stopped:
-            yield _Connection(fileno=self._socket.accept()[0].detach())
+            yield _Connection(
+                socket.AF_UNIX, socket.SOCK_STREAM, 0, self._socket.accept()[0].detach()
+            )
 
     def stop(self) -> None:
         self._is_stopped = True

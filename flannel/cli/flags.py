@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import Any, NamedTuple
 
+from cni import files
 from flannel import settings
 from flannel.build import VERSION
 from flannel.host_process import in_sandbox
@@ -23,7 +24,7 @@ examples:
   flanneld --etcd-endpoints=https://192.0.2.1:2379 --etcd-cafile=ca.crt --iface=eth1
   flanneld --register-service --node-name=win1 --kube-subnet-mgr --kubeconfig-file=C:\\k\\config
 """
-SERVICE_LOG = "/var/log/flanneld/flanneld.log"
+SERVICE_LOG = files.on_system_drive("/var/log/flanneld/flanneld.log")
 _IN_SANDBOX = ("net-config-path", "kubeconfig-file", "nodes-file")
 _POSIX_CLASSES = {
     "alnum": "0-9A-Za-z",

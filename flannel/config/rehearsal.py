@@ -56,8 +56,10 @@ def rehearse(document: Field, networks: list[Prefix], *, windows: bool, ip_masq:
             first[path].text()
         lease = SubnetEnv(networks or [_ANY_NETWORK], networks or [_ANY_NETWORK], 1450, ip_masq)
         place = first["delegate"].path
-        written = call._replace(config=Field(delegate_config.without_lease(call), place), log=[])
-        call = call._replace(config=Field(delegate_config.complete(call, lease), place))
+        written = call._replace(
+            config=Field(delegate_config.without_lease(call).value, place), log=[]
+        )
+        call = call._replace(config=Field(delegate_config.complete(call, lease).value, place))
     attacher, endpoint, as_written = call.config["type"].text(), _read(call), _read(written)
     if endpoint and not windows:
         linux_plan.refuse_what_linux_cannot_do(call, endpoint)

@@ -8,7 +8,7 @@ from cni import files, text
 from cni.config import Field
 from cni.errors import CniError
 
-DIRECTORY = "/var/lib/cni/results"
+DIRECTORY = files.on_system_drive("/var/lib/cni/results")
 
 
 class Attachment(NamedTuple):
