@@ -52,10 +52,10 @@ def test_modules_that_a_launcher_imports(node, launchers):
     node.write_subnet_env()
     bare = imported("-c", "", pod="none")
     alone = {name.partition(".")[0] for name in imported(launchers / "flannel", pod="alone")}
-    assert alone - sys.stdlib_module_names == {"cni", "vxlan"}
+    assert alone - sys.stdlib_module_names == {"launcher", "cni", "vxlan"}
     node.serve()
-    served = imported(launchers / "flannel", pod="served") - bare
-    assert served == {"_socket", "cni", "cni.resident", "cni.resident.launcher"}
+    served = imported(launchers / "flannel", pod="served") - bare - {"_socket"}  # Built in, or not.
+    assert served == {"launcher"}
 
 
 def test_netlink_messages_of_an_add(node, messages):

@@ -1,6 +1,6 @@
 """The CNI protocol, and the flannel, win-bridge, win-overlay and host-local plugins."""
 
-TYPE_CHECKING = False  # A launcher imports this file, and has no time for the typing module.
+TYPE_CHECKING = False  # A Windows launcher imports this, and has no time for the typing module.
 if TYPE_CHECKING:
     from cni.dispatch import Reply, run
     from cni.errors import Code

@@ -17,8 +17,9 @@ MAX_VNI = 2**24 - 1
 _VXLAN_OVERHEAD = {4: 50, 6: 70}
 _SMALLEST_MTU = {4: 68, 6: 1280}
 _LONGEST_INTERFACE_NAME = 15
-_WINDOWS_VNIS = range(4096, 65536)
-_WINDOWS_PORT = 4789
+WINDOWS_VNIS = range(4096, 65536)
+WINDOWS_PORT = 4789
+KERNEL_PORT = 8472
 _SET_IT_EVERYWHERE = 'give every node, Linux too, "VNI": 4096 and "Port": 4789'
 
 
@@ -108,9 +109,9 @@ def _windows_vxlan(backend: Field, network: Prefix) -> NetConf:
     for option in (backend["DirectRouting"], backend["GBP"]):
         if option.flag():
             raise option.error("true is not supported on Windows")
-    vni = backend["VNI"].number(0, MAX_VNI, default=_WINDOWS_VNIS[0])
-    if vni not in _WINDOWS_VNIS:
+    vni = backend["VNI"].number(0, MAX_VNI, default=WINDOWS_VNIS[0])
+    if vni not in WINDOWS_VNIS:
         raise backend["VNI"].error(f"Windows needs 4096 to 65535, not {vni}; {_SET_IT_EVERYWHERE}")
-    if (port := backend["Port"].number(0, 65535, default=_WINDOWS_PORT)) != _WINDOWS_PORT:
+    if (port := backend["Port"].number(0, 65535, default=WINDOWS_PORT)) != WINDOWS_PORT:
         raise backend["Port"].error(f"Windows can use only 4789, not {port}; {_SET_IT_EVERYWHERE}")
     return NetConf(network, vni, port, 0, backend["Name"].text(f"flannel.{vni}"))

@@ -31,12 +31,3 @@ class Version(NamedTuple):
             raise ValueError(f"{feature!r} is not one of {', '.join(_SINCE)}")
         first, *backports = _SINCE[feature]
         return self >= first or any(self.major == at[0] and self >= at for at in backports)
-
-    @property
-    def has_remote_subnets(self) -> bool:
-        return self.supports("RemoteSubnetRoute")
-
-    @property
-    def has_dsr(self) -> bool:
-        """Direct server return."""
-        return self.supports("DSR")

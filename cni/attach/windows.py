@@ -155,7 +155,7 @@ class _Site(Site):
         if has_ipv6 and not version.supports("DualStack"):
             message = f"IPv6 needs HNS 11.10 (Windows Server 2022) or later, not {version}"
             raise CniError(Code.UNSUPPORTED_FIELD, message)
-        if endpoint.loopback_dsr and not version.has_dsr:
+        if endpoint.loopback_dsr and not version.supports("DSR"):
             self._request.warn(f"loopbackDSR is skipped: HNS {version} does not have DSR")
             return endpoint._replace(loopback_dsr=False)
         return endpoint

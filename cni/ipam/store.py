@@ -43,6 +43,9 @@ class Store:
     def owner(self, address: Address) -> Owner:
         return _owner_in(_content(self._path(address)))
 
+    def reserved_at(self, address: Address) -> float:
+        return os.path.getmtime(self._path(address))
+
     def reserve(self, address: Address, owner: Owner, set_index: int) -> None:
         files.overwrite(self._cursor_path(set_index), str(address).encode(), 0o600)
         self._create(address, os.fsencode(_SEPARATOR.join(owner)))

@@ -35,7 +35,7 @@ class Flannel:
 
     def _delete(self, request: Request) -> None:
         path = _record_path(request, request.sandbox_id)
-        record = _load_record(path)
+        record = load_record(path)
         is_ours = record["name"].value == request.network
         if not (is_ours and _delete_as_recorded(request, record)):
             _delete_without_record(request, was_added=os.path.exists(path))
@@ -45,7 +45,7 @@ class Flannel:
                 files.remove(path)
 
     def check(self, request: Request) -> None:
-        record = _load_record(_record_path(request, request.sandbox_id))
+        record = load_record(_record_path(request, request.sandbox_id))
         if record["name"].value != request.network:
             record = _current_delegate(request)[1].config
         passed_on = {
@@ -79,7 +79,7 @@ def possible_delegates(request: Request) -> list[tuple[Plugin, Request]]:
     """The conflist's, and the one that an earlier ADD saved."""
     found = [_delegate(request, delegate_config.without_lease(request))]
     if request.command in ("DEL", "CHECK"):
-        record = _load_record(_record_path(request, request.sandbox_id))
+        record = load_record(_record_path(request, request.sandbox_id))
         if record["name"].value == request.network:
             found.append(_delegate(request, record))
     return found
@@ -175,7 +175,7 @@ def _record_path(request: Request, container_id: str) -> str:
     return os.path.join(request.config["dataDir"].text(DEFAULT_DIRECTORY), container_id)
 
 
-def _load_record(path: str) -> Field:
+def load_record(path: str) -> Field:
     """An unset field if the record is missing or torn."""
     try:
         record = Field(text.parse_json(files.read(path) or b"", path))
@@ -189,7 +189,7 @@ def _load_record(path: str) -> Field:
 def records(directory: str, network: str) -> Iterator[str]:
     for name in files.names_in(directory):
         path = os.path.join(directory, name)
-        if not os.path.isdir(path) and _load_record(path)["name"].value == network:
+        if not os.path.isdir(path) and load_record(path)["name"].value == network:
             yield path
 
 

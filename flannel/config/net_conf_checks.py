@@ -45,8 +45,8 @@ def _check(document: Field, *, windows: bool, linux: bool) -> Iterator[Finding]:
         return
     if (on_linux.vni, on_linux.port) != (on_windows.vni, on_windows.port):
         cause = (
-            f"Linux takes it for VNI {on_linux.vni} on port {on_linux.port or 8472}, "
-            f"and Windows for VNI {on_windows.vni} on port {on_windows.port}"
+            f"Linux takes it for VNI {on_linux.vni} on port {on_linux.port or netconf.KERNEL_PORT}"
+            f", and Windows for VNI {on_windows.vni} on port {on_windows.port}"
         )
         yield Finding(
             "fail" if windows and linux else "warn", "net-conf-mixed", cause, _FOR_WINDOWS

@@ -16,7 +16,6 @@ FLAG, DEFAULT = "a flag", "the defaults"
 _BACKENDS = {"vxlan": "vxlan", "overlay": "vxlan", "host-gw": "host-gw", "bridge": "host-gw"}
 _DNS_NAME = r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?"
 _DNS_OFFSET = 10  # Where all four distributions put cluster DNS in the service range.
-_LINUX_PORT = 8472
 
 
 class Settings(NamedTuple):
@@ -66,7 +65,7 @@ def unpacked(net_conf: Fact, *, windows: bool) -> list[Fact]:
     first, networks = configs[0], ",".join(str(each.network) for each in configs)
     values = {"cluster_cidr": networks, "backend": first.backend}
     if first.is_vxlan:
-        values |= {"vni": str(first.vni), "port": str(first.port or _LINUX_PORT)}
+        values |= {"vni": str(first.vni), "port": str(first.port or netconf.KERNEL_PORT)}
     return [net_conf, *(Fact(setting, value, net_conf.source) for setting, value in values.items())]
 
 
@@ -134,7 +133,11 @@ def _net_conf(facts: Facts, networks: list[Prefix]) -> dict[str, Any]:
     if backend == "vxlan":
         vni = facts["vni"].number(1, netconf.MAX_VNI)
         # Nodes do not publish their port, and nearly every cluster has one of these two pairs.
-        facts.offer("port", 4789 if vni >= 4096 else _LINUX_PORT, DEFAULT)
+        facts.offer(
+            "port",
+            netconf.WINDOWS_PORT if vni >= netconf.WINDOWS_VNIS.start else netconf.KERNEL_PORT,
+            DEFAULT,
+        )
         keys |= {"VNI": vni, "Port": facts["port"].number(1, 65535)}
         if facts["mtu"]:
             keys["MTU"] = facts["mtu"].number(1, 65535)

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from cni.endpoint import covers
 from flannel.doctor.check import START_FLANNELD, Problem, some
 from flannel.lease import Lease, VtepData
+from flannel.netconf import KERNEL_PORT, WINDOWS_PORT, WINDOWS_VNIS
 from flannel.survey import peers
 from flannel.survey.facts import if_known
 from flannel.survey.node import Node
 
-_WINDOWS_VNIS, _WINDOWS_PORT = range(4096, 65536), 4789
 _ONE_NET_CONF = "give every node the same net-conf.json, and restart flanneld where it changes"
 _FOR_WINDOWS = 'set "VNI": 4096 and "Port": 4789 in every node\'s Backend, and restart flanneld'
 # How the reason that the peer table gives begins. Others are faults of that one lease.
@@ -49,9 +49,9 @@ def linux_defaults(node: Node) -> Iterator[Problem]:
             yield Problem("fail", cause, _FOR_WINDOWS)
     else:
         end = node.end(config)
-        port = end.port if end else config.port or 8472
-        wrong = [f"VNI {config.vni}"] * (config.vni not in _WINDOWS_VNIS)
-        wrong += [f"port {port}"] * (port != _WINDOWS_PORT)
+        port = end.port if end else config.port or KERNEL_PORT
+        wrong = [f"VNI {config.vni}"] * (config.vni not in WINDOWS_VNIS)
+        wrong += [f"port {port}"] * (port != WINDOWS_PORT)
         if wrong and (names := sorted(node.windows_nodes)):
             cause = f"this node uses {' and '.join(wrong)}, which Windows cannot: {some(names)}"
             yield Problem("fail", cause, _FOR_WINDOWS)

@@ -99,4 +99,5 @@ def _is_ours(path: str | None) -> bool:
     """A launcher, or the script that pip makes. If there is none, the remedy is ours."""
     if path is None:
         return True
-    return os.path.getsize(path) < _LARGEST_LAUNCHER and b"from cni." in (files.read(path) or b"")
+    content = files.read(path) if os.path.getsize(path) < _LARGEST_LAUNCHER else None
+    return any(mark in (content or b"") for mark in (b"from launcher import", b"from cni."))

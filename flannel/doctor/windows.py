@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import hns
 from flannel.doctor.check import START_FLANNELD, Problem, some
 from flannel.errors import FlannelError
+from flannel.netconf import WINDOWS_PORT
 from flannel.survey.node import Node
-from flannel.survey.windows import VXLAN_PORT
 from hns import firewall as windows_firewall
 
 _OPEN_THE_PORT = (
     'run `netsh advfirewall firewall add rule name="pyflannel VXLAN" dir=in action=allow '
-    f"protocol=UDP localport={VXLAN_PORT}`, and remove any rule that blocks the port"
+    f"protocol=UDP localport={WINDOWS_PORT}`, and remove any rule that blocks the port"
 )
 
 
@@ -44,8 +44,8 @@ def firewall(node: Node) -> Iterator[Problem]:
         yield Problem("ok", "host-gw needs no port")
         return
     profiles = windows_firewall.profiles()
-    if shut := [name for name, on in profiles.items() if on and not on.admits_udp(VXLAN_PORT)]:
-        cause = f"Windows Firewall does not admit UDP {VXLAN_PORT} in: {', '.join(shut)}"
+    if shut := [name for name, on in profiles.items() if on and not on.admits_udp(WINDOWS_PORT)]:
+        cause = f"Windows Firewall does not admit UDP {WINDOWS_PORT} in: {', '.join(shut)}"
         yield Problem("fail" if len(shut) == len(profiles) else "warn", cause, _OPEN_THE_PORT)
 
 

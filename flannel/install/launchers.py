@@ -14,8 +14,8 @@ from flannel.install.versions import Version
 _SCRIPT = """\
 # A CNI plugin, written by `pyflannel install`.
 import sys
-sys.path.append({lib!a})
-from cni.resident.launcher import main
+sys.path += [{resident!a}, {lib!a}]
+from launcher import main  # Not by way of its packages, which would add a twentieth to an ADD.
 main({plugin!a}, {build!a}, {address!a})
 """
 _LONGEST_FIRST_LINE = 127  # For kernels before 5.1.
@@ -40,7 +40,11 @@ def states(bin_dir: str) -> dict[str, Literal["current", "outdated", "foreign"]]
 def render(plugin: str, version: Version, subnet_file: str) -> bytes:
     address = address_beside(subnet_file)
     script = _SCRIPT.format(
-        lib=str(version.lib), plugin=plugin, build=version.build, address=address
+        resident=str(version.lib / "cni/resident"),
+        lib=str(version.lib),
+        plugin=plugin,
+        build=version.build,
+        address=address,
     )
     return _executable(version.python, script.encode())
 

@@ -116,7 +116,7 @@ class Ledger(msgspec.Struct):
         if content is None:
             files.remove(path)
         else:
-            files.remove(draft := _draft(path))
+            files.remove(draft := files.draft_of(path))
             files.create(draft, content, mode, durable=True)
             _switch(draft, path)
 
@@ -127,8 +127,8 @@ class Ledger(msgspec.Struct):
         is_ours = self.is_ours(path) or not os.path.lexists(path)
         if is_ours and has_original:
             files.make_directories(os.path.dirname(path))
-            _copy(str(original), _draft(path))
-            _switch(_draft(path), path)
+            _copy(str(original), files.draft_of(path))
+            _switch(files.draft_of(path), path)
         elif is_ours:
             _switch(None, path)
         if has_original and _digest_at(str(original)) == _digest_at(path):
@@ -160,11 +160,6 @@ def _nearest(path: Path) -> Path:
     return next(each for each in (path, *path.parents) if each.exists())
 
 
-def _draft(path: str) -> str:
-    """With a suffix that no runtime takes for a config's."""
-    return os.path.join(os.path.dirname(path), f".{os.path.basename(path)}.new")
-
-
 def _copy(source: str, target: str) -> None:
     files.remove(target)
     shutil.copy2(source, target, follow_symlinks=False)
@@ -182,6 +177,6 @@ def _switch(draft: str | None, path: str) -> None:
             return os.replace(draft, path) if draft else files.remove(path)
         except OSError as error:
             if not isinstance(error, PermissionError) or time.monotonic() >= deadline:
-                files.remove(_draft(path))
+                files.remove(files.draft_of(path))
                 raise OSError(f"cannot replace {path}: {error.strerror}") from error
         time.sleep(0.005)

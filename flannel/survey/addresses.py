@@ -7,10 +7,8 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple
 
-from cni import files, text
 from cni.config import Address, Field
-from cni.errors import CniError
-from cni.ipam import source_vip
+from cni.ipam import source_vip, store
 from cni.plugins import WINDOWS_TYPES, flannel
 from cni.request import Owner
 from flannel.errors import FlannelError
@@ -118,19 +116,17 @@ class Addresses:
         return address is not None and all(address not in each.addresses for each in adapters)
 
     def _age(self, reservation: Reservation) -> float:
-        name = str(reservation.address).replace(":", "_" if os.name == "nt" else ":")
         with suppress(FileNotFoundError):
-            path = os.path.join(self.directory, reservation.network, name)
-            return time.time() - os.path.getmtime(path)
+            files = store.Store(os.path.join(self.directory, reservation.network))
+            return time.time() - files.reserved_at(reservation.address)
         return float("inf")
 
 
 def record_of(node: Node, network: str, owner: Owner) -> Field:
     """The config that the flannel plugin gave this pod's delegate. Unset if there is none."""
     directory = node.plugin["dataDir"].text(flannel.DEFAULT_DIRECTORY)
-    with suppress(OSError, ValueError, CniError):
-        path = os.path.join(directory, os.path.basename(owner.container_id))
-        record = Field(text.parse_json(files.read(path) or b"", path))
+    with suppress(OSError):
+        record = flannel.load_record(os.path.join(directory, owner.container_id))
         if record["name"].value == network:
             return record
     return Field(None)

@@ -1,19 +1,16 @@
 """What a Windows node's HNS and IP stack hold."""
 
-from contextlib import suppress
 from typing import Any
 
 import hns
 from cni.config import Field
-from cni.errors import CniError
 from flannel import leaks
+from flannel.backends.windows.overlay import peer_in
 from flannel.lease import parse_mac
-from flannel.netconf import NetConf
+from flannel.netconf import WINDOWS_PORT, NetConf
 from flannel.survey.system import End
 from flannel.underlay import windows_host
 from vxlan.peers import Peer
-
-VXLAN_PORT = 4789
 
 _BACKENDS = {"overlay": "vxlan", "l2bridge": "host-gw"}
 
@@ -34,15 +31,9 @@ class Windows:
                 for route in self._client.host.routes()
                 if route.next_hop and config.is_leasable(route.destination)
             }
-        found = set()
-        for network in self._client.networks(config.name):
-            for route in (Field(p.settings) for p in network.policies_of("RemoteSubnetRoute")):
-                with suppress(CniError):
-                    subnet, host = route["DestinationPrefix"], route["ProviderAddress"]
-                    mac = parse_mac(route["DistributedRouterMacAddress"])
-                    if route["IsolationId"].value == config.vni:
-                        found.add(Peer(subnet.subnet(), host.address(), mac))
-        return found
+        networks = self._client.networks(config.name)
+        routes = (each for network in networks for each in network.policies_of("RemoteSubnetRoute"))
+        return {peer for route in routes if (peer := peer_in(route, config.vni))}
 
     def liveness(self, network: str) -> leaks.IsLive:
         return leaks.live_in_hns(self._client, network)
@@ -64,7 +55,7 @@ class Windows:
             name=network.name,
             backend=backend,
             vni=subnet.vni or 0,
-            port=VXLAN_PORT if backend == "vxlan" else 0,
+            port=WINDOWS_PORT if backend == "vxlan" else 0,
             mac=parse_mac(Field(network.router_mac)) if network.router_mac else b"",
             local=local,
             subnet_start=subnet.prefix.network_address if subnet.prefix else None,

@@ -135,7 +135,13 @@ def test_without_windows_the_error_names_the_dll():
 
 def test_dsr_follows_the_backports():
     versions = [(9, 2), (9, 3), (10, 1), (10, 2), (13, 3)]
-    assert [hns.Version(*each).has_dsr for each in versions] == [False, True, False, True, True]
+    assert [hns.Version(*each).supports("DSR") for each in versions] == [
+        False,
+        True,
+        False,
+        True,
+        True,
+    ]
 
 
 @pytest.mark.parametrize(

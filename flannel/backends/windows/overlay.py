@@ -64,7 +64,7 @@ class Overlay:
     def _changes(self, peers: list[Peer]) -> dict[RequestType, list[hns.Policy]]:
         missing, stale = set(peers), []
         for policy in self._network.policies_of(_ROUTE):
-            if (peer := self._peer_in(policy)) in missing:
+            if (peer := peer_in(policy, self._config.vni)) in missing:
                 missing.remove(peer)
             else:
                 stale.append(policy)
@@ -113,15 +113,16 @@ class Overlay:
         }
         return hns.Policy(_ROUTE, settings)
 
-    def _peer_in(self, policy: hns.Policy) -> Peer | None:
-        """Compared as values, since HNS may spell a MAC its own way."""
-        settings = Field(policy.settings)
-        try:
-            peer = Peer(
-                settings["DestinationPrefix"].subnet(),
-                ipv4_address(settings["ProviderAddress"]),
-                parse_mac(settings["DistributedRouterMacAddress"]),
-            )
-        except CniError:
-            return None
-        return peer if settings["IsolationId"].value == self._config.vni else None
+
+def peer_in(policy: hns.Policy, vni: int) -> Peer | None:
+    """Compared as values, since HNS may spell a MAC its own way."""
+    settings = Field(policy.settings)
+    try:
+        peer = Peer(
+            settings["DestinationPrefix"].subnet(),
+            ipv4_address(settings["ProviderAddress"]),
+            parse_mac(settings["DistributedRouterMacAddress"]),
+        )
+    except CniError:
+        return None
+    return peer if settings["IsolationId"].value == vni else None
