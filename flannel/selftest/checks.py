@@ -73,7 +73,7 @@ def pod_settings(scratch: Scratch) -> None:
 def second_nat(scratch: Scratch) -> None:
     """Where HNS has DSR, an endpoint with an OutBoundNAT takes a second one for loopback later."""
     client, nat = scratch.client, hns.policy("OutBoundNAT", Exceptions=SUBNET)
-    if client.version().has_dsr:
+    if client.version().supports("DSR"):
         created = client.create_endpoint(wanted := scratch.new_endpoint(nat))
         loopback = hns.policy("OutBoundNAT", Destinations=wanted.ip_configs[0].address)
         client.modify_endpoint(id_of(created), "Add", [loopback])
