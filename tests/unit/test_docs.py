@@ -1,7 +1,16 @@
 import json
+import re
 
 from tests.support.calls import SUBNET_ENV, reservations
-from tests.support.tools import examples
+from tests.support.tools import ROOT, examples
+
+
+def test_every_link_leads_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            headings = re.findall("^#+ (.*)", (page.parent / (name or page.name)).read_text(), re.M)
+            anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+            assert not anchor or anchor in anchors, (page.name, name, anchor)
 
 
 def test_the_conflist_attaches_a_pod(on_hns, sim, tmp_path):

@@ -88,6 +88,11 @@ def test_from_a_bare_node_to_a_pod_and_back(windows, sim, kernel, cluster):
     windows.plugin(config, environment("ADD", netns=netns)).ok()
     log = windows.path("C:/var/log/flanneld/flanneld.log")
     eventually(lambda: "ADD pod1 served" in log.read_text())
+    windows.write(proxy := "C:/etc/kube-proxy.yaml", "kind: KubeProxyConfiguration\n")
+    pyflannel(windows, "kube-proxy-config", f"--update={proxy}")
+    assert "10.244.1.2" in windows.path(proxy).read_text()
+    windows.path(proxy).unlink()
+    assert b"flanneld is ready" in pyflannel(windows, "doctor").stdout
     assert b"nothing to do" in pyflannel(windows, "install", "--node-name=win1").stdout
 
     assert b"pods are attached (pod1_" in pyflannel(windows, "uninstall", check=False).stderr
