@@ -11,6 +11,8 @@ DEPLOY = ROOT / "deploy"
 class Manifest:
     def __init__(self, cluster):
         self._documents = cluster.apply(DEPLOY / "pyflannel.yaml")
+        # The cluster is shared, and `pyflannel config` would discover this in other tests.
+        cluster.request("DELETE", "/api/v1/namespaces/kube-flannel/configmaps/kube-flannel-cfg")
         self.net_conf = self._documents["kube-flannel-cfg"]["data"]["net-conf.json"]
         self._settings = self._documents["pyflannel-env"]["data"] | {"API_SERVER_HOST": LAN_ADDRESS}
 

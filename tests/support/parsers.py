@@ -115,7 +115,7 @@ def hns_document(data):
     kinds = (client.network, client.endpoint, client.namespace, client.load_balancer)
     for read in (
         lambda: check("Hcn", -1, reply),
-        lambda: client.version().has_dsr,
+        lambda: client.version().supports("DSR"),
         lambda: [each.as_endpoint() for each in client.endpoint_summaries()],
         lambda: client.v1.create_endpoint(hns.Endpoint(network_id=UUID(GUID))),
         client.networks,

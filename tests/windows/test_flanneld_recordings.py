@@ -108,7 +108,7 @@ def test_leaves_what_upstream_leaves(windows, sim, kernel, cluster, start, path)
         )
         if "routes lost" in event["event"]:
             windows.host.run("ip route flush root 10.244.0.0/16 proto boot")
-            daemon.until(kernel.next_hops)  # By the timer.
+            daemon.until(lambda: windows.host.text("ip route show root 10.244.0.0/16 proto boot"))
         changed = dict(
             [as_node(event["etcd_key"], event["etcd_value"])] if "etcd_key" in event else []
         )

@@ -73,6 +73,8 @@ def test_the_debug_setting_logs_each_request_and_reply(windows, sim):
     assert [line.split()[2] for line in lines] == [
         "HcnOpenNamespace",
         "0x00000000",
+        "HcnQueryNamespaceProperties",
+        "0x00000000",
         "HcnEnumerateNetworks",
         "0x00000000",
     ]
