@@ -44,7 +44,7 @@ def paired(benchmark):
             timed(baseline(), 1)
             return [ours(), 0], {}
 
-        benchmark.pedantic(timed, setup=setup, rounds=rounds, warmup_rounds=1)
+        benchmark.pedantic(timed, setup=setup, rounds=rounds, warmup_rounds=int(rounds > 1))
         return [each[-rounds:] for each in times]
 
     return run

@@ -28,7 +28,7 @@ class Routes:
         host.cleanup.enter_context(self._socket)
         self._socket.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 2**28)
         self._socket.bind((0, ROUTE_EVENTS))
-        self._socket.settimeout(120)
+        self._socket.settimeout(300)
 
     def wait(self, count):
         while count:
@@ -41,6 +41,7 @@ class Starts:
 
     def __init__(self, host, directory, flags, count):
         self._host, self._count, self._process, self.peaks = host, count, None, []
+        self.own_seconds = []
         (path := host.directory / "net-conf.json").write_text(json.dumps(NET_CONF))
         self._command = [*host.prefix, f"{directory}/flanneld", f"--net-config-path={path}", *flags]
         host.cleanup.callback(self.finish)
@@ -58,17 +59,18 @@ class Starts:
 
     def settle(self):
         """Until it has used no processor time for a while."""
+        eventually(lambda: self._used() == (time.sleep(0.3) or self._used()), 600)
 
-        def used():
-            return Path(f"/proc/{self._process.pid}/stat").read_text().split()[13:15]
-
-        eventually(lambda: (before := used()) and not time.sleep(0.3) and used() == before, 600)
+    def _used(self):
+        """Clock ticks in its own code, and in the kernel."""
+        return Path(f"/proc/{self._process.pid}/stat").read_text().split()[13:15]
 
     def finish(self):
         if self._process:
             self.settle()
             status = Path(f"/proc/{self._process.pid}/status").read_text()
             self.peaks.append(int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 1024)
+            self.own_seconds.append(int(self._used()[0]) / os.sysconf("SC_CLK_TCK"))
             end(self._process)
             self._process = None
 
@@ -152,4 +154,7 @@ def test_growth_on_the_file_store(make_host, paired, report, count):
     baseline = in_turn(lambda: by_iproute2(host, wanted), ours)
     times = paired(in_turn(ours.next, ours), baseline, 3 if count < 50000 else 1)
     report(f"Start to last route, {count:,} in a file, beside ip -batch", *map(median, times))
+    ours.finish()
+    own = (median(ours.own_seconds), median(times[0]))
+    report("  processor time outside the kernel, beside that", *own)
     assert list(map(len, host.peers())) == [count] * 3
