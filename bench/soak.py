@@ -1,6 +1,6 @@
 """Long runs, under which nothing may grow. Its name keeps it out of the default run.
 
-pytest -s bench/soak.py
+make soak
 """
 
 import gc
@@ -91,6 +91,8 @@ def test_linux(make_host, cluster, etcd, launchers):
         on_etcd: on_etcd.flanneld("--serve-cni", "--ip-masq", etcd.flag).ready(),
     }
     on_api.bin = on_etcd.bin = launchers
+    # The server declines a call during which one of these appears.
+    on_api.run("mkdir -p /var/lib/cni/flannel /var/lib/cni/networks/cbr0")
     pods = [(on_api, on_api.pod(f"pod{n}")) for n in range(PARALLEL_PODS)]
     work = dict.fromkeys(pods, CYCLES // ROUNDS // PARALLEL_PODS)
     work[on_etcd, on_etcd.pod("pod")] = CYCLES // ROUNDS // 10
@@ -129,6 +131,7 @@ def test_linux(make_host, cluster, etcd, launchers):
     for node, daemon in daemons.items():
         cycles = ROUNDS * sum(count for (host, _), count in work.items() if host is node)
         print(f"{node.name}: {cycles} cycles")
+        assert [line for line in daemon.log().splitlines() if "left a call" in line] == []
         assert (daemon.log().count(" served in "), node.leftovers()) == (2 * cycles, [])
         assert "Traceback" not in daemon.log()
 
