@@ -9,6 +9,7 @@ PROTOCOLS = {"icmpv4": 1, "igmp": 2, "tcp": 6, "udp": 17, "icmpv6": 58, "sctp": 
 
 _EXTERNAL_PORT_RESERVED = 4
 _ANY_PROTOCOL = 256
+_TCP = ("tcp", PROTOCOLS["tcp"])
 _ACL_LISTS = ("Protocols", "LocalPorts", "RemotePorts")
 
 # For each v2 type: its v1 name, its v2 settings, and the v1 fields that v2 renames.
@@ -76,10 +77,7 @@ def to_v1(policy: Policy) -> dict[str, Any]:
         _port_mapping_to_v1(settings)
     if "Flags" in settings:
         raise ValueError(f"{policy.type} with Flags {settings['Flags']} needs the v2 API")
-    if policy.type == "L4Proxy" and settings.pop("Protocol", "tcp") not in (
-        "tcp",
-        PROTOCOLS["tcp"],
-    ):
+    if policy.type == "L4Proxy" and settings.pop("Protocol", "tcp") not in _TCP:
         raise ValueError("an L4Proxy for any protocol but TCP needs the v2 API")
     # v1 takes an ACL's v2 fields too, and only those can hold lists and ranges.
     names = {} if policy.type == "ACL" else {v2: v1 for v1, v2 in renames.items()}

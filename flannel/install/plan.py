@@ -58,10 +58,8 @@ def steps(ledger: Ledger, wanted: Wanted) -> Iterator[Step]:
     others.sort(key=lambda name: name.startswith(version.build))
     order = [version.directory.name, *others[:1]]
     switch = Step(f"switch to {version.build}", partial(_switch, ledger, order, wanted.subnet_file))
-    if not wanted.is_rollback and (order, wanted.subnet_file) != (
-        ledger.versions,
-        ledger.subnet_file,
-    ):
+    is_switched = order == ledger.versions and wanted.subnet_file == ledger.subnet_file
+    if not (wanted.is_rollback or is_switched):
         yield switch
     for plugin, path in launchers.paths(ledger.bin_dir).items():
         yield from _file(ledger, path, launchers.render(plugin, version, wanted.subnet_file), 0o755)

@@ -13,9 +13,8 @@ from cni.limits import too_large
 from flannel.errors import FlannelError
 
 LARGEST_REPLY = 128 << 20  # A page of 500 Nodes, or every lease in etcd.
-LARGEST_EVENT = (
-    16 << 20
-)  # By default etcd holds no object above 1.5 MiB, and so nor does Kubernetes.
+# By default etcd holds no object above 1.5 MiB, and so nor does Kubernetes.
+LARGEST_EVENT = 16 << 20
 # A watch that has been silent this long is opened again from where it was. That is cheap.
 QUIET_SECONDS = 75.0
 _TIMEOUT = httpx2.Timeout(30, connect=5)
