@@ -36,6 +36,7 @@ class NetConf(NamedTuple):
     direct_routing: bool = False
     gbp: bool = False
     learning: bool = False
+    prefers_nftables: bool = False  # EnableNFTables.
 
     @property
     def is_vxlan(self) -> bool:
@@ -82,7 +83,8 @@ def parse(config: Field, *, windows: bool) -> list[NetConf]:
     elif config["EnableIPv6"].flag():
         networks.append(pod_network(config["IPv6Network"], 6))
     read = _host_gw if backend_type == "host-gw" else _windows_vxlan if windows else _linux_vxlan
-    return [read(backend, network) for network in networks]
+    nftables = config["EnableNFTables"].flag()
+    return [read(backend, network)._replace(prefers_nftables=nftables) for network in networks]
 
 
 def _host_gw(backend: Field, network: Prefix) -> NetConf:

@@ -20,6 +20,7 @@ def net_conf(configs: list[NetConf]) -> dict[str, Any]:
         "Network": networks.get(4),
         "EnableIPv6": 6 in networks,
         "IPv6Network": networks.get(6),
+        "EnableNFTables": first.prefers_nftables,
         "Backend": backend,
     }
 

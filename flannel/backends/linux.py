@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from cni.config import Prefix
-from flannel.backends.linux_rules import Policy, Rules
+from flannel.backends.linux_rules import Rules
 from flannel.errors import check_writes
 from flannel.netconf import NetConf
 from flannel.options import Options
@@ -23,12 +23,7 @@ log = logging.getLogger(__name__)
 class LinuxBackend:
     def __init__(self, config: NetConf, options: Options) -> None:
         self._config, self._options = config, options
-        policy = Policy(
-            options.ip_masq,
-            not options.ip_masq_fully_random_disable,
-            options.iptables_forward_rules,
-        )
-        self._rules = Rules(config.network, policy)
+        self._rules = Rules(config, options)
         self._expected = Expected()
         self.writes = 0
         if not os.path.exists("/proc/sys/net/bridge/bridge-nf-call-iptables"):

@@ -5,6 +5,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from cni.config import Prefix
+from flannel.netconf import NetConf
+from flannel.options import Options
 from vxlan import iptables, nat
 from vxlan.nat import NODE_TABLE
 from vxlan.nftables import Chain
@@ -21,8 +23,13 @@ class Policy(NamedTuple):
 
 
 class Rules:
-    def __init__(self, network: Prefix, policy: Policy) -> None:
-        self._network, self._policy = network, policy
+    def __init__(self, config: NetConf, options: Options) -> None:
+        self._network = config.network
+        self._policy = Policy(
+            options.ip_masq,
+            not options.ip_masq_fully_random_disable,
+            options.iptables_forward_rules,
+        )
         self._written: dict[str, Chain] | None = None
         self._is_suspect = True
 
