@@ -73,6 +73,15 @@ def attributes(data: bytes, offset: int = 0) -> dict[int, bytes]:
     return found
 
 
+def attribute_list(data: bytes) -> list[bytes]:
+    """The payloads of a nested list, whose attributes all have one kind."""
+    found, offset = [], 0
+    while offset <= len(data) - 4 and (length := _ATTRIBUTE.unpack_from(data, offset)[0]) >= 4:
+        found.append(data[offset + 4 : offset + length])
+        offset += (length + 3) & ~3
+    return found
+
+
 def as_u32(payload: bytes | None) -> int:
     return int.from_bytes((payload or b"")[:4], sys.byteorder)
 

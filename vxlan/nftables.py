@@ -3,25 +3,82 @@
 import errno
 import os
 import struct
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from vxlan.netlink import NETFILTER, Message, Socket, as_text, attributes, text_attribute
+from vxlan.netlink import (
+    NETFILTER,
+    Message,
+    Socket,
+    as_text,
+    attribute_list,
+    attributes,
+    text_attribute,
+)
 
-_GETTABLE, _GETCHAIN, _GETRULE = 0x0A01, 0x0A04, 0x0A07
+_GETTABLE, _GETCHAIN, _GETRULE, _GETSET, _GETSETELEM = 0x0A01, 0x0A04, 0x0A07, 0x0A0A, 0x0A0D
+_GETGEN = 0x0A10
 _NFGENMSG_INET = struct.pack("=BBH", 1, 0, 0)
-_TABLE, _RULE_CHAIN, _CHAIN_NAME = 1, 2, 3
+_TABLE, _TABLE_FLAGS, _DORMANT = 1, 2, 1
+_CHAIN_NAME, _CHAIN_HOOK, _CHAIN_POLICY, _CHAIN_TYPE = 3, 4, 5, 7
+_HOOK_NUMBER, _HOOK_PRIORITY = 1, 2
+_RULE_CHAIN, _RULE_EXPRESSIONS = 2, 4
+_EXPRESSION_NAME, _EXPRESSION_DATA, _LOOKUP_SET = 1, 2, 1
+_SET_NAME, _SET_ELEMENTS = 2, 3
+_ELEMENT_KEY, _ELEMENT_DATA, _ELEMENT_FLAGS, _INTERVAL_END = 1, 2, 3, 1
+_DATA_VALUE, _DATA_VERDICT, _VERDICT_CHAIN = 1, 2, 2
+_GEN_ID = 1
+_HOOKS = ("prerouting", "input", "forward", "output", "postrouting")
 _NO_NFTABLES = (errno.EPROTONOSUPPORT, errno.EINVAL, errno.EOPNOTSUPP)
+
+Expression = tuple[str, object]
 
 
 class Chain(NamedTuple):
-    """A base chain."""
+    """A base chain, whose policy is accept. With no hook, a regular chain."""
 
     hook: str
     priority: int
     rules: Sequence[str]
     kind: str = "nat"
+
+    @classmethod
+    def regular(cls, rules: Sequence[str]) -> "Chain":
+        return cls("", 0, rules, "")
+
+
+class Set(NamedTuple):
+    """A named set or map."""
+
+    definition: str  # Such as "type ipv4_addr; flags interval;".
+    elements: Collection[str] | None = None  # None leaves those that it has.
+
+    @property
+    def keyword(self) -> str:
+        return "map" if " : " in self.definition else "set"
+
+
+class Element(NamedTuple):
+    """In network byte order. Each field of a concatenation is padded to four bytes."""
+
+    key: bytes
+    value: bytes = b""
+    chain: str = ""  # Where a verdict map jumps to.
+    ends_interval: bool = False  # The key is the first one after an interval.
+
+
+class ChainState(NamedTuple):
+    hook: tuple[str, int, str]  # A Chain's hook, priority and kind.
+    policy: int
+    rules: list[tuple[Expression, ...]]
+
+
+class Snapshot(NamedTuple):
+    """What the kernel holds, less handles and counts: equal snapshots treat packets alike."""
+
+    is_active: bool  # The table exists and is not dormant.
+    chains: dict[str, ChainState]
+    sets: dict[str, frozenset[Element]]
 
 
 def find_program(name: str) -> str | None:
@@ -40,52 +97,137 @@ def find_nft() -> str:
     )
 
 
+def generation() -> int:
+    """A number that changes with every transaction in this network namespace, on any table."""
+    try:
+        with Socket(NETFILTER) as socket:
+            row = socket.get(Message(_GETGEN, 0, _NFGENMSG_INET, "read nftables' generation"))
+    except OSError as error:
+        if error.errno in _NO_NFTABLES:
+            return 0
+        raise
+    return int.from_bytes(attributes(row or b"", len(_NFGENMSG_INET))[_GEN_ID])
+
+
 class Table(NamedTuple):
     """One table of the inet family. Names and rules must be the program's own text."""
 
     name: str
     locks: Sequence[int] = ()  # Descriptors for `nft` to hold, since it can outlive its caller.
 
+    def exists(self) -> bool:
+        return self._flags() is not None
+
     def chain_names(self) -> set[str]:
-        return set(self._listed(_GETCHAIN, _CHAIN_NAME))
+        return {as_text(chain[_CHAIN_NAME]) for chain in self._dump(_GETCHAIN)}
+
+    def set_names(self) -> set[str]:
+        names = (as_text(row[_SET_NAME]) for row in self._dump(_GETSET))
+        return {name for name in names if not name.startswith("__")}
+
+    def elements(self, set_name: str) -> list[Element]:
+        """Empty if there is no such set."""
+        rows = self._dump(_GETSETELEM, text_attribute(_SET_NAME, set_name))
+        found = (_element(e) for row in rows for e in attribute_list(row.get(_SET_ELEMENTS, b"")))
+        # Only at times does `nft` close the gap that comes before the first interval.
+        return [element for element in found if any(element.key) or not element.ends_interval]
+
+    def rules(self, chain_name: str) -> list[tuple[Expression, ...]]:
+        rows = self._dump(_GETRULE, text_attribute(_RULE_CHAIN, chain_name))
+        return [
+            tuple(map(self._expression, attribute_list(row.get(_RULE_EXPRESSIONS, b""))))
+            for row in rows
+            if as_text(row[_RULE_CHAIN]) == chain_name
+        ]
+
+    def snapshot(self, chain_names: Iterable[str], set_names: Iterable[str] = ()) -> Snapshot:
+        """Take one right after writing, and compare it later. A missing chain is left out."""
+        flags = self._flags()
+        chains = {
+            name: ChainState(
+                _hook(chain), int.from_bytes(chain.get(_CHAIN_POLICY, b"")), self.rules(name)
+            )
+            for name, chain in self._chains(chain_names).items()
+        }
+        sets = {name: frozenset(self.elements(name)) for name in set_names}
+        return Snapshot(flags is not None and not flags & _DORMANT, chains, sets)
 
     def holds(self, chains: Mapping[str, Chain]) -> bool:
         """Whether each chain is there, with as many rules as it should have."""
-        counts = Counter(self._listed(_GETRULE, _RULE_CHAIN))
-        return all(counts[name] == len(chain.rules) for name, chain in chains.items())
+        return all(len(self.rules(name)) == len(chain.rules) for name, chain in chains.items())
 
-    def write(self, chains: Mapping[str, Chain]) -> None:
-        commands = [f"add table inet {self.name}"]
-        for name, chain in chains.items():
-            target = f"inet {self.name} {name}"
-            hook = f"type {chain.kind} hook {chain.hook} priority {chain.priority};"
-            commands += [f"add chain {target} {{ {hook} }}", f"flush chain {target}"]
-            commands += [f"add rule {target} {rule}" for rule in chain.rules]
-        self._run(commands)
+    def write(
+        self,
+        chains: Mapping[str, Chain],
+        sets: Mapping[str, Set] | None = None,
+        *,
+        then: Iterable[str] = (),
+    ) -> None:
+        """Make these chains and sets as given, and run the commands `then`, in one transaction."""
+        if (self._flags() or 0) & _DORMANT:
+            # The kernel will not wake a table and add a base chain in one transaction.
+            self.run([f"add table inet {self.name}"])
+        # A chain's hook, priority and type cannot be changed.
+        misplaced = [
+            name
+            for name, found in self._chains(chains).items()
+            if _hook(found) != (chains[name].hook, chains[name].priority, chains[name].kind)
+        ]
+        self.run([*self.deletions(misplaced), *self.definitions(chains, sets or {}), *then])
 
-    def delete(self, chain_names: Iterable[str]) -> None:
-        targets = [f"inet {self.name} {name}" for name in chain_names]
-        if targets:
-            verbs = ("add", "flush", "delete")  # The first, in case another call has deleted it.
-            self._run(f"{verb} chain {target}" for target in targets for verb in verbs)
+    def change_elements(
+        self, *, add: Mapping[str, Collection[str]], delete: Mapping[str, Collection[str]]
+    ) -> None:
+        """Delete and then add elements, by set name, in one transaction."""
+        commands = [
+            c for name in delete for c in self.element_commands("delete", name, delete[name])
+        ]
+        commands += [c for name in add for c in self.element_commands("add", name, add[name])]
+        if commands:
+            self.run(commands)
+
+    def delete(self, chain_names: Iterable[str], set_names: Iterable[str] = ()) -> None:
+        """Delete chains, and then those of the sets that exist."""
+        commands = self.deletions(chain_names)
+        if sets := set(set_names):
+            commands += [f"delete set inet {self.name} {name}" for name in sets & self.set_names()]
+        if commands:
+            self.run(commands)
 
     def drop_if_empty(self) -> None:
-        if self.name in self._listed(_GETTABLE, _TABLE) and not self.chain_names():
-            self._run([f"delete table inet {self.name}"])
+        if self.exists() and not self.chain_names():
+            self.run([f"delete table inet {self.name}"])
 
-    def _listed(self, kind: int, name_attribute: int) -> list[str]:
-        request = _NFGENMSG_INET + text_attribute(_TABLE, self.name)
-        try:
-            with Socket(NETFILTER) as socket:
-                rows = socket.dump(Message(kind, 0, request, f"list nftables table {self.name}"))
-        except OSError as error:
-            if error.errno in _NO_NFTABLES:
-                return []
-            raise
-        listed = (attributes(row, len(_NFGENMSG_INET)) for row in rows)
-        return [as_text(f[name_attribute]) for f in listed if as_text(f[_TABLE]) == self.name]
+    def definitions(self, chains: Mapping[str, Chain], sets: Mapping[str, Set]) -> list[str]:
+        """Commands that make the table, and these chains and sets, whatever they held before."""
+        table = f"inet {self.name}"
+        commands = [f"add table {table}"]
+        for name, chain in chains.items():
+            hook = f"type {chain.kind} hook {chain.hook} priority {chain.priority}; policy accept;"
+            commands.append(f"add chain {table} {name} {{ {hook if chain.hook else ''} }}")
+            commands.append(f"flush chain {table} {name}")
+        for name, wanted in sets.items():
+            commands.append(f"add {wanted.keyword} {table} {name} {{ {wanted.definition} }}")
+            if wanted.elements is not None:
+                commands.append(f"flush {wanted.keyword} {table} {name}")
+                commands += self.element_commands("add", name, wanted.elements)
+        for name, chain in chains.items():
+            commands += [f"add rule {table} {name} {rule}" for rule in chain.rules]
+        return commands
 
-    def _run(self, commands: Iterable[str]) -> None:
+    def deletions(self, chain_names: Iterable[str]) -> list[str]:
+        """Commands that delete these chains, which may jump to each other."""
+        names = list(chain_names)
+        verbs = ("add", "flush", "delete")  # The first, in case another call has deleted it.
+        return [f"{verb} chain inet {self.name} {name}" for verb in verbs for name in names]
+
+    def element_commands(self, verb: str, set_name: str, elements: Collection[str]) -> list[str]:
+        if not elements:
+            return []
+        return [f"{verb} element inet {self.name} {set_name} {{ {', '.join(elements)} }}"]
+
+    def run(self, commands: Iterable[str]) -> None:
+        """Run `nft` commands as one transaction."""
         import subprocess
 
         nft, script = [find_nft(), "-f", "-"], "\n".join(commands) + "\n"
@@ -94,3 +236,61 @@ class Table(NamedTuple):
         )
         if done.returncode:
             raise OSError(errno.EIO, f"nft refused the rules: {done.stderr.strip()}")
+
+    def _flags(self) -> int | None:
+        tables = self._dump(_GETTABLE)
+        return int.from_bytes(tables[0][_TABLE_FLAGS]) if tables else None
+
+    def _chains(self, names: Iterable[str]) -> dict[str, dict[int, bytes]]:
+        """Asked for one by one, since a listing would have every chain of every table."""
+        asked = {name: text_attribute(_CHAIN_NAME, name) for name in names}
+        found = {name: self._ask(_GETCHAIN, asked[name], dump=False) for name in asked}
+        return {name: rows[0] for name, rows in found.items() if rows}
+
+    def _expression(self, raw: bytes) -> Expression:
+        fields = attributes(raw)
+        name, data = as_text(fields[_EXPRESSION_NAME]), fields.get(_EXPRESSION_DATA, b"")
+        if name == "counter":
+            return name, b""
+        if name == "lookup":
+            lookup = attributes(data)
+            # An anonymous set's name is a serial number, which says nothing of what it holds.
+            if (set_name := as_text(lookup.pop(_LOOKUP_SET))).startswith("__"):
+                return name, (lookup, frozenset(self.elements(set_name)))
+        return name, data
+
+    def _dump(self, kind: int, selector: bytes = b"") -> list[dict[int, bytes]]:
+        return self._ask(kind, selector, dump=True)
+
+    def _ask(self, kind: int, selector: bytes, *, dump: bool) -> list[dict[int, bytes]]:
+        body = _NFGENMSG_INET + text_attribute(_TABLE, self.name) + selector
+        request = Message(kind, 0, body, f"list nftables table {self.name}", (errno.ENOENT,))
+        try:
+            with Socket(NETFILTER) as socket:
+                rows = socket.dump(request) if dump else [socket.get(request) or b""]
+        except OSError as error:
+            if error.errno in _NO_NFTABLES:
+                return []
+            raise
+        listed = (attributes(row, len(_NFGENMSG_INET)) for row in rows)
+        return [fields for fields in listed if as_text(fields.get(_TABLE)) == self.name]
+
+
+def _hook(chain: Mapping[int, bytes]) -> tuple[str, int, str]:
+    if _CHAIN_HOOK not in chain:
+        return "", 0, ""
+    hook = attributes(chain[_CHAIN_HOOK])
+    number, priority = int.from_bytes(hook[_HOOK_NUMBER]), hook[_HOOK_PRIORITY]
+    name = _HOOKS[number] if number < len(_HOOKS) else "ingress"
+    return name, int.from_bytes(priority, signed=True), as_text(chain[_CHAIN_TYPE])
+
+
+def _element(raw: bytes) -> Element:
+    fields = attributes(raw)
+    data = attributes(fields.get(_ELEMENT_DATA, b""))
+    return Element(
+        key=attributes(fields.get(_ELEMENT_KEY, b"")).get(_DATA_VALUE, b""),
+        value=data.get(_DATA_VALUE, b""),
+        chain=as_text(attributes(data.get(_DATA_VERDICT, b"")).get(_VERDICT_CHAIN)),
+        ends_interval=bool(int.from_bytes(fields.get(_ELEMENT_FLAGS, b"")) & _INTERVAL_END),
+    )

@@ -14,8 +14,8 @@ from cni.request import Owner, Request
 from cni.result import Interface, Result, Route
 from vxlan import bridge, conntrack, links, netns, nftables, routes, sysctl
 from vxlan.links import Link
-from vxlan.nat import POD_TABLE
 from vxlan.netlink import Message, Socket
+from vxlan.pod_nat import POD_TABLE
 
 _UDP = 17
 

@@ -8,7 +8,7 @@ from cni.endpoint import Endpoint
 from cni.errors import CniError, Code, ConfigError
 from cni.request import Request
 from cni.result import IpConfig, Result, Route
-from vxlan import nat
+from vxlan import pod_nat
 from vxlan.nftables import Chain
 
 _EVERYWHERE = {4: ip_network("0.0.0.0/0"), 6: ip_network("::/0")}
@@ -57,13 +57,13 @@ def make(key: str, endpoint: Endpoint, addresses: Result) -> Plan:
         ips.append(IpConfig(address, gateway))
     own = [ip.address for ip in ips]
     exceptions = endpoint.nat.exceptions_for(own) if endpoint.nat else None
-    forwards = [nat.Forward(*mapping) for mapping in endpoint.port_mappings]
+    forwards = [pod_nat.Forward(*mapping) for mapping in endpoint.port_mappings]
     return Plan(
         mac=endpoint.link.mac or endpoint.mac_for(own[0].ip),
         ips=ips,
         gateways=gateways,
         routes=_routes(endpoint, ips, addresses),
-        chains=nat.pod_chains(key, own, exceptions, forwards),
+        chains=pod_nat.pod_chains(key, own, exceptions, forwards),
     )
 
 

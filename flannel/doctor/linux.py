@@ -25,7 +25,7 @@ from flannel.survey import peers
 from flannel.survey.addresses import Addresses, Reservation, record_of
 from flannel.survey.facts import if_known
 from flannel.survey.node import Node
-from vxlan import links, nat
+from vxlan import links, nat, pod_nat
 from vxlan.netlink import Socket
 
 _OFFLOAD = "tx-checksum-ip-generic"
@@ -158,7 +158,7 @@ def _has_its_rules(node: Node, held: list[Reservation]) -> bool:
     # Rules are only counted, so any prefix will do that leaves room for a gateway.
     ips = [IpConfig(ip_interface((each.address, each.address.max_prefixlen - 2))) for each in held]
     plan = linux_plan.make(Names(network, owner).key, plugin.read_config(request), Result(ips=ips))
-    return not plan.chains or nat.POD_TABLE.holds(plan.chains)
+    return not plan.chains or pod_nat.POD_TABLE.holds(plan.chains)
 
 
 def _offloads_checksums(name: str) -> bool:

@@ -11,8 +11,9 @@ from flannel.errors import check_writes
 from flannel.install import Step
 from flannel.netconf import NetConf
 from vxlan import gateways, iptables, links, nat, routes
-from vxlan.nat import NODE_TABLE, POD_TABLE
+from vxlan.nat import NODE_TABLE
 from vxlan.netlink import Socket
+from vxlan.pod_nat import POD_TABLE
 
 _BRIDGE = LinuxLink().bridge
 
