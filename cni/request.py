@@ -60,6 +60,9 @@ class Request(NamedTuple):
     hns_client: "hns.Client | None"
     leased_subnet: Prefix | None = None  # From subnet.env, when the flannel plugin delegates.
     caller: Caller | None = None
+    # The flannel plugin's paths, when it delegates.
+    subnet_file: str = ""
+    saved_directory: str = ""
 
     @property
     def netns_path(self) -> str:

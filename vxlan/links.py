@@ -9,6 +9,7 @@ from ipaddress import (
     IPv6Address,
     IPv6Interface,
     IPv6Network,
+    ip_address,
     ip_interface,
 )
 from typing import NamedTuple
@@ -44,7 +45,9 @@ _IFLA_INFO_KIND, _IFLA_INFO_DATA = 1, 2
 _VETH_INFO_PEER = 1
 _IFLA_BRPORT_MODE = 4
 _IFA_ADDRESS, _IFA_LOCAL, _IFA_BROADCAST = 1, 2, 4
-_IFLA_LINK_NETNSID, _IFA_TARGET_NETNSID = 37, 10
+_IFLA_LINK_NETNSID, _IFLA_TARGET_NETNSID, _IFA_TARGET_NETNSID = 37, 46, 10
+_NO_NAMESPACE = 0xFFFFFFFF  # The ID of one that is being destroyed.
+_NAMESPACE_IS_GONE = (errno.EINVAL,)
 _IFA_F_NODAD, _IFA_F_DEPRECATED, _IFA_F_PERMANENT = 0x02, 0x20, 0x80
 _IFA_F_TEMPORARY, _IFA_F_TENTATIVE = 0x01, 0x40  # In IPv4 the first marks a secondary address.
 _SCOPE_GLOBAL = 0
@@ -61,6 +64,7 @@ class Link(NamedTuple):
     master: int
     peer: int  # The other end of a veth pair, by its index in its own namespace.
     alias: str
+    peer_namespace: int | None = None  # Its ID here, if the other end is in another one.
 
 
 def find(socket: Socket, name_or_index: str | int) -> Link | None:
@@ -117,6 +121,31 @@ def addresses_behind_veths() -> list[InterfaceAddress]:
         ends = {attributes(row, _IFINFO.size).get(_IFLA_LINK_NETNSID) for row in rows}
         targets = (attribute(_IFA_TARGET_NETNSID, end) for end in ends if end)
         return [each for target in targets for _, _, each in _global_addresses(socket, 0, target)]
+
+
+def held_addresses(socket: Socket, namespace: int | None = None) -> set[Address]:
+    """Those of global scope on any link, here or in the namespace that has this ID."""
+    request = _IFADDR.pack(0, 0, 0, 0, 0)
+    if namespace is not None:
+        request += u32_attribute(_IFA_TARGET_NETNSID, namespace)
+    with socket.strict():
+        rows = socket.dump(Message(_GETADDR, 0, request, "list addresses", _NAMESPACE_IS_GONE))
+    found = (
+        attributes(row, _IFADDR.size)
+        for row in rows
+        if _IFADDR.unpack_from(row)[3] == _SCOPE_GLOBAL
+    )
+    return {ip_address(fields.get(_IFA_LOCAL) or fields[_IFA_ADDRESS]) for fields in found}
+
+
+def peer_of(socket: Socket, link: Link) -> Link | None:
+    """The other end of a veth that leads to another namespace."""
+    if link.peer_namespace is None:
+        return None
+    body = _header(link.peer) + u32_attribute(_IFLA_TARGET_NETNSID, link.peer_namespace)
+    harmless = (errno.ENODEV, *_NAMESPACE_IS_GONE)
+    reply = socket.get(Message(_GETLINK, 0, body, f"read the peer of {link.name}", harmless))
+    return None if reply is None else _parse_link(reply)
 
 
 def _global_addresses(
@@ -236,6 +265,7 @@ def _address(link: Link, address: InterfaceAddress) -> bytes:
 def _parse_link(row: bytes) -> Link:
     _, _, ifindex, flags, _ = _IFINFO.unpack_from(row)
     fields = attributes(row, _IFINFO.size)
+    namespace = as_u32(fields[_IFLA_LINK_NETNSID]) if _IFLA_LINK_NETNSID in fields else None
     return Link(
         ifindex=ifindex,
         name=as_text(fields.get(_IFLA_IFNAME)),
@@ -246,4 +276,5 @@ def _parse_link(row: bytes) -> Link:
         master=as_u32(fields.get(_IFLA_MASTER)),
         peer=as_u32(fields.get(_IFLA_LINK)),
         alias=as_text(fields.get(_IFLA_IFALIAS)),
+        peer_namespace=None if namespace == _NO_NAMESPACE else namespace,
     )

@@ -1,6 +1,6 @@
 """Attachments on Linux: a veth pair on a bridge, with policies as routes and nftables rules."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -12,7 +12,7 @@ from cni.endpoint import Endpoint, LinuxLink
 from cni.errors import CniError, Code, ConfigError
 from cni.request import Owner, Request
 from cni.result import Interface, Result, Route
-from vxlan import bridge, conntrack, links, netns, nftables, routes, sysctl
+from vxlan import bridge, conntrack, links, netns, nftables, routes, sysctl, veths
 from vxlan.links import Link
 from vxlan.netlink import Message, Socket
 from vxlan.pod_nat import POD_TABLE
@@ -62,7 +62,10 @@ class LinuxAttacher:
         with Socket() as host:
             ours = {link.name for link in links.veths(host) if link.alias == mark}
             host.write(*map(links.delete, ours - kept_veths))
-        return _live_addresses()
+        return veths.addresses_in_use()
+
+    def addresses_in_use(self, reserved: Collection[Owner]) -> set[Address]:
+        return _addresses_in_use(self._request.network, reserved)
 
     def _delete_upstream_rules(self) -> None:
         request = self._request
@@ -98,8 +101,13 @@ class _Site(Site):
         self._inner = links.find(pod, request.owner.ifname)
         self.is_attached = links.find(host, self._names.veth) is not None
 
+    def addresses_of_others(self, reserved: Collection[Owner]) -> set[Address]:
+        found = _addresses_in_use(self._request.network, [*reserved, self._request.owner])
+        own = links.addresses(self._pod, self._inner) if self._inner else []
+        return found - {address.ip for address in own}
+
     def find_live_addresses(self) -> set[Address]:
-        return _live_addresses()
+        return veths.addresses_in_use()
 
     def adopt(self) -> None:
         """Only refuses a name clash: `attach` is repeatable, and finishes an interrupted ADD."""
@@ -235,5 +243,5 @@ def _delete_chains(table: nftables.Table, names: Names) -> None:
     table.delete(name for name in table.chain_names() if name.startswith(names.key))
 
 
-def _live_addresses() -> set[Address]:
-    return {address.ip for address in links.addresses_behind_veths()}
+def _addresses_in_use(network: str, skipped: Collection[Owner]) -> set[Address]:
+    return veths.addresses_in_use({Names(network, owner).veth for owner in skipped})
