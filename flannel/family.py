@@ -25,6 +25,7 @@ class Family:
     def __init__(self, config: NetConf, locator: Locator, backend: Backend) -> None:
         self.config, self.backend, self.table = config, backend, PeerTable(config)
         self.version, self._locator = config.network.version, locator
+        self._has_adopted = False
 
     def place(self, node: str, lease: Lease) -> Place:
         """Where this node is to be. Raises, before anything has changed, if that cannot work."""
@@ -51,6 +52,9 @@ class Family:
         return Peer(subnet, claim.overwrite_ip or underlay.public_ip, mac)
 
     def sync_peers(self, place: Place, own: Peer) -> None:
+        if not self._has_adopted:
+            self.table.adopt(self.backend.held_peers)
+            self._has_adopted = True
         peers, before = self.table.peers(own, place.underlay.address), self.backend.writes
         self.table.note_unreachable(self.backend.sync(peers))
         self._log_writes(before)

@@ -124,6 +124,9 @@ class Backend(Protocol):
     ) -> bytes:
         """Create, adopt or repair this end, with `mac` if it can. Returns its MAC, if any."""
 
+    def held_peers(self) -> set[Peer]:
+        """After `prepare`, the peers that the OS has a path to, as an earlier daemon left them."""
+
     def sync(self, peers: list[Peer], /) -> Mapping[Peer, str]:
         """After `prepare`, make the OS hold exactly these peers. Returns why any cannot work."""
 

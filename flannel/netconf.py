@@ -43,20 +43,16 @@ class NetConf(NamedTuple):
         return self.backend == "vxlan"
 
     def is_leasable(self, prefix: Prefix) -> bool:
-        """A route to a part of the network is ours; one to all of it is someone else's."""
+        """Whether it is a part of the network, and so could be a node's subnet."""
         return covers(self.network, prefix) and prefix != self.network
 
     def pod_mtu(self, interface_mtu: int) -> int:
-        """Upstream's figure, which allows for an IPv4 header even in a tunnel over IPv6."""
+        """The largest packet of a pod's that fits this family's path. The VTEP has it too."""
         if not self.is_vxlan:
             return interface_mtu
         if self.mtu > interface_mtu:
             raise SetupError(f"Backend.MTU is {self.mtu}, above the interface's {interface_mtu}")
-        return (self.mtu or interface_mtu) - _VXLAN_OVERHEAD[4]
-
-    def device_mtu(self, interface_mtu: int) -> int:
-        most = interface_mtu - _VXLAN_OVERHEAD[self.network.version]
-        return min(self.pod_mtu(interface_mtu), most)
+        return (self.mtu or interface_mtu) - _VXLAN_OVERHEAD[self.network.version]
 
 
 def load(path: str) -> Field:
@@ -98,7 +94,7 @@ def _linux_vxlan(backend: Field, network: IPv4Network | IPv6Network) -> NetConf:
     if len(name) > _LONGEST_INTERFACE_NAME:
         raise backend["VNI"].error(f"{name} is too long for an interface's name")
     mtu = backend["MTU"].number(0, 65535)
-    if 0 < mtu < _SMALLEST_MTU[network.version] + _VXLAN_OVERHEAD[4]:
+    if 0 < mtu < _SMALLEST_MTU[network.version] + _VXLAN_OVERHEAD[network.version]:
         raise backend["MTU"].error(f"{mtu} leaves no room for IPv{network.version} inside VXLAN")
     return NetConf(network, vni, backend["Port"].number(0, 65535), mtu, name)._replace(
         direct_routing=backend["DirectRouting"].flag(),

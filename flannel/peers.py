@@ -1,9 +1,9 @@
 """Each node's last good lease in one address family, as a peer to program."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
-from cni.config import Address
+from cni.config import Address, Prefix
 from cni.endpoint import covers
 from cni.errors import CniError
 from flannel.claims import Claims, Clash
@@ -55,6 +55,7 @@ class PeerTable:
         self._config, self._version = config, config.network.version
         self._wanted: dict[str, Peer] = {}  # Oldest claim first.
         self._bad_leases: dict[str, str] = {}
+        self._unusable: dict[str, Prefix | None] = {}  # The subnets of pending and bad leases.
         self._claims: Claims | None = None
         self._clashes: dict[str, Clash] = {}
         self._dirty: set[str] = set()
@@ -72,6 +73,7 @@ class PeerTable:
         for node, lease in leases.items():
             known = self._wanted.get(node)
             self._bad_leases.pop(node, None)
+            self._unusable.pop(node, None)
             self.pending.discard(node)
             if lease and self._is_of_the_other_family(lease):
                 lease = None
@@ -83,6 +85,17 @@ class PeerTable:
                 self._admit(node, lease, level)
             if self._wanted.get(node) != known:
                 self._dirty.add(node)
+
+    def adopt(self, read_held_peers: Callable[[], Iterable[Peer]]) -> None:
+        """After a restart, take the OS's entries as the last good data of unusable leases."""
+        taken = {peer.subnet for peer in self._wanted.values()} if self._unusable else set()
+        nodes = {subnet: node for node, subnet in self._unusable.items() if subnet not in taken}
+        if not nodes:
+            return
+        for peer in read_held_peers():
+            if node := nodes.get(peer.subnet):
+                log.warning("peer %s keeps the entries that it had: %s", node, peer)
+                self._wanted[node] = peer
 
     def peers(self, own: Peer, host_address: Address) -> list[Peer]:
         claims = Claims(own, host_address)
@@ -134,10 +147,12 @@ class PeerTable:
             outcome = "keeps its last good entries" if node in self._wanted else "is left out"
             log.warning("peer %s %s: %s", node, outcome, error)
             self._bad_leases[node] = str(error)
+            self._unusable[node] = lease.claim(self._version).subnet
             return
         if peer is None:
             log.info("peer %s is pending: it has not published how to reach it", node)
             self.pending.add(node)
+            self._unusable[node] = lease.claim(self._version).subnet
         elif peer != self._wanted.get(node):
             log.log(level, "peer %s: %s", node, peer)
             self._wanted[node] = peer

@@ -100,11 +100,10 @@ class Reconciler:
         }
 
     def _admit_pods(self, ends: dict[Family, tuple[Place, Peer]]) -> None:
-        first, (place, _) = next(iter(ends.items()))
         env = SubnetEnv(
             [family.config.network for family in ends],
             [own.subnet for _, own in ends.values()],
-            first.config.pod_mtu(place.underlay.mtu),
+            min(family.config.pod_mtu(place.underlay.mtu) for family, (place, _) in ends.items()),
             self._options.ip_masq,
         )
         if files.read(path := self._options.subnet_file) != env.render():

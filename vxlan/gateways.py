@@ -1,13 +1,18 @@
-"""Peers that need no tunnel: each costs one route, to its subnet via its public IP."""
+"""Peers that need no tunnel: each costs one route, to its subnet via its public IP.
+
+A route is ours if it has our protocol number, or leads to exactly a peer's subnet. One of the
+second kind, as Go's flanneld makes, gets the number, so that it is still known after its lease.
+"""
 
 import errno
 from collections.abc import Collection
+from ipaddress import ip_address
 
 from vxlan import links, routes
 from vxlan.links import Prefix
 from vxlan.netlink import Socket
 from vxlan.peers import Outcome, Peer
-from vxlan.routes import MAIN_TABLE
+from vxlan.routes import BOOT_PROTOCOL, OUR_PROTOCOL, Route
 
 _OFF_LINK = (errno.ENETUNREACH, errno.EHOSTUNREACH)
 
@@ -20,42 +25,65 @@ def on_link(ifindex: int, peers: Collection[Peer]) -> set[Peer]:
     return {peer for peer in peers if any(peer.public_ip in lan for lan in lans)}
 
 
-def sync(
-    ifindex: int,
-    network: Prefix,
-    peers: Collection[Peer],
-    old: Collection[Peer] | None = None,
-    *,
-    beside_vtep: bool = False,
-) -> Outcome:
-    """Make these the only gateway routes to parts of `network`, or put them in place of `old`."""
-    wanted = {peer.direct: peer for peer in peers}
+def held_peers(network: Prefix) -> set[Peer]:
+    """One for each route that a flanneld, ours or Go's, could have made."""
     with Socket() as socket:
-        held = _held(socket, network, beside_vtep) if old is None else {p.direct for p in old}
-        missing = wanted.keys() - held
-        additions = {routes.replace_route(ifindex, route): wanted[route] for route in missing}
-        refusals = socket.write_all(list(additions))
-        unreachable = {
-            additions[each.request]: "its public IP is not on this node's LAN"
-            for each in refusals
-            if each.errno in _OFF_LINK
+        return {
+            Peer(route.prefix, ip_address(route.gateway), b"")
+            for route, protocol in _gateway_routes(socket, network).items()
+            if protocol in (OUR_PROTOCOL, BOOT_PROTOCOL)
         }
-        # A new route has taken the place of an old one, and so left no gap.
-        replaced = {_place(route) for route in missing if wanted[route] not in unreachable}
-        stale = [route for route in held - wanted.keys() if _place(route) not in replaced]
-        failures = [each for each in refusals if each.errno not in _OFF_LINK]
-        failures += socket.write_all([routes.delete_route(routes.ANY_LINK, r) for r in stale])
+
+
+def sync(
+    ifindex: int, network: Prefix, peers: Collection[Peer], ended: Collection[Peer] = ()
+) -> Outcome:
+    """Make these our only gateway routes into `network`. `ended` were peers until now."""
+    leased = {_place(peer.direct) for peer in (*peers, *ended)}
+    with Socket() as socket:
+        held = {
+            route: protocol
+            for route, protocol in _gateway_routes(socket, network).items()
+            if protocol == OUR_PROTOCOL or _place(route) in leased
+        }
+        return _write(socket, ifindex, held, peers)
+
+
+def replace(ifindex: int, old: Collection[Peer], new: Collection[Peer]) -> Outcome:
+    """Put `new` in place of `old`, reading nothing."""
+    with Socket() as socket:
+        return _write(socket, ifindex, {peer.direct: OUR_PROTOCOL for peer in old}, new)
+
+
+def _write(
+    socket: Socket, ifindex: int, held: dict[Route, int], peers: Collection[Peer]
+) -> Outcome:
+    wanted = {peer.direct: peer for peer in peers}
+    missing = [route for route in wanted if held.get(route) != OUR_PROTOCOL]
+    additions = {routes.replace_route(ifindex, route): wanted[route] for route in missing}
+    refusals = socket.write_all(list(additions))
+    unreachable = {
+        additions[each.request]: "its public IP is not on this node's LAN"
+        for each in refusals
+        if each.errno in _OFF_LINK
+    }
+    # A new route has taken the place of an old one, and so left no gap.
+    replaced = {_place(route) for route in missing if wanted[route] not in unreachable}
+    stale = [route for route in held.keys() - wanted.keys() if _place(route) not in replaced]
+    failures = [each for each in refusals if each.errno not in _OFF_LINK]
+    failures += socket.write_all([routes.delete_route(routes.ANY_LINK, r, held[r]) for r in stale])
     return Outcome(len(additions) - len(unreachable) + len(stale), failures, unreachable)
 
 
-def _held(socket: Socket, network: Prefix, beside_vtep: bool) -> set[routes.Route]:
+def _gateway_routes(socket: Socket, network: Prefix) -> dict[Route, int]:
+    """With each one's protocol, and without a VTEP's."""
     return {
-        route
-        for route in routes.routes(socket, network.version)
-        if route.gateway and route.table == MAIN_TABLE and route.leads_into(network)
-        if not (beside_vtep and route.gateway == route.destination)
+        route: protocol
+        for route, protocol in routes.routes(socket, network.version).items()
+        if route.gateway not in (b"", route.destination)
+        if route.is_plain() and route.leads_into(network)
     }
 
 
-def _place(route: routes.Route) -> tuple[bytes, int, int]:
-    return route.destination, route.prefix_length, route.priority
+def _place(route: Route) -> tuple[bytes, int]:
+    return route.destination, route.prefix_length

@@ -29,19 +29,21 @@ class Expected:
 
     def replace(
         self, old: Iterable[Peer] | None, direct: Collection[Peer], tunnelled: Collection[Peer]
-    ) -> None:
-        """With `old` None, these are all that there are."""
+    ) -> list[Peer]:
+        """With `old` None, these are all that there are, and it returns those that have gone."""
         by_subnet = {peer.subnet.network_address.packed: (peer, False) for peer in direct}
         by_subnet |= {peer.subnet.network_address.packed: (peer, True) for peer in tunnelled}
         by_mac = {peer.mac: peer for peer in tunnelled}
         if old is None:
+            ended = [self.by_subnet[key][0] for key in self.by_subnet.keys() - by_subnet.keys()]
             self.by_subnet, self.by_mac = by_subnet, by_mac
-            return
+            return ended
         for peer in old:
             self.by_subnet.pop(peer.subnet.network_address.packed, None)
             self.by_mac.pop(peer.mac, None)
         self.by_subnet |= by_subnet
         self.by_mac |= by_mac
+        return []
 
 
 class Monitor(Socket):

@@ -8,16 +8,18 @@ Each costs three kernel entries, and nothing is learned or flooded. For a peer w
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from ipaddress import ip_address
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
 from vxlan import routes
 from vxlan.links import Address, Prefix
 from vxlan.netlink import Message, Refusal, Socket
-from vxlan.routes import FDB, MAIN_TABLE, NEIGHBOURS, Neighbour, Route
+from vxlan.routes import FDB, NEIGHBOURS, OUR_PROTOCOL, Neighbour, Route
 
 _Entry = TypeVar("_Entry", Route, Neighbour)
 _AT_A_TIME = 1024
+_SMALLEST_SUBNET = 4  # Addresses.
 
 
 class Peer(NamedTuple):
@@ -73,15 +75,50 @@ def entries_of(peers: Iterable[Peer]) -> Entries:
 
 
 def held_entries(socket: Socket, ifindex: int, network: Prefix) -> Entries:
-    """Without the routes by which others lead more traffic into the tunnel."""
+    """Those that have flannel's shape. Others may lead their own traffic into the tunnel."""
+    listed = routes.routes(socket, network.version, ifindex)
     ours = {
         route
-        for route in routes.routes(socket, network.version, ifindex)
-        if route.table == MAIN_TABLE
-        if route.gateway == route.destination or route.leads_into(network)
+        for route, protocol in listed.items()
+        if route.gateway == route.destination and route.onlink and route.is_plain()
+        if protocol == OUR_PROTOCOL or route.leads_into(network)
     }
+    our_hops = {route.gateway for route in ours}
+    their_hops = {route.gateway for route in listed.keys() - ours}
     neighbours = NEIGHBOURS[network.version].entries(socket, ifindex)
-    return Entries(ours, neighbours, FDB.entries(socket, ifindex))
+    theirs = {
+        entry
+        for entry in neighbours
+        if entry.address not in our_hops
+        if entry.address in their_hops or not _could_start_subnet(entry.address, network)
+    }
+    neighbours -= theirs
+    their_macs = {entry.mac for entry in theirs} - {entry.mac for entry in neighbours}
+    fdb = FDB.entries(socket, ifindex)
+    return Entries(
+        ours, neighbours, {e for e in fdb if _is_unicast(e.mac) and e.mac not in their_macs}
+    )
+
+
+def _could_start_subnet(address: bytes, network: Prefix) -> bool:
+    return address[-1] % _SMALLEST_SUBNET == 0 and ip_address(address) in network
+
+
+def _is_unicast(mac: bytes) -> bool:
+    """The FDB's entry for the zero MAC says where to flood."""
+    return any(mac) and not mac[0] & 1
+
+
+def held_peers(ifindex: int, network: Prefix) -> set[Peer]:
+    """Those that have all three entries."""
+    with Socket() as socket:
+        held = held_entries(socket, ifindex, network)
+    macs, hosts = dict(held.neighbours), {mac: host for host, mac in held.fdb}
+    return {
+        Peer(route.prefix, ip_address(hosts[mac]), mac)
+        for route in held.routes
+        if (mac := macs.get(route.gateway, b"")) in hosts
+    }
 
 
 def changes(ifindex: int, held: Entries, peers: Iterable[Peer], version: int) -> Iterator[Message]:

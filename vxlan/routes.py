@@ -2,7 +2,7 @@
 
 import errno
 import struct
-from ipaddress import ip_address
+from ipaddress import ip_address, ip_network
 from socket import AF_INET, AF_INET6, inet_ntop
 from typing import NamedTuple
 
@@ -22,6 +22,8 @@ from vxlan.netlink import (
 MAIN_TABLE = 254
 SCOPE_LINK = 253
 ANY_LINK = 0
+OUR_PROTOCOL = 102  # No routing daemon that iproute2 or the kernel lists has this number.
+BOOT_PROTOCOL = 3  # The default, which Go's flanneld uses.
 
 _NEWROUTE, _DELROUTE, _GETROUTE = 24, 25, 26
 _NEWNEIGH, _DELNEIGH, _GETNEIGH = 28, 29, 30
@@ -32,12 +34,12 @@ _AF_BRIDGE = 7
 _RTA_DST, _RTA_OIF, _RTA_GATEWAY, _RTA_PRIORITY, _RTA_METRICS, _RTA_TABLE = 1, 4, 5, 6, 8, 15
 _RTA_MULTIPATH = 9
 _RTAX_MTU, _RTAX_ADVMSS = 2, 8
-_RTPROT_KERNEL, _RTPROT_BOOT = 2, 3
+_RTPROT_KERNEL = 2
 _RTN_UNICAST, _RTN_BLACKHOLE = 1, 6
 _USUAL_PRIORITY = {4: 0, 6: 1024}
 _LAST_RESORT = 2**32 - 1
 _RTNH_F_ONLINK = 4
-_NDA_DST, _NDA_LLADDR = 1, 2
+_NDA_DST, _NDA_LLADDR, _NDA_PORT, _NDA_VNI = 1, 2, 6, 7
 _NUD_PERMANENT = 0x80
 _NTF_SELF = 2
 
@@ -54,6 +56,15 @@ class Route(NamedTuple):
     def __str__(self) -> str:
         via = f" via {_show(self.gateway)}" if self.gateway else ""
         return f"{_show(self.destination)}/{self.prefix_length}{via}"
+
+    @property
+    def prefix(self) -> Prefix:
+        return ip_network((self.destination, self.prefix_length))
+
+    def is_plain(self) -> bool:
+        """In the main table, with the default metric, as flannel's routes are."""
+        version = 4 if len(self.destination) == 4 else 6
+        return self.table == MAIN_TABLE and self.priority == _USUAL_PRIORITY[version]
 
     def leads_into(self, network: Prefix) -> bool:
         """To a part of it, that is, and not to the whole."""
@@ -81,7 +92,7 @@ def ensure_blackhole(socket: Socket, subnet: Prefix) -> bool:
     route = Route(subnet.network_address.packed, subnet.prefixlen, b"", priority=_LAST_RESORT)
     if route in routes(socket, subnet.version, kind=_RTN_BLACKHOLE):
         return False
-    body = _route(ANY_LINK, route, _RTPROT_BOOT, _RTN_BLACKHOLE)
+    body = _route(ANY_LINK, route, BOOT_PROTOCOL, _RTN_BLACKHOLE)
     socket.write(Message(_NEWROUTE, CREATE | REPLACE, body, f"add blackhole route {route}"))
     return True
 
@@ -89,21 +100,21 @@ def ensure_blackhole(socket: Socket, subnet: Prefix) -> bool:
 def remove_blackholes(socket: Socket, network: Prefix) -> None:
     for route in routes(socket, network.version, kind=_RTN_BLACKHOLE):
         if route.priority == _LAST_RESORT and route.leads_into(network):
-            body = _route(ANY_LINK, route, _RTPROT_BOOT, _RTN_BLACKHOLE)
+            body = _route(ANY_LINK, route, BOOT_PROTOCOL, _RTN_BLACKHOLE)
             socket.write(Message(_DELROUTE, 0, body, "delete route", (errno.ESRCH,), route))
 
 
 def routes(
     socket: Socket, version: int, ifindex: int | None = None, *, kind: int = _RTN_UNICAST
-) -> set[Route]:
-    """The routes that programs have added, through one link or through any."""
+) -> dict[Route, int]:
+    """The routes that programs have added, through one link or any, with each one's protocol."""
     request = _RTMSG.pack(FAMILIES[version], 0, 0, 0, 0, 0, 0, 0, 0)
-    found = set()
+    found = {}
     for row in socket.dump(Message(_GETROUTE, 0, request, "list routes")):
         if row[_TYPE_AT] == kind and row[_PROTOCOL_AT] != _RTPROT_KERNEL:
             link, route = parse_route(row)
             if ifindex in (None, link):
-                found.add(route)
+                found[route] = row[_PROTOCOL_AT]
     return found
 
 
@@ -135,15 +146,16 @@ def parse_route(row: bytes) -> tuple[int, Route]:
 
 
 def parse_neighbour(row: bytes) -> tuple[Neighbour, bool]:
-    """With whether it is permanent."""
+    """With whether it could be flannel's: permanent, and with no port or VNI of its own."""
     fields, state = attributes(row, _NDMSG.size), _NDMSG.unpack_from(row)[2]
     entry = Neighbour(fields.get(_NDA_DST, b""), fields.get(_NDA_LLADDR, b""))
-    return entry, bool(state & _NUD_PERMANENT) and all(entry)
+    is_special = _NDA_PORT in fields or _NDA_VNI in fields
+    return entry, bool(state & _NUD_PERMANENT) and all(entry) and not is_special
 
 
 def add_route(ifindex: int, route: Route, *, mtu: int = 0, advmss: int = 0) -> Message:
     """Add the route unless the destination has one, as when another interface holds the default."""
-    body = _route(ifindex, route, _RTPROT_BOOT)
+    body = _route(ifindex, route, BOOT_PROTOCOL)
     metrics = {_RTAX_MTU: mtu, _RTAX_ADVMSS: advmss}
     if packed := b"".join(u32_attribute(kind, value) for kind, value in metrics.items() if value):
         body += attribute(_RTA_METRICS, packed)
@@ -151,12 +163,12 @@ def add_route(ifindex: int, route: Route, *, mtu: int = 0, advmss: int = 0) -> M
 
 
 def replace_route(ifindex: int, route: Route) -> Message:
-    body = _route(ifindex, route, _RTPROT_BOOT)
+    body = _route(ifindex, route, OUR_PROTOCOL)
     return Message(_NEWROUTE, CREATE | REPLACE, body, "set route", subject=route)
 
 
-def delete_route(ifindex: int, route: Route) -> Message:
-    body = _route(ifindex, route, protocol=0)  # Zero matches whoever added it.
+def delete_route(ifindex: int, route: Route, protocol: int = 0) -> Message:
+    body = _route(ifindex, route, protocol)  # Zero matches whoever added it.
     return Message(_DELROUTE, 0, body, "delete route", (errno.ESRCH,), route)
 
 

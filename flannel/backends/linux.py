@@ -12,12 +12,23 @@ from flannel.errors import check_writes
 from flannel.netconf import NetConf
 from flannel.options import Options
 from flannel.underlay import Underlay
-from vxlan import gateways, peers, routes, vtep
+from vxlan import gateways, links, peers, routes, vtep
 from vxlan.monitor import Expected, Monitor
 from vxlan.netlink import Socket
 from vxlan.peers import Peer
 
 log = logging.getLogger(__name__)
+
+
+def held_peers(config: NetConf) -> set[Peer]:
+    """Those that the kernel has a whole path to. One with a plain route has no MAC."""
+    found = set()
+    if config.direct_routing or not config.is_vxlan:
+        found |= gateways.held_peers(config.network)
+    with Socket() as socket:
+        if config.is_vxlan and (device := links.find(socket, config.name)):
+            found |= peers.held_peers(device.ifindex, config.network)
+    return found
 
 
 class LinuxBackend:
@@ -41,7 +52,7 @@ class LinuxBackend:
             port=config.port,
             parent=underlay.ifindex,
             local=underlay.address,
-            mtu=config.device_mtu(underlay.mtu),
+            mtu=config.pod_mtu(underlay.mtu),
             address=subnet.network_address,
             gbp=config.gbp,
             learning=config.learning,
@@ -52,6 +63,9 @@ class LinuxBackend:
             log.info("%s: %s", config.name, ", ".join(changes))
         self.writes += len(changes)
         return mac
+
+    def held_peers(self) -> set[Peer]:
+        return held_peers(self._config)
 
     def sync(self, wanted: list[Peer]) -> Mapping[Peer, str]:
         return self._write(wanted, None)
@@ -64,13 +78,14 @@ class LinuxBackend:
         direct: Collection[Peer] = () if config.is_vxlan else wanted
         if config.direct_routing:
             direct = gateways.on_link(expected.underlay, wanted)
-        tunnelled = [peer for peer in wanted if peer not in direct] if config.is_vxlan else []
+        tunnelled = [peer for peer in wanted if peer.mac and peer not in direct]
         old_direct = old and [peer for peer in old if peer.mac not in expected.by_mac]
         old_tunnelled = old and [peer for peer in old if peer.mac in expected.by_mac]
-        expected.replace(old, direct, tunnelled)
-        if config.direct_routing or not config.is_vxlan:
-            where = (expected.underlay, config.network)
-            outcomes.append(gateways.sync(*where, direct, old_direct, beside_vtep=config.is_vxlan))
+        ended = expected.replace(old, direct, tunnelled)
+        if old_direct is not None:
+            outcomes.append(gateways.replace(expected.underlay, old_direct, direct))
+        elif config.direct_routing or not config.is_vxlan:
+            outcomes.append(gateways.sync(expected.underlay, config.network, direct, ended))
         if config.is_vxlan:
             outcomes.append(peers.sync(expected.vtep, config.network, tunnelled, old_tunnelled))
         writes = sum(each.writes for each in outcomes)

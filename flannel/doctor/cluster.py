@@ -86,7 +86,8 @@ def peer_entries(node: Node) -> Iterator[Problem]:
     if missing := [f"{p.name} ({p.subnet})" for p in listed if p.state == "missing"]:
         yield Problem("fail", f"this node has no path to {some(missing)}", START_FLANNELD)
     if stale := [str(peer.subnet) for peer in listed if peer.state == "stale"]:
-        yield Problem("warn", f"no lease explains the path to {some(stale)}", START_FLANNELD)
+        remedy = "a running flanneld removes its own routes; if Go's left this one, delete it"
+        yield Problem("warn", f"no lease explains the path to {some(stale)}", remedy)
 
 
 def _disagreements(node: Node, kind: str, remedy: str) -> Iterator[Problem]:

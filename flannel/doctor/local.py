@@ -93,7 +93,7 @@ def subnet_env(node: Node) -> Iterator[Problem]:
             yield Problem(
                 "fail", f"{stale} {_all(env.subnets)}, and the lease {leased}", START_FLANNELD
             )
-    if env.mtu > (most := node.configs[0].pod_mtu(node.underlay(node.configs[0]).mtu)):
+    if env.mtu > (most := min(each.pod_mtu(node.underlay(each).mtu) for each in node.configs)):
         yield Problem("fail", f"{stale} the MTU {env.mtu}, and only {most} fits", START_FLANNELD)
 
 

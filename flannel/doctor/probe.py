@@ -130,7 +130,7 @@ def _path(node: Node, peer: PeerState, pod: Address | None) -> Path:
         peer=peer.name or str(subnet),
         host=host,
         target=pod or own,
-        mtu=config.device_mtu(node.underlay(config).mtu) if config.is_vxlan else node.env.mtu,
+        mtu=config.pod_mtu(node.underlay(config).mtu) if config.is_vxlan else node.env.mtu,
         port=_port(node, config),
         must_answer=pod is not None or (config.is_vxlan and not is_windows),
     )

@@ -9,6 +9,7 @@ import hns
 from cni.attach import windows_sandbox
 from flannel.backends.windows import host_routes
 from flannel.backends.windows.bridge import Bridge
+from flannel.backends.windows.leased_subnets import LeasedSubnets
 from flannel.backends.windows.network import ON_THE_HOSTS_LINK, id_of
 from flannel.errors import FlannelError
 from flannel.install import Step
@@ -20,6 +21,7 @@ _OUTAGE_SECONDS = 60
 class WindowsNetwork:
     def __init__(self, client: hns.Client, subnet_file: str) -> None:
         self._client, self._routes_path = client, host_routes.path_beside(subnet_file)
+        self._leased = LeasedSubnets(subnet_file)
 
     def pods(self) -> list[str]:
         """A plugin names each endpoint after its network."""
@@ -36,20 +38,22 @@ class WindowsNetwork:
     def steps(self, configs: list[NetConf]) -> Iterator[Step]:
         (config,) = configs
         if not config.is_vxlan:
-            yield Step("remove the routes to peers", partial(Bridge(config, self._client).sync, []))
+            bridge = Bridge(config, self._client, self._leased)
+            yield Step("remove the routes to peers", partial(bridge.sync, []))
         for network in (networks := self._client.networks(config.name)):
             text = f"delete the HNS network {network.name}, which can cut the host off for 25 s"
-            yield Step(text, partial(self._delete, network, config))
+            yield Step(text, partial(self._delete, network))
         # A step of its own, since the cut can end this command along with a remote shell.
         if networks or os.path.exists(self._routes_path):
             yield Step("put back the host's routes, if any were lost", self._restore_routes)
+        yield Step("forget the leased subnets", partial(self._leased.keep_only, set()))
 
-    def _delete(self, network: hns.Network, config: NetConf) -> None:
+    def _delete(self, network: hns.Network) -> None:
         client, address = self._client, network.provider_address
         for each in client.endpoint_summaries():
             if each.network_id == network.id and not each.is_remote:
                 windows_sandbox.remove(client, each.name)
-        saved = host_routes.SavedRoutes(self._routes_path, client.host, config.is_leasable)
+        saved = host_routes.SavedRoutes(self._routes_path, client.host, self._leased.has)
         if address and (before := client.host.adapter_with(address)):
             saved.save(before, address)
         client.delete_network(id_of(network))

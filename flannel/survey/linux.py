@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from ipaddress import ip_address, ip_network
+from ipaddress import ip_address
 from typing import Any
 
 from pyroute2 import IPRoute
@@ -11,11 +11,12 @@ from cni.attach.linux_pod import Names
 from cni.config import Address
 from cni.request import Owner
 from flannel import underlay
+from flannel.backends.linux import held_peers
 from flannel.leaks import IsLive
 from flannel.netconf import NetConf
 from flannel.survey import runtime_cache
 from flannel.survey.system import End
-from vxlan import links, routes
+from vxlan import links
 from vxlan.netlink import Socket
 from vxlan.nftables import find_program
 from vxlan.peers import Peer
@@ -45,23 +46,7 @@ class Linux:
             ]
 
     def peers(self, config: NetConf) -> set[Peer]:
-        version = config.network.version
-        with Socket() as socket:
-            vtep = links.find(socket, config.name) if config.is_vxlan else None
-            every = routes.routes(socket, version)
-            tunnelled, macs, hosts = set(), {}, {}
-            if vtep:
-                tunnelled = routes.routes(socket, version, vtep.ifindex)
-                macs = dict(routes.NEIGHBOURS[version].entries(socket, vtep.ifindex))
-                hosts = {mac: host for host, mac in routes.FDB.entries(socket, vtep.ifindex)}
-        found = set()
-        for route in every:
-            if route.table == routes.MAIN_TABLE and route.leads_into(config.network):
-                mac = macs.get(route.gateway, b"") if route in tunnelled else b""
-                if host := hosts.get(mac) if route in tunnelled else route.gateway:
-                    subnet = ip_network((route.destination, route.prefix_length))
-                    found.add(Peer(subnet, ip_address(host), mac))
-        return found
+        return held_peers(config)
 
     def liveness(self, network: str) -> IsLive:
         with Socket() as socket:

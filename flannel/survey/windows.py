@@ -5,7 +5,7 @@ from typing import Any
 import hns
 from cni.config import Field
 from flannel import leaks
-from flannel.backends.windows.overlay import peer_in
+from flannel.backends.windows import held_peers
 from flannel.lease import parse_mac
 from flannel.netconf import WINDOWS_PORT, NetConf
 from flannel.survey.system import End
@@ -25,15 +25,7 @@ class Windows:
         return [self._end(each) for each in networks if each.type.lower() in _BACKENDS]
 
     def peers(self, config: NetConf) -> set[Peer]:
-        if not config.is_vxlan:
-            return {
-                Peer(route.destination, route.next_hop, b"")
-                for route in self._client.host.routes()
-                if route.next_hop and config.is_leasable(route.destination)
-            }
-        networks = self._client.networks(config.name)
-        routes = (each for network in networks for each in network.policies_of("RemoteSubnetRoute"))
-        return {peer for route in routes if (peer := peer_in(route, config.vni))}
+        return held_peers(config, self._client)
 
     def liveness(self, network: str) -> leaks.IsLive:
         return leaks.live_in_hns(self._client, network)

@@ -114,9 +114,10 @@ def test_host_gw_routes_return_and_only_ours_are_pruned(cluster, node, start):
     cluster.add_node("n2", PEER[0], host_gw(PEER[1]))
     for prefix in ("10.244.7.0/24", "10.244.0.0/16", "10.9.0.0/24"):
         node.run(f"ip route add {prefix} via 192.0.2.17")
+    node.run("ip route add 10.244.8.0/24 via 192.0.2.18 proto 102")
     daemon, before = start(net_conf=HOST_GW), node.routes()
-    assert (before[PEER[0]], "10.244.7.0/24" in before) == (PEER[1], False)
-    assert {"10.244.0.0/16", "10.9.0.0/24"} <= before.keys()
+    assert (before[PEER[0]], "10.244.8.0/24" in before) == (PEER[1], False)
+    assert {"10.244.7.0/24", "10.244.0.0/16", "10.9.0.0/24"} <= before.keys()
     for drift in (f"del {PEER[0]}", f"replace {PEER[0]} via {LAN_ADDRESS}"):
         node.run(f"ip route {drift}")
         daemon.until(lambda: node.routes() == before)
@@ -209,8 +210,9 @@ def test_a_route_that_leads_other_traffic_into_the_tunnel_stays(cluster, node, s
     daemon = start()
     for prefix in ("172.30.0.0/16", "10.244.9.0/24"):
         node.run(f"ip route add {prefix} via 10.244.2.0 dev flannel.4096 onlink")
-    daemon.until(lambda: "10.244.9.0/24" not in node.routes())
-    assert "172.30.0.0/16" in node.routes()
+    node.run("ip route add 10.244.8.0/24 via 10.244.8.0 dev flannel.4096 onlink")
+    daemon.until(lambda: "10.244.8.0/24" not in node.routes())
+    assert {"172.30.0.0/16", "10.244.9.0/24"} <= node.routes().keys()
 
 
 def test_ipv4_is_still_repaired_while_ipv6_is_in_trouble(cluster, node, start):

@@ -147,7 +147,8 @@ class Machine(RuleBasedStateMachine):
         self.cluster.inbox = self.inbox = LockstepInbox()
         backend = node.backend(lambda: None)
         backend.drift = list  # The timer stands in for them.
-        family = Family(node.config, Locator(node.host, node.options, 4), backend)
+        backend.keepalives = list
+        self.family = family = Family(node.config, Locator(node.host, node.options, 4), backend)
         self.reconciler = Reconciler("n1", self.cluster, [family], node.options)
         self.health = Health(str(node.directory / "status.json"), None)
         follower = SimpleNamespace(inbox=self.inbox, dial=lambda: None, hang_up=lambda: None)
@@ -188,11 +189,22 @@ class Machine(RuleBasedStateMachine):
             for name, (peer, is_legible) in self.current.items()
             if is_legible or (name in self.last_good and self.last_good[name].subnet == peer.subnet)
         }
+        is_first, held = not self.family._has_adopted, []
+        if is_first:
+            held = self.node.held()
         self.inbox.may_go.release()
         assert self.inbox.is_idle.acquire(timeout=60), self.running
+        if is_first and self.family._has_adopted:
+            self._inherit(held)
         if not self.has_drifted and not self.health.problems():
             self.world.counts["checks"] += 1
             assert self.node.peers() in list(map(self.node.holding, self._right_answers()))
+
+    def _inherit(self, held):
+        """What the last daemon left stands in for a lease that cannot be read."""
+        names = {peer.subnet: name for name, (peer, _) in self.current.items()}
+        taken = {peer.subnet for peer in self.last_good.values()}
+        self.last_good |= {names[p.subnet]: p for p in held if p.subnet in names.keys() - taken}
 
     def _right_answers(self):
         """There is one, unless leases clash; then either may have been first."""
@@ -200,7 +212,7 @@ class Machine(RuleBasedStateMachine):
             admitted = []
             for peer in order:
                 subnets = [nodes.SUBNET, *(each.subnet for each in admitted)]
-                macs = [each.mac for each in admitted if self.node.config.is_vxlan]
+                macs = [each.mac for each in admitted if each.mac and self.node.config.is_vxlan]
                 if not any(map(peer.subnet.overlaps, subnets)) and peer.mac not in macs:
                     admitted.append(peer)
             yield admitted

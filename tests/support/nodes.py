@@ -2,7 +2,7 @@
 
 import copy
 from contextlib import nullcontext
-from ipaddress import ip_network
+from ipaddress import ip_address, ip_network
 
 from cni.config import Field
 from flannel import netconf, underlay
@@ -12,6 +12,8 @@ from flannel.options import Options
 from tests.simulator import documents, host
 from tests.support.hosts import MIXED_NET_CONF, entries
 from tests.support.windows_node import remote_subnets
+from vxlan.peers import Peer
+from vxlan.routes import OUR_PROTOCOL
 
 SUBNET, LAN = ip_network("10.244.1.0/24"), ip_network("192.0.2.0/24")
 DEVICE, STRAY = "flannel.4096", "10.244.99.0/24"
@@ -46,11 +48,21 @@ class LinuxNode(_Node):
             self.machine.run("nft flush ruleset")
 
     def peers(self):
-        routes = {}
-        if self.config.direct_routing or not self.config.is_vxlan:
-            listed = self.machine.ip("route show root 10.244.0.0/16 dev eth0")
-            routes = {route["dst"]: route["gateway"] for route in listed}
-        return routes, self.machine.peers() if self.config.is_vxlan else entries()
+        return self._direct(), self.machine.peers() if self.config.is_vxlan else entries()
+
+    def _direct(self):
+        listed = self.machine.ip("route show root 10.244.0.0/16 dev eth0")
+        return {route["dst"]: route["gateway"] for route in listed}
+
+    def held(self):
+        """The peers that have a whole path."""
+        if self.config.is_vxlan and DEVICE not in self.machine.links():
+            direct, (routes, macs, hosts) = self._direct(), entries()
+        else:
+            direct, (routes, macs, hosts) = self.peers()
+        found = [_peer(*each) for each in direct.items()]
+        by_subnet = {subnet: macs.get(hop) for subnet, (hop, _) in routes.items()}
+        return found + [_peer(to, hosts[mac], mac) for to, mac in by_subnet.items() if mac in hosts]
 
     def holding(self, peers):
         """What `peers` should be."""
@@ -65,7 +77,8 @@ class LinuxNode(_Node):
     def drift(self, choice):
         kinds = ["route flush root 10.244.0.0/16"]
         if self.config.direct_routing or not self.config.is_vxlan:
-            kinds += [f"route replace {to} via 192.0.2.99" for to in (STRAY, "10.244.2.0/24")]
+            strays = (STRAY, "10.244.2.0/24")
+            kinds += [f"route replace {to} via 192.0.2.99 proto {OUR_PROTOCOL}" for to in strays]
         if self.config.is_vxlan:
             kinds += [
                 f"link del {DEVICE}",
@@ -105,6 +118,9 @@ class HnsNode(_Node):
         routes = [r[1:3] for r in self.sim.host.routes if r.destination.startswith("10.244.")]
         return sorted([*routes, *((*rest, _as_linux_does(mac)) for *rest, mac in policies)])
 
+    def held(self):
+        return [_peer(*each) for each in self.peers()]
+
     def holding(self, peers):
         return sorted(_spelled(peer)[: 2 + self.config.is_vxlan] for peer in peers)
 
@@ -123,7 +139,10 @@ class HnsNode(_Node):
                 held = network.get("Policies", [])
                 held[:] = [each for each in held if each["Type"] != "RemoteSubnetRoute"]
         elif not self.config.is_vxlan:
-            sim.host.add_route(host.Route(sim.host.index_of(host.ADDRESS), STRAY, "192.0.2.99"))
+            sim.host.routes = [
+                host.Route(*route[:2], "192.0.2.99") if route[1].startswith("10.244.") else route
+                for route in sim.host.routes
+            ]
         else:
             for policy in (p for n in sim.objects["Network"].values() for p in n["Policies"]):
                 if policy["Type"] == "RemoteSubnetRoute":
@@ -135,6 +154,10 @@ def on(system, backend, request, directory, **options):
     if system == "linux":
         return LinuxNode(directory, backend, fixture("node"), **options)
     return HnsNode(directory, backend, fixture("sim"), fixture("client"), **options)
+
+
+def _peer(subnet, public_ip, mac=""):
+    return Peer(ip_network(subnet), ip_address(public_ip), bytes.fromhex(mac.replace(":", "")))
 
 
 def _spelled(peer):

@@ -24,13 +24,15 @@ def test_the_host_becomes_the_gateway_and_a_restart_writes_nothing(start, sim):
     assert (sim.writes(), node.store.exists(), node.redials) == (writes, False, 0)
 
 
-def test_only_gateway_routes_into_the_cluster_network_are_pruned(start, sim):
+def test_only_routes_to_leased_subnets_are_pruned(start, sim):
     start(BRIDGE).reconcile(peer(2), peer(3))
     index = sim.host.index_of(ADDRESS)
     others = {
         Route(index, "198.51.100.0/24", "192.0.2.254"),
         Route(index, "10.244.0.0/16", "192.0.2.254"),
         Route(index, "10.244.8.0/24", "0.0.0.0"),
+        Route(index, "10.244.77.0/24", "192.0.2.254"),
+        Route(index, "10.244.3.128/25", "192.0.2.254"),
     }
     sim.host.routes += [*others, Route(99, "10.244.4.0/24", "192.0.2.40", 5)]
     start(BRIDGE).reconcile(peer(2, host=21), peer(4))
@@ -39,6 +41,23 @@ def test_only_gateway_routes_into_the_cluster_network_are_pruned(start, sim):
         Route(index, "10.244.4.0/24", "192.0.2.40"),
     }
     assert others <= peer_routes(sim)
+
+
+def test_an_operators_route_inside_the_network_outlasts_the_making_of_the_switch(start, sim):
+    sim.host.routes.append(Route(sim.host.index_of(ADDRESS), "10.244.77.0/24", "192.0.2.254"))
+    start(BRIDGE).reconcile()
+    assert peer_routes(sim) == {Route(sim.host.index_of(ADDRESS), "10.244.77.0/24", "192.0.2.254")}
+
+
+def test_a_subnet_whose_lease_has_ended_is_the_operators_again(start, sim):
+    start(BRIDGE).reconcile(peer(2))
+    start(BRIDGE).reconcile()
+    assert peer_routes(sim) == set()
+    sim.host.routes.append(
+        theirs := Route(sim.host.index_of(ADDRESS), "10.244.2.0/24", "192.0.2.9")
+    )
+    start(BRIDGE).reconcile()
+    assert peer_routes(sim) == {theirs}
 
 
 def test_one_refused_route_is_reported_and_stops_no_other(start, sim):

@@ -144,3 +144,12 @@ def test_other_programs_objects_are_left_alone(start, sim):
     start().reconcile()
     assert (sim.all("Endpoint"), sim.all("LoadBalancer")) == kube_proxys
     assert sim.all("Network")[0] == external
+
+
+def test_a_route_to_a_range_outside_the_network_stays(start, sim, client):
+    start().reconcile(peer(2))
+    (network,), (ours,) = client.networks(), remote_subnets(sim)
+    theirs = hns.Policy("RemoteSubnetRoute", ours | {"DestinationPrefix": "172.31.0.0/16"})
+    client.modify_network(network.id, "Add", [theirs])
+    start().reconcile()
+    assert list(routes(sim)) == ["172.31.0.0/16"]

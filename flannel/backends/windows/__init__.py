@@ -7,13 +7,27 @@ import hns
 from cni.config import Prefix
 from flannel.backends.windows import host_routes
 from flannel.backends.windows.bridge import Bridge
+from flannel.backends.windows.leased_subnets import LeasedSubnets
 from flannel.backends.windows.network import NodeNetwork
-from flannel.backends.windows.overlay import Overlay
+from flannel.backends.windows.overlay import Overlay, peer_in
 from flannel.backends.windows.reservations import Reservations
 from flannel.netconf import NetConf
 from flannel.options import Options
 from flannel.underlay import Underlay
 from vxlan.peers import Peer
+
+
+def held_peers(config: NetConf, client: hns.Client) -> set[Peer]:
+    """Those that the node has a path to. One with a plain route has no MAC."""
+    if not config.is_vxlan:
+        return {
+            Peer(route.destination, route.next_hop, b"")
+            for route in client.host.routes()
+            if route.next_hop and config.is_leasable(route.destination)
+        }
+    networks = client.networks(config.name)
+    routes = (each for network in networks for each in network.policies_of("RemoteSubnetRoute"))
+    return {peer for route in routes if (peer := peer_in(route, config.vni))}
 
 
 class WindowsBackend:
@@ -26,13 +40,15 @@ class WindowsBackend:
         options: Options,
         on_link_back: Callable[[], None],
     ) -> None:
+        self._config, self._client = config, client
+        self._leased = LeasedSubnets(options.subnet_file)
         self._datapath = (
             Overlay(config, client, batches=not options.hns_single_policies)
             if config.is_vxlan
-            else Bridge(config, client)
+            else Bridge(config, client, self._leased)
         )
         path = host_routes.path_beside(options.subnet_file)
-        saved = host_routes.SavedRoutes(path, client.host, config.is_leasable)
+        saved = host_routes.SavedRoutes(path, client.host, self._leased.has)
         self._network = NodeNetwork(config.name, client, self._datapath, saved, on_link_back)
         self._reservations = Reservations(
             client, config.name, options.ipam_dir, options.sweep_interval
@@ -48,11 +64,19 @@ class WindowsBackend:
         self, underlay: Underlay, subnet: Prefix, mac: bytes | None, *, force_mac: bool
     ) -> bytes:
         """HNS chooses the MAC, whatever is asked."""
+        self._subnet = subnet
+        self._leased.add([subnet])
         self._current, adapter = self._network.ensure(underlay.address, subnet)
         return self._datapath.prepare(self._current, adapter, subnet)
 
+    def held_peers(self) -> set[Peer]:
+        return held_peers(self._config, self._client)
+
     def sync(self, peers: list[Peer]) -> dict[Peer, str]:
+        subnets = {self._subnet, *(peer.subnet for peer in peers)}
+        self._leased.add(subnets)
         self._datapath.sync(peers)
+        self._leased.keep_only(subnets)
         return {}
 
     def replace(self, old: list[Peer], new: list[Peer]) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import hns
 from cni.config import Address, Prefix
+from flannel.backends.windows.leased_subnets import LeasedSubnets
 from flannel.backends.windows.network import described, gateway_name, id_of
 from flannel.errors import FlannelError, SetupError, check_writes
 from flannel.netconf import NetConf
@@ -18,8 +19,9 @@ _ATTACH_SECONDS = 30
 
 
 class Bridge:
-    def __init__(self, config: NetConf, client: hns.Client) -> None:
+    def __init__(self, config: NetConf, client: hns.Client, leased: LeasedSubnets) -> None:
         self._config, self._client, self._host = config, client, client.host
+        self._leased = leased
         self._ifindex = self.writes = 0
         self._attaching_since: float | None = None
 
@@ -47,7 +49,7 @@ class Bridge:
         held = {
             route._replace(metric=0)
             for route in self._host.routes()
-            if route.next_hop and self._config.is_leasable(route.destination)
+            if route.next_hop and self._leased.has(route.destination)
         }
         writes = [(self._host.delete_route, route) for route in held - wanted]
         writes += [(self._host.add_route, route) for route in wanted - held]
@@ -63,11 +65,12 @@ class Bridge:
     def _gateway(self, network: hns.Network, address: Address) -> hns.EndpointSummary:
         name = gateway_name(network.name)
         for found in self._client.endpoint_summaries():
-            if found.name == name and (found.network_id, found.ipv4) == (network.id, address):
+            if (found.name, found.network_id) != (name, network.id):
+                continue
+            if found.ipv4 == address:
                 return found
-            if found.name == name:
-                log.warning("replacing the endpoint %s, which has %s", name, found.ipv4)
-                self._client.v1.delete_endpoint(id_of(found))
+            log.warning("replacing the endpoint %s, which has %s", name, found.ipv4)
+            self._client.v1.delete_endpoint(id_of(found))
         log.info("creating the pods' gateway %s at %s", name, address)
         self._attaching_since = None
         configs = [hns.IpConfig(address=address)]

@@ -33,15 +33,15 @@ def path_beside(subnet_file: str) -> str:
 
 
 class SavedRoutes:
-    """`is_leasable` tells the routes to peers, which are the backend's to keep."""
+    """`is_leased` tells the routes to pod subnets, which are the backend's to keep."""
 
     def __init__(
         self,
         path: str,
         host: hns.IpHelper,
-        is_leasable: Callable[[Prefix], bool] = lambda prefix: False,
+        is_leased: Callable[[Prefix], bool] = lambda prefix: False,
     ) -> None:
-        self._path, self._host, self._is_leasable = path, host, is_leasable
+        self._path, self._host, self._is_leased = path, host, is_leased
         self._in_danger, self._restored = _load(path)
         self._steady: _Snapshot | None = None  # For a cut that HNS makes unasked, by restarting.
         self._back_since: float | None = None
@@ -104,7 +104,7 @@ class SavedRoutes:
         routes = [
             route._replace(ifindex=0)
             for route in self._host.routes()
-            if route.ifindex == adapter.ifindex and not self._is_leasable(route.destination)
+            if route.ifindex == adapter.ifindex and not self._is_leased(route.destination)
         ]
         return _Snapshot(address, adapter.ifindex, routes)
 

@@ -66,9 +66,16 @@ class Overlay:
         for policy in self._network.policies_of(_ROUTE):
             if (peer := peer_in(policy, self._config.vni)) in missing:
                 missing.remove(peer)
-            else:
+            elif self._is_ours(policy):
                 stale.append(policy)
         return {"Remove": stale, "Add": list(map(self._policy_for, sorted(missing)))}
+
+    def _is_ours(self, policy: hns.Policy) -> bool:
+        """Others may lead traffic for an outside range into the tunnel."""
+        try:
+            return self._config.is_leasable(Field(policy.settings)["DestinationPrefix"].prefix())
+        except CniError:
+            return False
 
     def _send_batch(
         self, action: RequestType, before: dict[RequestType, list[hns.Policy]], peers: list[Peer]
