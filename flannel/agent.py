@@ -42,6 +42,9 @@ class Agent:
     def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
         """Reconcile on every change, and on a timer, until told to stop, which removes nothing."""
         self._follower.dial()
+        for family in self._reconciler.families:
+            for keepalive in family.backend.keepalives():
+                self._start("keepalive", partial(self._relay, keepalive))
         worker = self._start("reconcile", partial(self._reconcile_forever, on_ready))
         try:
             while not self._failures and not self._stop.wait(_TICK_SECONDS):

@@ -26,6 +26,7 @@ class Family:
         self.config, self.backend, self.table = config, backend, PeerTable(config)
         self.version, self._locator = config.network.version, locator
         self._has_adopted = False
+        self._own_addresses: set[bytes] = set()
 
     def place(self, node: str, lease: Lease) -> Place:
         """Where this node is to be. Raises, before anything has changed, if that cannot work."""
@@ -49,7 +50,10 @@ class Family:
         """Returns this node, as its peers are to see it."""
         claim, (subnet, underlay) = lease.claim(self.version), place
         mac = self.backend.prepare(underlay, subnet, published_mac(claim), force_mac=is_fixed)
-        return Peer(subnet, claim.overwrite_ip or underlay.public_ip, mac)
+        own = Peer(subnet, claim.overwrite_ip or underlay.public_ip, mac)
+        known = (own.public_ip, underlay.address, *claim.other_addresses)
+        self._own_addresses = {address.packed for address in known}
+        return own
 
     def sync_peers(self, place: Place, own: Peer) -> None:
         if not self._has_adopted:
@@ -65,7 +69,11 @@ class Family:
         if changes is None or (any(changes) and not self.backend.replace(*changes)):
             return False
         self._log_writes(before)
+        self.admit_senders()
         return True
+
+    def admit_senders(self) -> None:
+        self.backend.admit(self.table.senders() | self._own_addresses)
 
     def _log_writes(self, before: int) -> None:
         if writes := self.backend.writes - before:

@@ -3,7 +3,7 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from typing import Any, NamedTuple, Protocol
 
 from cni.config import Address, Field, Prefix
@@ -28,6 +28,7 @@ class Claim(NamedTuple):
     # public IP's flag, and one to publish whatever it uses.
     preferred_ip: Address | None = None
     overwrite_ip: Address | None = None
+    other_addresses: tuple[Address, ...] = ()  # Those that its Node lists, beside the public IP.
 
 
 class Lease(NamedTuple):
@@ -133,11 +134,17 @@ class Backend(Protocol):
     def replace(self, old: list[Peer], new: list[Peer]) -> bool:
         """After `sync`, change these peers and look at no others. False if that takes a `sync`."""
 
+    def admit(self, senders: Set[bytes]) -> None:
+        """After `prepare`, let only these packed addresses send into the tunnel."""
+
     def prepare_for_pods(self, subnet: Prefix) -> None:
         """After `prepare`, whatever else must hold before subnet.env lets pods start."""
 
     def drift(self) -> list[Iterator[bool]]:
         """Watches, each of which yields now and then, and True when the OS may need repair."""
+
+    def keepalives(self) -> list[Iterator[bool]]:
+        """Like `drift`, but for work that must go on while there is no listing yet."""
 
     def status(self) -> dict[str, Any]:
         """More keys for the status document."""

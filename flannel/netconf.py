@@ -17,6 +17,7 @@ MAX_VNI = 2**24 - 1
 _VXLAN_OVERHEAD = {4: 50, 6: 70}
 _SMALLEST_MTU = {4: 68, 6: 1280}
 _LONGEST_INTERFACE_NAME = 15
+_MOST_TUNNEL_SOURCES = 1024
 WINDOWS_VNIS = range(4096, 65536)
 WINDOWS_PORT = 4789
 KERNEL_PORT = 8472
@@ -37,6 +38,7 @@ class NetConf(NamedTuple):
     gbp: bool = False
     learning: bool = False
     prefers_nftables: bool = False  # EnableNFTables.
+    tunnel_sources: tuple[Prefix, ...] = ()  # Ranges that may send into the tunnel, beside nodes.
 
     @property
     def is_vxlan(self) -> bool:
@@ -80,7 +82,14 @@ def parse(config: Field, *, windows: bool) -> list[NetConf]:
         networks.append(pod_network(config["IPv6Network"], 6))
     read = _host_gw if backend_type == "host-gw" else _windows_vxlan if windows else _linux_vxlan
     nftables = config["EnableNFTables"].flag()
-    return [read(backend, network)._replace(prefers_nftables=nftables) for network in networks]
+    sources = [each.prefix() for each in config["TunnelSources"].items(_MOST_TUNNEL_SOURCES)]
+    return [
+        read(backend, network)._replace(
+            prefers_nftables=nftables,
+            tunnel_sources=tuple(each for each in sources if each.version == network.version),
+        )
+        for network in networks
+    ]
 
 
 def _host_gw(backend: Field, network: Prefix) -> NetConf:

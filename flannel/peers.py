@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
 
 from cni.config import Address, Prefix
 from cni.endpoint import covers
 from cni.errors import CniError
 from flannel.claims import Claims, Clash
 from flannel.errors import FlannelError
-from flannel.lease import Lease, VtepData
+from flannel.lease import Claim, Lease, VtepData
 from flannel.netconf import NetConf
 from flannel.reading import has_room
 from vxlan.peers import Peer
@@ -56,6 +57,7 @@ class PeerTable:
         self._wanted: dict[str, Peer] = {}  # Oldest claim first.
         self._bad_leases: dict[str, str] = {}
         self._unusable: dict[str, Prefix | None] = {}  # The subnets of pending and bad leases.
+        self._addresses: dict[str, list[bytes]] = {}
         self._claims: Claims | None = None
         self._clashes: dict[str, Clash] = {}
         self._dirty: set[str] = set()
@@ -75,6 +77,7 @@ class PeerTable:
             self._bad_leases.pop(node, None)
             self._unusable.pop(node, None)
             self.pending.discard(node)
+            self._addresses.pop(node, None)
             if lease and self._is_of_the_other_family(lease):
                 lease = None
             # Last good data describes a subnet; it must not outlive the node's claim to it.
@@ -85,6 +88,12 @@ class PeerTable:
                 self._admit(node, lease, level)
             if self._wanted.get(node) != known:
                 self._dirty.add(node)
+            if leased := leases[node]:
+                self._note_addresses(node, leased.claim(self._version))
+
+    def senders(self) -> set[bytes]:
+        """Every address that another node is known by, packed."""
+        return set(chain.from_iterable(self._addresses.values()))
 
     def adopt(self, read_held_peers: Callable[[], Iterable[Peer]]) -> None:
         """After a restart, take the OS's entries as the last good data of unusable leases."""
@@ -96,6 +105,7 @@ class PeerTable:
             if node := nodes.get(peer.subnet):
                 log.warning("peer %s keeps the entries that it had: %s", node, peer)
                 self._wanted[node] = peer
+                self._addresses[node].append(peer.public_ip.packed)
 
     def peers(self, own: Peer, host_address: Address) -> list[Peer]:
         claims = Claims(own, host_address)
@@ -134,6 +144,11 @@ class PeerTable:
             log.warning("peer %s is left out: %s", node, reason)
         self._unreachable = found
         self.programmed -= found.keys()
+
+    def _note_addresses(self, node: str, claim: Claim) -> None:
+        last_good = self._wanted.get(node)
+        known = (claim.public_ip, last_good and last_good.public_ip, *claim.other_addresses)
+        self._addresses[node] = list({a.packed for a in known if a and a.version == self._version})
 
     def _is_of_the_other_family(self, lease: Lease) -> bool:
         """As a Windows node is, in a dual-stack cluster. That is no fault."""

@@ -63,7 +63,7 @@ class Reconciler:
             if family is self.families[0]:
                 self._underlay = place.underlay
             ends[family] = place, family.set_up(place, lease, is_fixed=self._store.is_read_only)
-            family.sync_peers(*ends[family])
+            attempt_all([partial(family.sync_peers, *ends[family]), family.admit_senders])
 
         def come_up() -> None:
             steps = [

@@ -21,6 +21,7 @@ def net_conf(configs: list[NetConf]) -> dict[str, Any]:
         "EnableIPv6": 6 in networks,
         "IPv6Network": networks.get(6),
         "EnableNFTables": first.prefers_nftables,
+        "TunnelSources": [str(source) for each in configs for source in each.tunnel_sources],
         "Backend": backend,
     }
 

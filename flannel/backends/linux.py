@@ -3,11 +3,12 @@
 import logging
 import os
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Set
 from typing import Any
 
-from cni.config import Prefix
+from cni.config import Address, Prefix
 from flannel.backends.linux_rules import Rules
+from flannel.backends.linux_tunnel import TunnelGuard
 from flannel.errors import check_writes
 from flannel.netconf import NetConf
 from flannel.options import Options
@@ -31,10 +32,18 @@ def held_peers(config: NetConf) -> set[Peer]:
     return found
 
 
+def _source_address(underlay: Underlay) -> Address:
+    """The public IP if any link has it, since that is the address that peers admit."""
+    with Socket() as socket:
+        is_local = any(each.ip == underlay.public_ip for each in links.addresses(socket))
+    return underlay.public_ip if is_local else underlay.address
+
+
 class LinuxBackend:
     def __init__(self, config: NetConf, options: Options) -> None:
         self._config, self._options = config, options
         self._rules = Rules(config, options)
+        self._guard = TunnelGuard(config)
         self._expected = Expected()
         self.writes = 0
         if not os.path.exists("/proc/sys/net/bridge/bridge-nf-call-iptables"):
@@ -46,12 +55,13 @@ class LinuxBackend:
         config, self._expected.underlay = self._config, underlay.ifindex
         if not config.is_vxlan:
             return b""
+        self._guard.prepare(subnet, underlay.name)
         wanted = vtep.Vtep(
             name=config.name,
             vni=config.vni,
             port=config.port,
             parent=underlay.ifindex,
-            local=underlay.address,
+            local=_source_address(underlay),
             mtu=config.pod_mtu(underlay.mtu),
             address=subnet.network_address,
             gbp=config.gbp,
@@ -93,6 +103,10 @@ class LinuxBackend:
         check_writes(writes, [failure for each in outcomes for failure in each.failures])
         return outcomes[0].unreachable
 
+    def admit(self, senders: Set[bytes]) -> None:
+        if self._config.is_vxlan:
+            self.writes += self._guard.admit(senders)
+
     def prepare_for_pods(self, subnet: Prefix) -> None:
         self.writes += self._rules.ensure(subnet)
         if self._options.ip_blackhole_route:
@@ -104,6 +118,9 @@ class LinuxBackend:
     def drift(self) -> list[Iterator[bool]]:
         return [self._kernel_events(), self._rule_checks()]
 
+    def keepalives(self) -> list[Iterator[bool]]:
+        return [self._guard.renewals()] if self._config.is_vxlan else []
+
     def _kernel_events(self) -> Iterator[bool]:
         with Monitor(self._config.network, self._expected) as monitor:
             yield True  # Anything before this moment went unheard.
@@ -114,7 +131,7 @@ class LinuxBackend:
         # Twice a period. Listening instead would slow every reload by kube-proxy.
         while True:
             time.sleep(self._options.iptables_resync / 2)
-            yield self._rules.have_drifted()
+            yield self._rules.have_drifted() | self._guard.have_drifted()
 
     def status(self) -> dict[str, Any]:
         return {}

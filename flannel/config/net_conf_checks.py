@@ -11,6 +11,7 @@ from flannel.netconf import NetConf
 
 _ETCD_KEYS = [f"{family}Subnet{key}" for family in ("", "IPv6") for key in ("Len", "Min", "Max")]
 _KEYS = ["Network", "IPv6Network", "EnableIPv4", "EnableIPv6", "EnableNFTables", "Backend"]
+_OUR_KEYS = ["TunnelSources"]
 _BACKEND_KEYS = "Type VNI Port MTU Name DirectRouting GBP Learning MacPrefix DNSServerList"
 _FOR_WINDOWS = 'for Windows nodes, give every node "VNI": 4096 and "Port": 4789 (docs/migrating.md)'
 
@@ -35,7 +36,7 @@ def _check(document: Field, *, windows: bool, linux: bool) -> Iterator[Finding]:
     configs = netconf.parse(document, windows=windows)
     networks = ", ".join(str(each.network) for each in configs)
     yield Finding("ok", "net-conf", f"{networks} over {configs[0].backend}")
-    yield from _unread(document, [*_KEYS, *_ETCD_KEYS])
+    yield from _unread(document, [*_KEYS, *_OUR_KEYS, *_ETCD_KEYS])
     yield from _unread(document["Backend"], _BACKEND_KEYS.split())
     on_linux = netconf.parse(document, windows=False)[0]
     try:

@@ -137,14 +137,17 @@ class KubernetesStore(Store):
             with suppress(ValueError):
                 subnet = ip_network(cidr, strict=False)
                 claims[subnet.version] = Claim(subnet)
+        listed = [each.address for each in node.status.addresses if each.type.endswith("IP")]
         for version, keys in self._keys.items():
             address, data, preferred, overwrite = (annotations.get(key, "") for key in keys)
+            others = (address_or_none(a, version) for a in listed if a != address or not is_managed)
             claims[version] = Claim(
                 claims[version].subnet,
                 address_or_none(address, version) if is_managed else None,
                 data[: LARGEST_LEASE + 1] if is_managed else "",  # Enough to be refused.
                 address_or_none(preferred, version),
                 address_or_none(overwrite, version),
+                tuple(filter(None, others)),
             )
         backend_type = annotations.get(f"{self._prefix}backend-type", "") if is_managed else ""
         return Lease(claims[4], claims[6], backend_type[:LARGEST_LEASE])

@@ -25,7 +25,13 @@ class Condition(msgspec.Struct):
     reason: str = ""
 
 
+class NodeAddress(msgspec.Struct):
+    type: str = ""
+    address: str = ""
+
+
 class Status(msgspec.Struct):
+    addresses: list[NodeAddress] = []
     conditions: list[Condition] = []
 
 

@@ -65,7 +65,8 @@ def test_the_first_full_sized_datagram_crosses_an_ipv6_tunnel(cluster, hosts, ha
     daemons = [start(cluster, host, net_conf) for host in hosts]
     near, far = map(attach, hosts)
     daemons[0].until(lambda: near.pings(far.address))
-    assert (mtu := near.links()["eth0"]["mtu"]) == 1500 - 70
+    mtu = near.links()["eth0"]["mtu"]
+    assert mtu == 1500 - 70
     with (
         near.socket(socket.SOCK_DGRAM, socket.AF_INET6) as sender,
         far.socket(socket.SOCK_DGRAM, socket.AF_INET6) as receiver,

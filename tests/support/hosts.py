@@ -4,6 +4,7 @@ import ctypes
 import http.client
 import json
 import os
+import re
 import shlex
 import socket
 import subprocess
@@ -185,8 +186,9 @@ class Host(Namespace):
         veths = [name for name in self.links() if name.startswith("veth")]
         return [*veths, *self.reservations(), *self.directory.glob("lib/cni/flannel/*")]
 
-    def rules(self):
-        return self.text("nft list ruleset")
+    def rules(self, *options):
+        """Without the time that the tunnel's filter has left."""
+        return re.sub(r" expires \w+", "", self.text(["nft", *options, "list", "ruleset"]))
 
     def pod(self, name):
         return Pod(self, name)

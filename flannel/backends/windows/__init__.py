@@ -1,6 +1,6 @@
 """A Windows node: its HNS network, its peers, and what operators would otherwise script."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from typing import Any
 
 import hns
@@ -83,6 +83,9 @@ class WindowsBackend:
         """HNS removes a policy only as it spells it, so every change reads the network."""
         return False
 
+    def admit(self, senders: Set[bytes]) -> None:
+        """HNS has no way to filter the tunnel's senders."""
+
     def prepare_for_pods(self, subnet: Prefix) -> None:
         self._reservations.sweep_if_due(self._current.id)  # First, since it may make room.
         if self._needs_source_vip:
@@ -90,6 +93,9 @@ class WindowsBackend:
 
     def drift(self) -> list[Iterator[bool]]:
         """None is reported; the timer's pass finds it."""
+        return []
+
+    def keepalives(self) -> list[Iterator[bool]]:
         return []
 
     def status(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from flannel.doctor.netfilter import walk
 from flannel.doctor.netfilter.walk import Match, Packet, Step
+from vxlan.tunnel_filter import is_filter_table
 
 _FAMILIES = {4: "ip", 6: "ip6"}
 _VERDICTS = {"accept": "accept", "drop": "drop", "reject": "drop", "return": "return"}
@@ -39,8 +40,9 @@ class Ruleset:
         for chain in self._hooked:
             table, name = (chain["family"], chain["table"]), chain["name"]
             is_ours = table[0] in ("inet", _FAMILIES[packet.source.version])
-            # kube-proxy's concern Services alone, in forms that we cannot follow.
-            if is_ours and chain["hook"] == packet.hook and table[1] != "kube-proxy":
+            # kube-proxy's concern Services alone, and the tunnel's filter has its own check.
+            is_skipped = table[1] == "kube-proxy" or is_filter_table(table[1])
+            if is_ours and chain["hook"] == packet.hook and not is_skipped:
                 steps = partial(self._steps, packet, table)
                 found[" ".join([*table, name])] = walk.drops(name, chain["policy"], steps)
         return found

@@ -1,0 +1,119 @@
+"""nftables rules that let only nodes send into a VTEP. VXLAN has no authentication of its own.
+
+The rules apply while the set `port` holds the VTEP's port, and that element expires unless it is
+renewed. So a filter that no daemon keeps up to date, as after a swap to Go's flanneld, turns
+itself off, and does not cut off the nodes that join later.
+"""
+
+from collections.abc import Iterable, Sequence
+from ipaddress import ip_address
+from typing import NamedTuple
+
+from vxlan.links import Address, Prefix
+from vxlan.nftables import Chain, Set, Snapshot, Table
+
+LIFETIME_SECONDS = 15
+REMEMBERED_MINUTES = 10
+
+_TABLE_STEM = "pyflannel-tunnel-"
+_MOST_REFUSED = 256
+_BEFORE_OTHER_FILTERS = -10
+_VNI = "@th,96,24"  # After 8 bytes of UDP header, and 4 of VXLAN's.
+_CHAINS = ("input", "forward", "arriving", "leaving", "refuse")
+
+
+class Policy(NamedTuple):
+    """All that the rules depend on, except the nodes' addresses."""
+
+    vni: int
+    port: int
+    subnet: Prefix  # This node's.
+    pod_links: Sequence[str]  # Where pods' packets come from: the bridge and the VTEP.
+    sources: Sequence[Prefix]  # Ranges that may send, beside the nodes.
+
+
+class TunnelFilter:
+    """One VTEP's table. Addresses are packed, for speed."""
+
+    def __init__(self, device: str) -> None:
+        self._table = Table(_TABLE_STEM + device)
+
+    def write(self, policy: Policy, nodes: Iterable[bytes]) -> None:
+        address = f"type ipv{policy.subnet.version}_addr;"
+        remembered = f"flags dynamic,timeout; timeout {REMEMBERED_MINUTES}m; size {_MOST_REFUSED};"
+        sets = {
+            "port": Set("type inet_service; flags timeout;", [_expiring(policy.port)]),
+            "nodes": Set(address, _spelled(nodes)),
+            "refused": Set(f"{address} {remembered}"),
+        }
+        self._table.write(_chains(policy), sets)
+
+    def change_nodes(self, *, add: Iterable[bytes], delete: Iterable[bytes]) -> None:
+        self._table.change_elements(
+            add={"nodes": _spelled(add)}, delete={"nodes": _spelled(delete)}
+        )
+
+    def renew(self) -> None:
+        """A filter that has expired stays off until it is written again: its nodes may be old."""
+        if ports := self._table.elements("port"):
+            renewed = [_expiring(int.from_bytes(port.key)) for port in ports]
+            flush = f"flush set inet {self._table.name} port"
+            self._table.run([flush, *self._table.element_commands("add", "port", renewed)])
+
+    def is_on(self) -> bool:
+        held = self.rules()
+        return held.is_active and bool(held.sets["port"]) and len(held.chains) == len(_CHAINS)
+
+    def rules(self) -> Snapshot:
+        return self._table.snapshot(_CHAINS, ["port"])
+
+    def nodes(self) -> set[bytes]:
+        return {element.key for element in self._table.elements("nodes")}
+
+    def refused(self) -> list[Address]:
+        """The latest senders. A node whose packets came before its lease did is left out."""
+        senders = {element.key for element in self._table.elements("refused")}
+        return [ip_address(each) for each in sorted(senders and senders - self.nodes())]
+
+    def remove(self) -> None:
+        if self._table.exists():
+            self._table.run([f"delete table inet {self._table.name}"])
+
+
+def is_filter_table(name: str) -> bool:
+    return name.startswith(_TABLE_STEM)
+
+
+def _chains(policy: Policy) -> dict[str, Chain]:
+    version, subnet = policy.subnet.version, policy.subnet
+    ip = "ip" if version == 4 else "ip6"
+    is_ours = f"meta nfproto ipv{version} udp dport @port {_VNI} {policy.vni}"
+    # By its link too, since a pod can forge its source address.
+    links = ", ".join(f'"{name}"' for name in policy.pod_links)
+    from_pods = [f"iifname {{ {links} }}", f"{ip} saddr {subnet}"]
+    arriving = [
+        *(f"{from_pod} goto refuse" for from_pod in from_pods),
+        f"{ip} daddr {subnet} goto refuse",  # A remote pod can reach the gateway by a plain route.
+        # No node sends to a floating address. A remote pod might, masqueraded as its node.
+        f"{ip} saddr @nodes {ip} daddr @nodes accept",
+        *(f"{ip} saddr {source} accept" for source in policy.sources),
+        "goto refuse",
+    ]
+    # Once masqueraded, a pod's packet would pass for this node's.
+    leaving = [f"{from_pod} {ip} daddr @nodes goto refuse" for from_pod in from_pods]
+    return {
+        "input": Chain("input", _BEFORE_OTHER_FILTERS, [f"{is_ours} goto arriving"], "filter"),
+        "forward": Chain("forward", _BEFORE_OTHER_FILTERS, [f"{is_ours} goto leaving"], "filter"),
+        "arriving": Chain.regular(arriving),
+        "leaving": Chain.regular(leaving),
+        # Two rules, since the first stops short when its set is full.
+        "refuse": Chain.regular([f"update @refused {{ {ip} saddr }}", "counter drop"]),
+    }
+
+
+def _expiring(port: int) -> str:
+    return f"{port} timeout {LIFETIME_SECONDS}s"
+
+
+def _spelled(addresses: Iterable[bytes]) -> list[str]:
+    return [str(ip_address(each)) for each in addresses]
