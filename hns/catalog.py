@@ -1,10 +1,10 @@
 """The v2 policy types and their settings. HNS ignores a misspelt setting; `policy` does not."""
 
 from collections.abc import Callable, Iterable
-from ipaddress import ip_address, ip_network
+from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
 from typing import Any
 
-from hns.policies import protocol_number
+from hns.policies import MATCHES_EVERYTHING, protocol_number
 from hns.schema import Policy
 
 _Convert = Callable[[Any], Any]
@@ -42,9 +42,9 @@ def _prefix(value: Any) -> str:
     return str(ip_network(str(value)))
 
 
-def _items(value: Any) -> Iterable[Any]:
-    # Not any iterable: a prefix is one too.
-    return value if isinstance(value, list | tuple | set) else [value]
+def _items(value: Any) -> list[Any]:
+    is_single = isinstance(value, str | IPv4Network | IPv6Network)  # These can be iterated too.
+    return list(value) if isinstance(value, Iterable) and not is_single else [value]
 
 
 def _list_of(convert: _Convert) -> _Convert:
@@ -55,8 +55,37 @@ def _joined(value: Any) -> str:
     return ",".join(map(str, _items(value)))
 
 
+def _condition(value: Any) -> str:
+    """What a rule matches. HNS takes an empty one, or zero, for no condition at all."""
+    joined = _joined("" if item is None else item for item in _items(value))
+    if any(not part.strip().strip("0") for part in joined.split(",")):
+        raise ValueError(MATCHES_EVERYTHING)
+    return joined
+
+
+def _conditions(value: Any) -> dict[str, Any]:
+    """An object that has conditions among its members."""
+    checked = dict(_OBJECT(value))
+    for name, held in value.items():
+        if held is not None and name.lower().endswith(("addresses", "ports", "protocols")):
+            try:
+                checked[name] = _condition(held)
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from error
+    return checked
+
+
+def _not_empty(convert: _Convert) -> _Convert:
+    def checked(value: Any) -> Any:
+        if not (converted := convert(value)):
+            raise ValueError(MATCHES_EVERYTHING)
+        return converted
+
+    return checked
+
+
 def _protocols(value: Any) -> str:
-    return _joined([protocol_number(item) for item in _joined(value).split(",")])
+    return _joined([protocol_number(item) for item in _condition(value).split(",")])
 
 
 _TEXT, _NUMBER, _FLAG, _OBJECT = map(_exactly, (str, int, bool, dict))
@@ -67,7 +96,7 @@ _ACL = {
     "RuleType": _one_of("Host", "Switch"),
     "Priority": _u16,
     "Protocols": _protocols,
-    **dict.fromkeys(("LocalAddresses", "RemoteAddresses", "LocalPorts", "RemotePorts"), _joined),
+    **dict.fromkeys(("LocalAddresses", "RemoteAddresses", "LocalPorts", "RemotePorts"), _condition),
 }
 _SETTINGS: dict[str, dict[str, _Convert]] = {
     # On endpoints.
@@ -80,20 +109,21 @@ _SETTINGS: dict[str, dict[str, _Convert]] = {
     "L2Driver": {},
     "L4Proxy": {
         "IP": _address,
-        "Port": _joined,
+        "Port": _condition,
         "Protocol": protocol_number,
         "Exceptions": _list_of(str),
-        "Destination": str,
+        "Destination": _not_empty(_joined),
         "OutboundNAT": _FLAG,
     },
     "L4WFPPROXY": {
         **dict.fromkeys(("InboundProxyPort", "OutboundProxyPort"), _joined),
-        **dict.fromkeys(("FilterTuple", "InboundExceptions", "OutboundExceptions"), _OBJECT),
+        "FilterTuple": _not_empty(_conditions),
+        **dict.fromkeys(("InboundExceptions", "OutboundExceptions"), _OBJECT),
         "UserSID": _TEXT,
     },
     "OutBoundNAT": {
         "Exceptions": _list_of(_prefix),
-        "Destinations": _list_of(_address),
+        "Destinations": _not_empty(_list_of(_address)),
         "VirtualIP": _address,
         "MaxPortPoolUsage": _u16,
         "Flags": _NUMBER,
@@ -113,7 +143,7 @@ _SETTINGS: dict[str, dict[str, _Convert]] = {
         "Name": _TEXT,
         "Direction": _ACL["Direction"],
         "Order": _u16,
-        "TierAclRules": _list_of(_OBJECT),
+        "TierAclRules": _list_of(_conditions),
     },
     # On subnets.
     "VLAN": {"IsolationId": _NUMBER},

@@ -6,6 +6,10 @@ from typing import Any
 from hns.schema import Policy
 
 PROTOCOLS = {"icmpv4": 1, "igmp": 2, "tcp": 6, "udp": 17, "icmpv6": 58, "sctp": 132}
+MATCHES_EVERYTHING = (
+    "HNS reads an empty or zero value as everything; leave the setting out to match everything, "
+    "or the rule to match nothing"
+)
 
 _EXTERNAL_PORT_RESERVED = 4
 _ANY_PROTOCOL = 256
@@ -100,6 +104,8 @@ def _renamed(policy_type: str, written: list[tuple[str, Any]]) -> dict[str, Any]
     settings: dict[str, Any] = {}
     for key, value in written:
         name = names.get(key.lower(), key)
+        if policy_type == "ACL" and value == []:
+            raise ValueError(f"{key}: {MATCHES_EVERYTHING}")
         if policy_type == "ACL" and name in _ACL_LISTS:
             value = _acl_text(name, value)
         if value and settings.get(name) and settings[name] != value:

@@ -50,6 +50,7 @@ def test_either_spelling_becomes_v2(written, expected):
         ({"Settings": {}}, "needs a .Type"),
         ({"Type": "ACL", "Settings": [1]}, "must be an object"),
         ({"Type": "ACL", "ServiceName": "web"}, "ServiceName exists only"),
+        ({"Type": "ACL", "Action": "Allow", "LocalPorts": []}, "LocalPorts: .* as everything"),
         ({"Type": "NAT", "Protocol": "quic"}, "'quic' is not a protocol"),
         (v2("OutBoundNAT", Exceptions=[NET]) | {"ExceptionList": ["10.0.0.0/8"]}, "given twice"),
     ],
@@ -105,3 +106,35 @@ def test_a_mistake_in_a_built_policy_is_named(policy_type, settings, named):
 )
 def test_a_v1_policy_survives_the_round_trip(body):
     assert to_v1(to_v2(body)) == body
+
+
+@pytest.mark.parametrize("empty", [[], (), frozenset(), {}.keys(), iter([]), "", " ", [""], [None]])
+@pytest.mark.parametrize(
+    "name", ["RemoteAddresses", "LocalAddresses", "RemotePorts", "LocalPorts", "Protocols"]
+)
+def test_an_empty_condition_is_refused_since_it_would_match_everything(name, empty):
+    for policy_type in ("ACL", "NetworkACL"):
+        with pytest.raises(ValueError, match=f"{policy_type}.{name}: .* as everything"):
+            hns.policy(policy_type, Action="Allow", **{name: empty})
+
+
+@pytest.mark.parametrize(
+    ("policy_type", "settings"),
+    [
+        ("ACL", {"LocalPorts": 0}),
+        ("ACL", {"RemoteAddresses": "10.0.0.1,"}),
+        ("TierAcl", {"TierAclRules": [{"TierAclRuleAction": "Allow", "RemoteAddresses": []}]}),
+        ("L4WFPPROXY", {"FilterTuple": {}}),
+        ("L4WFPPROXY", {"FilterTuple": {"RemotePorts": ""}}),
+        ("L4Proxy", {"Destination": ""}),
+        ("OutBoundNAT", {"Destinations": []}),
+    ],
+)
+def test_so_are_its_relatives(policy_type, settings):
+    with pytest.raises(ValueError, match="as everything"):
+        hns.policy(policy_type, **settings)
+
+
+def test_an_empty_list_that_means_none_is_kept():
+    assert hns.policy("OutBoundNAT", Exceptions=[]).settings == {"Exceptions": []}
+    assert hns.policy("SetPolicy", Values=[]).settings == {"Values": ""}
