@@ -1,15 +1,21 @@
 """Leases from a YAML list of nodes, for sites with no server."""
 
+import logging
 import os
+import re
 import time
+import zlib
 from collections.abc import Iterator
 
+from cni import files
 from cni.config import Address, Field, Prefix
 from flannel.errors import FlannelError, SetupError
 from flannel.lease import Lease, Store, Update, claim_for, parse_mac, published_mac
 from flannel.netconf import NetConf
 from flannel.reading import ipv4_address, parse_yaml, pod_network, read_yaml, reading
 from vxlan.peers import Peer
+
+log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.2
 _KEYS = ("name", "podCIDR", "publicIP", "vtepMAC")
@@ -48,30 +54,82 @@ def _default_mac(subnet: Prefix) -> bytes:
     return _MAC_PREFIX + subnet.network_address.packed
 
 
+def copy_path(ipam_dir: str, subnet_file: str) -> str:
+    """Where a daemon keeps its last whole list: not in /run, since a power cut can cut a list."""
+    daemon = zlib.crc32(os.fsencode(os.path.abspath(subnet_file)))
+    return os.path.join(ipam_dir, f".nodes-{daemon:08x}.yaml")
+
+
+def _is_cut_short(content: str, earlier: str) -> bool:
+    """Whether the text stops inside a line of the earlier text. The lines above may differ."""
+    lines = content.split("\n")
+    if not lines[-1]:
+        return False
+    ending = re.escape("\n".join(lines[-2:]))  # The line before says whose entry it is.
+    rests = re.findall(f"^{ending}(.*)", earlier, re.MULTILINE)
+    return bool(rests) and all(rest.strip() for rest in rests)
+
+
 class FileStore(Store):
-    """This node takes its entry's public IP, unless it was given one."""
+    """This node takes its entry's public IP, unless it was given one.
+
+    The last whole list stands in for a file that was cut short. `copy` keeps it over a restart.
+    """
 
     is_read_only = True
 
     def __init__(
-        self, path: str, node: str, config: NetConf, public_ip: Address | None = None
+        self,
+        path: str,
+        node: str,
+        config: NetConf,
+        public_ip: Address | None = None,
+        copy: str | None = None,
     ) -> None:
         self._path, self._node, self._config = path, node, config
-        self._public_ip = public_ip
-        self._last: tuple[str, dict[str, Lease]] | None = None
+        self._public_ip, self._copy = public_ip, copy
+        self._whole = ""
+        self._parsed: tuple[str, dict[str, Lease]] | None = None
+        if copy:
+            with reading(copy):
+                self._whole = (files.read(copy) or b"").decode(errors="replace")
 
     def listing(self) -> dict[str, Lease]:
+        return self._read()[0]
+
+    def _read(self) -> tuple[dict[str, Lease], str]:
+        """The leases, and what is wrong with the file if they are not from it."""
         with reading(self._path):
-            content = read_yaml(self._path)
-        if self._last is None or self._last[0] != content:
-            self._last = content, parse(content, self._path, self._config)
-        leases = self._last[1]
+            content = re.sub(r"\r\n?", "\n", read_yaml(self._path))
+        if _is_cut_short(content, self._whole):
+            line = content.count("\n") + 1
+            return self._leases(self._whole), (
+                f"{self._path} was cut short inside line {line}, so the earlier list stays in "
+                "use; save the whole file, with a line break at its end"
+            )
+        leases = self._leases(content)
+        self._remember(content)
+        return leases, ""
+
+    def _leases(self, content: str) -> dict[str, Lease]:
+        if self._parsed is None or self._parsed[0] != content:
+            self._parsed = content, parse(content, self._path, self._config)
+        leases = self._parsed[1]
         if self._node not in leases:
             # Also what a file cut short by a save in progress can look like, so nothing is pruned.
             raise SetupError(f"{self._path} does not list this node, {self._node!r}")
         own = leases[self._node]
         claim = own.ipv4._replace(preferred_ip=self._public_ip or own.ipv4.public_ip)
         return leases | {self._node: own._replace(ipv4=claim)}
+
+    def _remember(self, content: str) -> None:
+        earlier, self._whole = self._whole, content
+        if self._copy and content != earlier:
+            try:
+                files.make_directories(os.path.dirname(self._copy))
+                files.replace(self._copy, content.encode(), 0o600, durable=True)
+            except OSError as error:
+                log.warning("cannot keep a copy of %s: %s", self._path, error)
 
     def watch(self) -> Iterator[Update]:
         loaded, seen = None, self._stamp()
@@ -80,10 +138,12 @@ class FileStore(Store):
             time.sleep(_POLL_SECONDS)
             previous, seen = seen, self._stamp()
             if seen == previous and seen != loaded:
-                leases = self.listing()
+                leases, problem = self._read()
                 if self._stamp() == seen:
                     loaded = seen
                     yield Update(leases, is_complete=True)
+                    if problem:
+                        raise FlannelError(problem)
             else:
                 yield Update({})
 

@@ -37,7 +37,7 @@ def test_the_file_is_reread_when_it_changes(daemon, node, nodes):
     [
         (None, "No such file"),
         ("", "nodes is missing"),
-        (listing(1) + "\n- {name", "not valid YAML"),
+        (listing(1) + "\n- {name]", "not valid YAML"),
         (listing(3), "does not list this node"),
     ],
 )
@@ -107,3 +107,20 @@ def test_what_cannot_work_on_this_host_is_refused(node, nodes, subnet, mtu, reas
     net_conf = {"Network": "192.0.0.0/16", "Backend": {"Type": "vxlan", "MTU": mtu}}
     assert node.flanneld(f"--nodes-file={nodes}", net_conf=net_conf).says(reason).exit_code() == 1
     assert list(node.links()) == ["lo", "eth0"]
+
+
+def test_a_list_that_is_cut_short_changes_nothing_even_after_a_reboot(node, nodes):
+    entry = "- name: n{0}\n  podCIDR: 10.244.{0}.0/24\n  publicIP: 192.0.2.{1}\n"
+    whole = "nodes:\n" + "".join(entry.format(*each) for each in [(1, 11), (2, 122), (3, 13)])
+    wanted = entries((peer(2)[0], "192.0.2.122", peer(2)[2]), peer(3))
+    nodes.write_text(whole)
+    daemon = node.flanneld(f"--nodes-file={nodes}").ready()
+    nodes.write_text(whole[: whole.index(".122") + 3])
+    daemon.says("was cut short inside line 7").stop()
+    assert node.peers() == wanted
+
+    node.run("sh -c 'ip link del flannel.4096; rm -r /run/flannel'")
+    daemon = node.flanneld(f"--nodes-file={nodes}").says("was cut short inside line 7")
+    daemon.until(lambda: node.subnet_file.exists() and node.peers() == wanted)
+    nodes.write_text(nodes.read_text() + "\n")  # So it was meant.
+    daemon.until(lambda: node.peers() == entries(peer(2)))
