@@ -3,15 +3,17 @@
 import argparse
 import dataclasses
 import os
-import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import Any, NamedTuple
 
 from cni import files
 from flannel import settings
 from flannel.build import VERSION
+from flannel.cli import secrets
+from flannel.config.daemon_flags import go_regex
 from flannel.host_process import in_sandbox
 from flannel.options import Options
 
@@ -26,16 +28,6 @@ examples:
 """
 SERVICE_LOG = files.on_system_drive("/var/log/flanneld/flanneld.log")
 _IN_SANDBOX = ("net-config-path", "kubeconfig-file", "nodes-file")
-_POSIX_CLASSES = {
-    "alnum": "0-9A-Za-z",
-    "alpha": "A-Za-z",
-    "digit": "0-9",
-    "lower": "a-z",
-    "space": r"\s",
-    "upper": "A-Z",
-    "word": "0-9A-Za-z_",
-    "xdigit": "0-9A-Fa-f",
-}
 
 
 def _boolean(text: str) -> bool:
@@ -54,14 +46,6 @@ def _urls(text: str) -> str:
 
 def _secret(text: str) -> str:
     return text
-
-
-def _regex(text: str) -> str:
-    try:
-        # Go knows POSIX's classes, and Python would read one as a list of its letters.
-        return re.compile(re.sub(r"\[:(\w+):]", lambda m: _POSIX_CLASSES[m[1]], text)).pattern
-    except (re.error, KeyError) as error:
-        raise ValueError(f"{text!r} is not a regular expression: {error}") from error
 
 
 def _log_format(text: str) -> str:
@@ -99,12 +83,13 @@ _GROUPS = {
         _Flag("net-config-path", _path, "its settings", "/etc/kube-flannel/net-conf.json"),
         _Flag("subnet-file", _path, "where plugins find the lease"),
         _Flag("iface", str, "the interface to other nodes, by name or address; repeatable"),
-        _Flag("iface-regex", _regex, "or by a pattern for either; repeatable"),
+        _Flag("iface-regex", go_regex, "or by a pattern for either; repeatable"),
         _Flag("iface-can-reach", ip_address, "or as the one that leads to this address"),
         _Flag("public-ip", IPv4Address, "where other nodes reach this one"),
         _Flag("public-ipv6", IPv6Address, "the same for IPv6"),
         _Flag("ip-masq", _boolean, "masquerade traffic that leaves the pod network"),
         _Flag("ipam-dir", _path, "host-local's dataDir"),
+        _Flag("secrets-file", _path, "more flags, as a JSON object that only root may read"),
         _Flag("serve-cni", _boolean, "answer the plugin calls of installed launchers"),
     ],
     "leases in Kubernetes or a file": [
@@ -166,8 +151,14 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if given.version:
         parser.exit(0, f"flanneld (pyflannel) {VERSION}\n")
     try:
+        secret = secrets.load(_value(_FLAGS["secrets-file"], given.secrets_file))
+        for name in secret.keys() - _FLAGS.keys():
+            raise ValueError(f"--secrets-file: {name!r:.100} is not a flag")
         for flag in _FLAGS.values():
-            setattr(given, flag.attribute, _value(flag, getattr(given, flag.attribute)))
+            texts = getattr(given, flag.attribute)
+            if texts is None and flag.name in secret:
+                texts = [secret[flag.name]]
+            setattr(given, flag.attribute, _value(flag, texts))
     except ValueError as error:
         parser.error(str(error))
     given.node_name = given.node_name or os.environ.get("NODE_NAME")
@@ -177,8 +168,6 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error("choose one lease store: --kube-subnet-mgr or --nodes-file")
     if given.register_service and given.kube_subnet_mgr and not given.node_name:
         parser.error("a service needs --node-name")
-    if given.register_service and given.etcd_password:
-        parser.error("any user can read a service's flags; give it FLANNELD_ETCD_PASSWORD instead")
     return given
 
 
@@ -204,6 +193,10 @@ def for_status(given: argparse.Namespace) -> dict[str, Any]:
 def from_status(shown: Mapping[str, Any]) -> argparse.Namespace:
     """The reverse. What is left out comes from the environment. Raises ValueError."""
     given = argparse.Namespace()
+    with suppress(ValueError):  # Only root may read it.
+        for name, value in secrets.load(shown.get("secrets-file")).items():
+            if shown.get(name) in (None, settings.without_credentials(value)):
+                shown = {**shown, name: value}
     for flag in _FLAGS.values():
         held = shown.get(flag.name)
         texts = None if held is None else [*map(str, held if isinstance(held, list) else [held])]
@@ -211,16 +204,28 @@ def from_status(shown: Mapping[str, Any]) -> argparse.Namespace:
     return given
 
 
-def for_service(given: argparse.Namespace) -> list[str]:
-    """The same flags, for a process with another environment and working directory."""
-    arguments = []
+def for_service(given: argparse.Namespace) -> tuple[list[str], dict[str, str]]:
+    """The same flags, for a process with another environment and working directory.
+
+    Any user can read a service's arguments, so those that hold a secret come apart, by name.
+    """
+    arguments, secret = [], {}
     for flag in _FLAGS.values():
         held = getattr(given, flag.attribute)
-        if held != flag.default and not flag.name.endswith("-service"):
+        if held == flag.default or flag.name.endswith("-service") or flag.name == "secrets-file":
+            continue
+        has_login = flag.parse is _urls and held != settings.without_credentials(held)
+        if flag.parse is _secret or has_login:
+            secret[flag.name] = held
+        else:
             for value in held if isinstance(held, tuple) else [held]:
                 shown = os.path.abspath(value) if flag.parse is _path else value
                 arguments.append(f"--{flag.name}={shown}")
-    return arguments
+    if given.etcd_username and not given.etcd_password:  # An upgrade need not be told it again.
+        secret |= secrets.saved("etcd-password")
+    if secret:
+        arguments.append(f"--secrets-file={os.path.abspath(secrets.PATH)}")
+    return arguments, secret
 
 
 def _value(flag: _Flag, texts: list[str] | None) -> Any:

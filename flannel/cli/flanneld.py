@@ -15,7 +15,7 @@ from cni import subnet_env
 from cni.config import Field
 from cni.errors import CniError
 from flannel import daemon, netconf
-from flannel.cli import end_on_signals, flags, logs, stores, use_utf8
+from flannel.cli import end_on_signals, flags, logs, secrets, stores, use_utf8
 from flannel.daemon import Daemon
 from flannel.errors import FatalError, SetupError
 from flannel.host_process import in_sandbox
@@ -48,10 +48,13 @@ def _as_service(given: argparse.Namespace) -> int:
                 _net_conf_file(given)
             # Not flanneld.exe, which Windows would lock against an upgrade.
             command = [sys.executable, "-P", "-m", "flannel.cli.flanneld", "--run-service"]
-            service.register(subprocess.list2cmdline([*command, *flags.for_service(given)]))
+            public, secret = flags.for_service(given)
+            secrets.save(secret)
+            service.register(subprocess.list2cmdline([*command, *public]))
             print(f"Registered the service {service.NAME}. Start or restart it to use these flags.")
         elif given.unregister_service:
             service.unregister()
+            secrets.save({})
         else:
             service.run(partial(_serve, given))
         return 0
@@ -83,12 +86,13 @@ def _on_kubernetes(running: Daemon, given: argparse.Namespace) -> None:
 
 
 def _on_file(running: Daemon, given: argparse.Namespace) -> None:
-    from flannel.stores.file import FileStore
+    from flannel.stores.file import FileStore, copy_path
 
     configs, node = _net_conf_file(given), given.node_name or socket.gethostname()
     if any(config.network.version == 6 for config in configs):
         raise SetupError("EnableIPv6 needs Kubernetes or etcd: a list of nodes is IPv4")
-    store = FileStore(in_sandbox(given.nodes_file), node, configs[0], given.public_ip)
+    copy = copy_path(given.ipam_dir, given.subnet_file)
+    store = FileStore(in_sandbox(given.nodes_file), node, configs[0], given.public_ip, copy)
     store.listing()  # A bad file is fatal now, and only reported later.
     running.serve(store, node, configs)
 

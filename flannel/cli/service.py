@@ -1,6 +1,7 @@
 """flanneld as a Windows service."""
 
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -60,6 +61,11 @@ def command_line() -> str:
     with _explained("read"), _allowing(winerror.ERROR_SERVICE_DOES_NOT_EXIST):
         return str(win32service.QueryServiceConfig(_opened())[3])
     return ""
+
+
+def arguments() -> list[str]:
+    """The command line as words, the program first."""
+    return [word.replace('"', "") for word in re.findall(r'(?:"[^"]*"|\S)+', command_line())]
 
 
 def is_running() -> bool:

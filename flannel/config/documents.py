@@ -1,16 +1,23 @@
 """The conflists that we generate. Go's plugins take them too, so a rollback needs no new one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from netaddr import cidr_merge
 
-from cni.config import Prefix
+from cni.config import Field, Prefix
+from flannel.config.rehearsal import chain
 from flannel.config.settings import Settings
 from flannel.netconf import NetConf
+from hns.policies import to_v2
 
 LINUX_NETWORK = "cbr0"  # Upstream's, since host-local keeps running pods' addresses under it.
 _CAPABILITIES = {"portmap": "portMappings", "bandwidth": "bandwidth"}
+_ROLES = {
+    ("OutBoundNAT", frozenset({"Exceptions"})): "spared",
+    ("SDNRoute", frozenset({"DestinationPrefix", "NeedEncap"})): "routed",
+    ("ProviderAddress", frozenset({"ProviderAddress"})): "provider",
+}
 
 
 def for_linux(settings: Settings, chained: Sequence[str]) -> dict[str, Any]:
@@ -45,6 +52,49 @@ def for_windows(settings: Settings, config: NetConf) -> dict[str, Any]:
     capabilities = {"portMappings": True, "dns": True}
     flannel = {"type": "flannel", "capabilities": capabilities, "delegate": delegate}
     return {"cniVersion": settings.cni_version, "name": config.name, "plugins": [flannel]}
+
+
+def keeping(existing: Field, generated: dict[str, Any], *, windows: bool) -> dict[str, Any]:
+    """The node's conflist, with only that replaced which follows from the node's settings."""
+    first, *later = chain(existing)
+    is_list, flannel = bool(existing["plugins"]), first.mapping()
+    name = existing["name"].value or generated["name"]
+    if windows:
+        name, (ours,) = generated["name"], generated["plugins"]
+        theirs = first["delegate"]
+        policies = [entry.value for entry, role, _ in _policies(theirs) if not role]
+        changes: dict[str, Any] = {"policies": [*ours["delegate"]["policies"], *policies]}
+        changes |= dict.fromkeys(("AdditionalArgs", "optionalFlags"))  # Of Microsoft's plugins.
+        capabilities = first["capabilities"].replaced(ours["capabilities"])
+        delegate = theirs.replaced(ours["delegate"] | changes)
+        flannel = first.replaced({"capabilities": capabilities, "delegate": delegate})
+    if not is_list:
+        flannel = Field(flannel).replaced(dict.fromkeys(("name", "cniVersion")))
+    plugins = [flannel, *(each.value for each in later)]
+    top = {"cniVersion": generated["cniVersion"], "name": name, "plugins": plugins}
+    return existing.replaced(top) if is_list else top
+
+
+def windows_ranges(delegate: Field) -> tuple[list[Prefix], list[Prefix]]:
+    """Those that it routes through the host, and those that its NAT spares."""
+    found: dict[str, list[Prefix]] = {"routed": [], "spared": []}
+    for _, role, settings in _policies(delegate):
+        if role == "routed":
+            found[role].append(settings["DestinationPrefix"].prefix())
+        elif role == "spared":
+            found[role] += [each.prefix() for each in settings["Exceptions"].items()]
+    return found["routed"], found["spared"]
+
+
+def _policies(delegate: Field) -> Iterator[tuple[Field, str, Field]]:
+    """Each entry, its role if `for_windows` writes one like it, and its settings."""
+    for entry in [*delegate["policies"].items(), *delegate["AdditionalArgs"].items()]:
+        try:
+            policy = to_v2(entry["value"].mapping())
+        except ValueError as error:
+            raise entry.error(str(error)) from error
+        given = frozenset(key for key, value in policy.settings.items() if value)
+        yield entry, _ROLES.get((policy.type, given), ""), Field(policy.settings, entry.path)
 
 
 def _policy(kind: str, **settings: object) -> dict[str, Any]:

@@ -4,19 +4,24 @@ import json
 import ntpath
 import os
 import posixpath
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import hns
 from cni.config import Field
 from cni.errors import ConfigError
 from flannel import netconf
-from flannel.config import conf_dir, discover, documents, sources
+from flannel.config import conf_dir, daemon_flags, discover, documents, existing, sources
 from flannel.config.checks import Context, check_conflist
-from flannel.config.discover import Survey
+from flannel.config.daemon_flags import Flags, Flanneld
+from flannel.config.discover import Fact, Survey
+from flannel.config.existing import Existing, Interface
 from flannel.config.presets import Layout, Preset
+from flannel.config.rehearsal import chain
 from flannel.config.settings import DEFAULT, FLAG, Facts, Settings, flag_of, resolve, unpacked
 from flannel.errors import SetupError
 from flannel.netconf import NetConf
+from flannel.reading import reading
 from flannel.underlay import Host
 
 _MOVING = "docs/migrating.md has the steps"
@@ -30,6 +35,9 @@ class Target(NamedTuple):
     conf_dir: str | None = None
     discovers: bool = True
     net_conf: str | None = None  # The path of one that is given, and so not written.
+    client: hns.Client | None = None  # This machine's, if it is a Windows node.
+    service_flags: Sequence[str] | None = None  # The user's, if the daemon is to be a service.
+    earlier_flags: Sequence[str] = ()  # Those of the service that an earlier install made.
 
 
 class Generated(NamedTuple):
@@ -46,22 +54,31 @@ def generate(target: Target, flags: Mapping[str, str]) -> Generated:
     """`flags` holds the settings that were given, as written. Raises SetupError."""
     layout, cluster, notes = _layout(target), Survey([], []), list[str]()
     if target.discovers:
-        own = target.preset.on(windows=target.windows)
-        usual = [own.kubeconfig, own.kubelet_kubeconfig] if target.host else []
+        stock = target.preset.on(windows=target.windows)
+        usual = [stock.kubeconfig, stock.kubelet_kubeconfig] if target.host else []
         cluster = sources.ask_cluster(target.kubeconfig, usual, notes)
-    installed = []
+    node = _existing(target, layout, notes)
+    installed = _installed(target, layout, node, flags, notes)
     if target.net_conf:
-        installed = unpacked(sources.read_given(target.net_conf, flags), windows=target.windows)
         cluster = cluster._replace(facts=[*installed[1:], *cluster.facts])
-    elif target.discovers and target.host:
-        installed = sources.read_installed(layout.net_conf_path, notes, windows=target.windows)
+    datapath = existing.in_use(node.datapaths, installed, flags)
+    own = existing.tunnel_facts(datapath) if datapath and not target.net_conf else []
+    given, interface = _given(target, flags), Interface({})
+    if target.host:
+        interface = existing.interface(target.host, node.flanneld, datapath, given, notes)
+        own.append(Fact("node_ip", str(interface.address or ""), interface.source))
+    late = list(existing.late_facts(node, installed, windows=target.windows))
     try:
-        facts = sources.gather(flags, cluster, installed, target.host, target.preset)
+        facts = sources.gather(flags, cluster, installed, own, late, target.host, target.preset)
         settings = resolve(facts, cluster.nodes, windows=target.windows)
     except ConfigError as error:
         raise SetupError(str(error)) from error
+    if not target.net_conf:
+        backend = settings.net_conf["Backend"]
+        has_net_conf = bool(facts.source("net_conf"))
+        backend |= existing.other_backend_keys(datapath, Field(backend), has_net_conf=has_net_conf)
     configs = _as_the_daemon_reads(settings, facts, target)
-    conflist = _conflist(settings, configs, target)
+    conflist = _conflist(settings, configs, target, node)
     net_conf = _encoded(settings.net_conf)
     join = ntpath.join if target.windows else posixpath.join
     files = {join(layout.conf_dir, layout.conflist_name): conflist}
@@ -71,9 +88,12 @@ def generate(target: Target, flags: Mapping[str, str]) -> Generated:
         files[layout.drop_in] = f"flannel-conf: {json.dumps(layout.net_conf_path)}\n".encode()
     notes += _origins(facts)
     notes += _cautions(target, layout, settings, configs[0], cluster)
-    daemon_flags = None if target.preset.runs_daemon else _daemon_flags(layout, settings, facts)
+    notes += _kept(node, interface, facts, cluster)
+    arguments = None
+    if not target.preset.runs_daemon:
+        arguments = _daemon_flags(layout, settings, facts, interface, node)
     is_vxlan = configs[0].is_vxlan
-    return Generated(files, layout.bin_dir, daemon_flags, is_vxlan, notes, conflist, net_conf)
+    return Generated(files, layout.bin_dir, arguments, is_vxlan, notes, conflist, net_conf)
 
 
 def _layout(target: Target) -> Layout:
@@ -89,6 +109,48 @@ def _layout(target: Target) -> Layout:
     if target.kubeconfig and target.host:  # For another machine, it serves only discovery.
         layout = layout._replace(kubeconfig=os.path.abspath(target.kubeconfig))
     return layout
+
+
+def _existing(target: Target, layout: Layout, notes: list[str]) -> Existing:
+    if not target.host:
+        return Existing()
+    node = existing.read(layout, target.host, target.client, notes)
+    if target.earlier_flags and not node.flanneld:
+        flags = daemon_flags.read(target.earlier_flags, {})
+        node = node._replace(flanneld=Flanneld("the last install", flags))
+    if target.service_flags is None or target.preset.runs_daemon:
+        return node
+    has_chosen = "kube-subnet-mgr" in daemon_flags.read(target.service_flags, os.environ)
+    if node.flanneld and not node.flanneld.uses_kubernetes and not has_chosen:
+        raise SetupError(
+            f"{node.flanneld.source} takes no leases from Kubernetes, where this node may have "
+            "another subnet; after --, pass --kube-subnet-mgr=false with its store's flags, "
+            "or --kube-subnet-mgr to move"
+        )
+    return node
+
+
+def _installed(
+    target: Target, layout: Layout, node: Existing, flags: Mapping[str, str], notes: list[str]
+) -> list[Fact]:
+    """The node's net-conf.json. That of a DaemonSet is inside its container."""
+    if target.net_conf:
+        return unpacked(sources.read_given(target.net_conf, flags), windows=target.windows)
+    if not (target.discovers and target.host):
+        return []
+    paths = [node.flanneld.net_conf_path if node.flanneld else None, layout.net_conf_path]
+    present = [path for path in paths if path and os.path.isfile(path)]
+    if len(present) == 2 and os.path.samefile(*present):
+        del present[0]
+    return sources.read_installed(next(iter(present), None), notes, windows=target.windows)
+
+
+def _given(target: Target, flags: Mapping[str, str]) -> Flags:
+    """The daemon's flags that the user sets now, in place of those that the node had."""
+    given = {"iface": [flags["node_ip"]]} if "node_ip" in flags else {}
+    if target.service_flags is None:
+        return given
+    return {**given, **daemon_flags.read(target.service_flags, os.environ)}
 
 
 def _as_the_daemon_reads(settings: Settings, facts: Facts, target: Target) -> list[NetConf]:
@@ -108,33 +170,60 @@ def _as_the_daemon_reads(settings: Settings, facts: Facts, target: Target) -> li
     return configs
 
 
-def _conflist(settings: Settings, configs: list[NetConf], target: Target) -> bytes:
+def _conflist(settings: Settings, configs: list[NetConf], target: Target, node: Existing) -> bytes:
     if target.windows:
         document = documents.for_windows(settings, configs[0])
     else:
         document = documents.for_linux(settings, target.preset.chained)
+    source, remedy = "the conflist", ""
+    if node.conflist:
+        source, remedy = node.conflist_path, "; or move that file away, to have a new one"
+        with reading(source):
+            document = documents.keeping(node.conflist, document, windows=target.windows)
     context = Context(target.windows, configs, settings.service_cidrs, settings.node_ip)
-    for finding in check_conflist(Field(document), "the conflist", context):
+    for finding in check_conflist(Field(document), source, context):
         if finding.verdict == "fail":
-            raise SetupError(f"{finding.cause}; {finding.remedy}")
+            raise SetupError(f"{finding.cause}; {finding.remedy}{remedy}")
     return _encoded(document)
 
 
-def _daemon_flags(layout: Layout, settings: Settings, facts: Facts) -> list[str]:
+def _daemon_flags(
+    layout: Layout, settings: Settings, facts: Facts, interface: Interface, node: Existing
+) -> list[str]:
     flags = ["--kube-subnet-mgr", "--ip-masq", f"--kubeconfig-file={layout.kubeconfig}"]
     flags.append(f"--net-config-path={layout.net_conf_path}")
     if settings.node_name:
         flags.append(f"--node-name={settings.node_name}")
     # Left to find the default route itself, the daemon also survives a change of address.
-    if settings.node_ip and facts.source("node_ip") != sources.DEFAULT_ROUTE:
+    if settings.node_ip and facts.source("node_ip") not in (
+        sources.DEFAULT_ROUTE,
+        interface.source,
+    ):
         flags.append(f"--iface={settings.node_ip}")
-    return flags
+    flannel = chain(node.conflist)[0]
+    paths = {"subnet-file": flannel["subnetFile"], "ipam-dir": flannel["ipam"]["dataDir"]}
+    for name, path in paths.items():
+        if path and os.path.abspath(path.text()) != os.path.abspath(layout.subnet_file):
+            flags.append(f"--{name}={path.text()}")
+    return [*flags, *daemon_flags.spelled(interface.flags)]
+
+
+def _kept(node: Existing, interface: Interface, facts: Facts, cluster: Survey) -> Iterator[str]:
+    if node.conflist:
+        yield f"the plugins and keys of {node.conflist_path} are kept"
+    if interface.flags:
+        yield f"kept for flanneld: {' '.join(daemon_flags.spelled(interface.flags))}"
+    datapaths = [each.source for each in node.datapaths]
+    for net_conf in (fact for fact in cluster.facts if fact.setting == "net_conf"):
+        for setting, value, source in unpacked(net_conf, windows=False):
+            if facts.source(setting) in datapaths and facts[setting].value != value:
+                yield f"{source} has {setting} {value}; to move there, pass {flag_of(setting)}"
 
 
 def _origins(facts: Facts) -> Iterator[str]:
     by_source: dict[str, list[str]] = {}
     for setting, value, source in facts.used.values():
-        if source != FLAG and setting != "net_conf":
+        if source != FLAG and setting not in ("net_conf", "kept_dns"):
             by_source.setdefault(source, []).append(f"{flag_of(setting)}={value}")
     for source, flags in by_source.items():
         yield f"from {source}: {' '.join(flags)}"

@@ -128,7 +128,8 @@ def _net_conf(facts: Facts, networks: list[Prefix]) -> dict[str, Any]:
     """One that was found keeps the keys that we have no flag for."""
     base = _document(facts["net_conf"].text("{}"), facts.source("net_conf"))
     if not (backend := _BACKENDS.get(facts["backend"].text().lower())):
-        raise facts["backend"].error(f"{facts['backend'].value!r} is not vxlan or host-gw")
+        problem = f"{facts['backend'].value!r} is not vxlan or host-gw"
+        raise facts["backend"].error(f"{problem}; all nodes need the same one of those two")
     keys: dict[str, Any] = {"Type": backend}
     if backend == "vxlan":
         vni = facts["vni"].number(1, netconf.MAX_VNI)
@@ -159,6 +160,10 @@ def _dns(facts: Facts, services: list[Prefix]) -> list[Address]:
     ranges = [each for each in services if each.version == 4]
     if not ranges:
         raise facts["service_cidr"].error("a Windows node needs an IPv4 range")
+    if facts.source("kept_dns") == facts.source("service_cidr"):  # It goes with that range.
+        kept = (each.address() for each in comma_separated(facts["kept_dns"]))
+        usable = [a for a in kept if a.is_link_local or any(a in each for each in services)]
+        facts.offer("dns", ",".join(map(str, usable)), facts.source("kept_dns"))
     if ranges[0].num_addresses > _DNS_OFFSET:
         facts.offer("dns", ranges[0][_DNS_OFFSET], "the service range's tenth address")
     servers = [each.address() for each in comma_separated(facts["dns"].required())]

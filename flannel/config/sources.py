@@ -59,16 +59,22 @@ def gather(
     flags: Mapping[str, str],
     cluster: Survey,
     installed: list[Fact],
+    own: list[Fact],
+    late: list[Fact],
     host: Host | None,
     preset: Preset,
 ) -> Facts:
-    """`host` is None unless the config is for this machine."""
-    found: list[Fact] = []
+    """`host` is None unless the config is for this machine.
+
+    What the node is seen to use, `own`, comes before the cluster's word, and `late` after it.
+    """
+    found = [*own]
     for fact in cluster.facts:
         found += unpacked(fact, windows=False) if fact.setting == "net_conf" else [fact]
-    found += [*installed, *discover.published(cluster.nodes)]
-    if "vni" in flags:  # The cluster is moving, so the port that it has now says nothing.
-        found = [fact for fact in found if fact.setting != "port"]
+    found += [*installed, *discover.published(cluster.nodes), *late]
+    if "vni" in flags:  # The port that goes with another VNI says nothing: the cluster is moving.
+        agreeing = {f.source for f in found if (f.setting, f.value) == ("vni", flags["vni"])}
+        found = [fact for fact in found if fact.setting != "port" or fact.source in agreeing]
     facts = Facts([*(Fact(setting, value, FLAG) for setting, value in flags.items()), *found])
     _identify(facts, cluster.nodes, host)
     for setting in ("cluster_cidr", "service_cidr"):
@@ -82,7 +88,7 @@ def _identify(facts: Facts, nodes: list[Node], host: Host | None) -> None:
     """The node's name and address. A Node that has either gives the other."""
     name = facts["node_name"].text().lower()
     addresses, routed = _on_host(host) if host else (set(), None)
-    if facts["node_ip"]:
+    if facts.source("node_ip") == FLAG:
         given = str(ipv4_address(facts["node_ip"]))
         if host and given not in addresses:
             raise facts["node_ip"].error(

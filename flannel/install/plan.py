@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 from cni.ipam import store
 from cni.plugins import flannel
+from flannel import settings
+from flannel.cli import secrets
 from flannel.cli.flags import SERVICE_LOG
 from flannel.errors import SetupError
 from flannel.install import Step, interpreter, launchers, versions
@@ -30,6 +32,7 @@ class Wanted(NamedTuple):
     opens_firewall: bool = False
     net_conf: Mapping[str, Any] = {}
     is_rollback: bool = False
+    secret_flags: Mapping[str, str] = {}
 
 
 def shadowing_defaults(conflist: str) -> list[str]:
@@ -42,8 +45,8 @@ def previous(ledger: Ledger) -> Wanted:
     if len(ledger.versions) < 2:
         raise SetupError(f"{ledger.home} has no earlier version to go back to")
     version = Version.installed(ledger.home, ledger.versions[1])
-    version.try_out()
     flags = ledger.service.flags if ledger.service and version.has_daemon else None
+    version.try_out(flags or ())
     return Wanted(version, ledger.subnet_file, daemon_flags=flags, is_rollback=True)
 
 
@@ -116,14 +119,26 @@ def _service(ledger: Ledger, wanted: Wanted, flags: list[str]) -> Iterator[Step]
         ledger.service = ledger.service or Service()
         ledger.service.flags, ledger.service.version = flags, wanted.version.directory.name
         ledger.service.net_conf = dict(wanted.net_conf) or ledger.service.net_conf
+        ledger.service.applied = ""
         ledger.save()
+        if has_new_secrets:
+            secrets.save(wanted.secret_flags)
         manager.start(command, ledger)
         ledger.service.applied = applied
         ledger.save()
 
     manager.check()
-    if not ledger.service or ledger.service.applied != applied or manager.is_stopped():
-        yield Step(f"register and start {manager.NAME}: {' '.join(flags)}", start)
+    # Not part of the digest, against which any user could try passwords.
+    has_new_secrets = not (wanted.is_rollback or secrets.are_saved(wanted.secret_flags))
+    is_current = ledger.service and ledger.service.applied == applied and not has_new_secrets
+    if not is_current or manager.is_stopped():
+        shown = " ".join(map(_without_credentials, flags))
+        yield Step(f"register and start {manager.NAME}: {shown}", start)
+
+
+def _without_credentials(flag: str) -> str:
+    name, equals, value = flag.partition("=")
+    return name + equals + (settings.without_credentials(value) if "@" in value else value)
 
 
 if sys.platform == "win32":

@@ -16,6 +16,7 @@ from cni.config import Field
 from cni.ipam import store
 from cni.plugins import flannel
 from flannel import netconf
+from flannel.cli import secrets
 from flannel.cli.flags import SERVICE_LOG
 from flannel.errors import FlannelError
 from flannel.install import Step, versions
@@ -103,6 +104,7 @@ def _restoring(ledger: Ledger, path: str) -> str:
 
 def _remove_service(ledger: Ledger) -> None:
     manager.remove(ledger)
+    secrets.save({})
     ledger.service = None
     ledger.save()
 

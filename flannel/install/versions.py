@@ -97,7 +97,7 @@ class Version(NamedTuple):
         if self.has_own_python:
             interpreter.copy_this(self.directory / "python")
 
-    def try_out(self) -> None:
+    def try_out(self, daemon_flags: Collection[str] = ()) -> None:
         """That also compiles what a plugin imports, which would otherwise fall to the first pod."""
         script = (
             "import compileall, sys; lib = sys.argv[1]; sys.path.append(lib)\n"
@@ -105,7 +105,8 @@ class Version(NamedTuple):
             "from cni.resident import server; server.import_plugins()"
         )
         commands = [[self.python, "-I", "-S", "-c", script, str(self.lib)]]
-        commands += [[*self.command("flanneld"), "--version"]] if self.has_daemon else []
+        if self.has_daemon:
+            commands.append([*self.command("flanneld"), *daemon_flags, "--version"])
         if not os.path.exists(self.python):
             raise SetupError(f"the copy in {self.directory} needs {self.python}, which is gone")
         for command in commands:

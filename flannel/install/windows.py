@@ -7,6 +7,7 @@ import sys
 
 assert sys.platform == "win32"
 
+from cni import files  # noqa: E402
 from flannel.cli import service  # noqa: E402
 from flannel.errors import SetupError  # noqa: E402
 from flannel.install.ledger import Ledger  # noqa: E402
@@ -28,8 +29,9 @@ def is_stopped() -> bool:
 def start(command: list[str], ledger: Ledger) -> None:
     assert ledger.service
     if (held := service.command_line()) and not _is_ours(held, ledger):
-        ledger.service.replaced_command = ledger.service.replaced_command or held
-        ledger.save()
+        # Not in the ledger, which any user can read: the command may hold a password.
+        files.make_directories(str(ledger.replaced), 0o700)
+        files.replace(_replaced_path(ledger), held.encode(), 0o600, durable=True)
     service.stop()
     service.register(subprocess.list2cmdline([*command, "--run-service"]))
     service.start()
@@ -39,9 +41,11 @@ def remove(ledger: Ledger) -> None:
     assert ledger.service
     if not _is_ours(service.command_line(), ledger):
         return  # Someone else's by now.
-    if ledger.service.replaced_command:
+    kept = (files.read(_replaced_path(ledger)) or b"").decode()
+    if replaced := kept or ledger.service.replaced_command:
         service.stop()
-        service.register(ledger.service.replaced_command)
+        service.register(replaced)
+        files.remove(_replaced_path(ledger))
     else:
         service.unregister()
 
@@ -56,6 +60,10 @@ def open_firewall() -> None:
 
 def close_firewall() -> None:
     _netsh(f"delete {_RULE}")  # It fails if there is none.
+
+
+def _replaced_path(ledger: Ledger) -> str:
+    return str(ledger.replaced / f"{NAME}.command")
 
 
 def _is_ours(command_line: str, ledger: Ledger) -> bool:

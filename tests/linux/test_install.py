@@ -10,13 +10,14 @@ import pytest
 
 from flannel import build
 from tests.support import calls
-from tests.support.hosts import LAN_ADDRESS, http_get
+from tests.support.hosts import LAN_ADDRESS, MIXED_NET_CONF, http_get
 from tests.support.manifest import DEPLOY, Manifest
-from tests.support.systemd import SystemdHost, UnbootedHost
+from tests.support.systemd import PLACES, SystemdHost, UnbootedHost
 from tests.support.tools import OUR_BIN, eventually, program
 
 CONFLIST = "/etc/cni/net.d/10-flannel.conflist"
 UNIT = "/etc/systemd/system/flanneld.service"
+CLIENT_SIDE = {"SYSTEMCTL_INSTALL_CLIENT_SIDE": "1"}
 STOCK = {"cniVersion": "1.0.0", "name": "cbr0", **calls.stock_conflist()["plugins"][0]}
 
 
@@ -246,3 +247,34 @@ def test_the_api_server_accepts_the_smoke_test_and_config_check_the_manifest(nod
     assert {"from-linux", "from-windows"} < cluster.apply(DEPLOY / "smoke-test.yaml").keys()
     cluster.request("DELETE", "/api/v1/namespaces/pyflannel-smoke/pods?gracePeriodSeconds=0")
     node.pyflannel("config", "check", DEPLOY / "pyflannel.yaml")
+
+
+def test_a_secret_is_written_only_where_root_alone_can_read_it(make_host, etcd):
+    def holders():
+        found = node.run(f"grep -rlsI -e pa55 {PLACES} /etc/flanneld-secrets", check=False)
+        return found.stdout.decode().split()
+
+    def install(*more, **env):
+        done = node.run(
+            [OUR_BIN / "pyflannel", "install", *more, "--", *flags], env=env | CLIENT_SIDE
+        )
+        assert b"pa55" not in done.stdout + done.stderr
+        return done.stdout
+
+    node, path = make_host("n1", 11, SystemdHost).boot(), "/etc/flanneld-secrets/flags.json"
+    etcd.configure(MIXED_NET_CONF)
+    for command in ("user add root:etcd-pa55", "user grant-role root root", "auth enable"):
+        etcd.ctl(*command.split())
+    flags = ["--kube-subnet-mgr=false", etcd.flag, "--etcd-username=root"]
+    flags.append("--kube-api-url=https://me:url-pa55@192.0.2.1")
+    install("--dry-run", FLANNELD_ETCD_PASSWORD="etcd-pa55")
+    assert holders() == []
+    install(FLANNELD_ETCD_PASSWORD="wrong-pa55")
+    assert b"register and start" in install(FLANNELD_ETCD_PASSWORD="etcd-pa55")
+    node.pyflannel("wait", "--timeout=60")
+    assert holders() == [path]
+    assert node.text(f"stat -c %a:%U {path}") == "600:root\n"
+    assert b"nothing to do" in install()
+    assert b"pass --kube-subnet-mgr" in node.pyflannel("install", check=False).stderr
+    node.pyflannel("uninstall")
+    assert node.run(f"test -e {Path(path).parent}", check=False).returncode

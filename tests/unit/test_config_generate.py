@@ -186,3 +186,31 @@ def test_standard_output_is_only_what_was_asked_for(capsys):
     assert (
         json.loads(capsys.readouterr().out)["files"]["/etc/kube-flannel/net-conf.json"] == printed
     )
+
+
+def test_a_windows_nodes_network_and_conflist_are_kept(generate, start, tmp_path):
+    start(OVERLAY._replace(vni=5000, name="vxlan0")).reconcile()
+    acl = {"name": "EndpointPolicy", "value": {"Type": "ACL", "Action": "Block", "LocalPort": 22}}
+    values = [
+        {"Type": "OutBoundNAT", "ExceptionList": ["10.244.0.0/16", "10.8.0.0/16", "172.16.0.0/12"]},
+        {"Type": "ROUTE", "DestinationPrefix": "10.8.0.0/16", "NeedEncap": True},
+    ]
+    policies = [acl, *({"name": "EndpointPolicy", "value": each} for each in values)]
+    theirs = {
+        "type": "sdnoverlay",
+        "dns": {"Nameservers": ["10.8.0.53"]},
+        "AdditionalArgs": policies,
+    }
+    path, flags = tmp_path / "10-flannel.conflist", (f"--conf-dir={tmp_path}", "--no-discovery")
+    plugins = [{"type": "flannel", "delegate": theirs}, {"type": "audit"}]
+    path.write_text(json.dumps({"cniVersion": "0.3.0", "name": "vxlan0", "plugins": plugins}))
+    made = generate(*flags)
+    backend = {"Type": "vxlan", "VNI": 5000, "Port": 4789, "Name": "vxlan0"}
+    assert json.loads(made.net_conf)["Backend"] == backend
+    assert json.loads(made.conflist)["plugins"][1:] == plugins[1:]
+    spared = ["10.8.0.0/16", "10.244.0.0/16", "172.16.0.0/12"]
+    assert settings(made, "OutBoundNAT") == [{"Exceptions": spared}]
+    assert acl in delegate(made)["policies"]
+    assert delegate(made)["dns"]["nameservers"] == ["10.8.0.53"]
+    path.write_bytes(made.conflist)
+    assert generate(*flags).files == made.files

@@ -2,7 +2,7 @@ from ipaddress import ip_address
 
 import pytest
 
-from flannel.cli import flags
+from flannel.cli import flags, secrets
 from flannel.errors import FlannelError, SetupError
 from flannel.options import Options
 from flannel.underlay import Host, Locator
@@ -23,7 +23,9 @@ def test_every_flag_of_upstreams_is_taken_in_gos_syntax():
     given = flags.parse(UPSTREAMS.split())
     assert (given.iface, given.healthz_port, given.etcd_prefix) == (("eth0", "eth1"), 8081, "/net")
     assert (given.ip_masq, given.iptables_forward_rules) == (True, False)
-    assert vars(flags.parse(flags.for_service(given))).keys() == vars(given).keys()
+    public, secret = flags.for_service(given)
+    assert (public.pop(), secret) == (f"--secrets-file={secrets.PATH}", {"etcd-password": "p"})
+    assert vars(flags.parse(public)).keys() == vars(given).keys()
 
 
 def test_a_pattern_may_have_posix_classes():
@@ -43,7 +45,7 @@ def test_the_environment_fills_in_what_flags_do_not_give(monkeypatch):
         (["--kube-subnet-mgr", "--nodes-file=x"], "", "choose one lease store"),
         (["--iface-regex=("], "", "--iface-regex: '(' is not a regular expression"),
         (["-subnet-lease-renew-margin=1440"], "", "from 1 to 1439"),
-        (["--register-service", "--etcd-password=x"], "", "any user can read"),
+        (["--secrets-file=absent"], "", "cannot read absent"),
         ([], "maybe", "FLANNELD_IP_MASQ: 'maybe' is not true or false"),
     ],
 )

@@ -6,6 +6,7 @@ import ntpath
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from cni import files
@@ -82,7 +83,7 @@ def _register_check(config: argparse.ArgumentParser) -> None:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """The flags that `generate` reads."""
     group = parser.add_argument_group(
-        "the node's settings", "Each is taken from its flag, or the cluster or host, or the preset."
+        "the node's settings", "Each is taken from its flag, or the host or cluster, or the preset."
     )
     group.add_argument("--preset", choices=PRESETS, default="kubeadm", help="default: kubeadm")
     group.add_argument("--kubeconfig", metavar="PATH", help="for discovery, and for the daemon")
@@ -99,7 +100,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(os=None)
 
 
-def generate(options: argparse.Namespace) -> "Generated":
+def generate(
+    options: argparse.Namespace,
+    service_flags: Sequence[str] | None = None,
+    earlier_flags: Sequence[str] = (),
+) -> "Generated":
     from flannel import underlay
     from flannel.config import generate
 
@@ -115,6 +120,9 @@ def generate(options: argparse.Namespace) -> "Generated":
         conf_dir=options.conf_dir,
         net_conf=options.net_config_path and in_sandbox(options.net_config_path),
         discovers=not options.no_discovery,
+        client=options.client,
+        service_flags=service_flags,
+        earlier_flags=earlier_flags,
     )
     names = (flag.removeprefix("--").replace("-", "_") for flag in _SETTINGS)
     return generate.generate(target, {n: value for n in names if (value := getattr(options, n))})

@@ -58,7 +58,8 @@ def _install(options: argparse.Namespace) -> int:
     from flannel.install import plan
 
     if options.daemon_flags and (options.plugins_only or options.no_service or options.rollback):
-        raise SetupError(f"{options.daemon_flags[0]} is for a service that this would not set up")
+        flag = options.daemon_flags[0].partition("=")[0]
+        raise SetupError(f"{flag} is for a service that this would not set up")
     if options.subnet_file and not options.plugins_only:
         raise SetupError("--subnet-file is for --plugins-only; the presets use the default path")
     if options.rollback:
@@ -78,9 +79,13 @@ def _wanted(options: argparse.Namespace, ledger: "Ledger") -> "Wanted":
 
     placed: dict[str, bytes | None] = {}
     daemon_flags, opens_firewall, net_conf = None, False, {}
+    secret_flags: dict[str, str] = {}
     subnet_file = options.subnet_file or subnet_env.DEFAULT_PATH
     if not options.plugins_only:
-        made = config.generate(options)
+        service_flags = None if options.no_service else options.daemon_flags
+        made = config.generate(
+            options, service_flags, ledger.service.flags if ledger.service else ()
+        )
         set_aside = shadowing_defaults(next(iter(made.files)))
         for line in made.notes:
             if not any(path in line for path in set_aside):
@@ -97,9 +102,12 @@ def _wanted(options: argparse.Namespace, ledger: "Ledger") -> "Wanted":
         if made.daemon_flags is not None and not options.no_service:
             ours = ["--register-service", "--serve-cni", *made.daemon_flags]
             given = flags.parse([*ours, *options.daemon_flags])
-            if given.subnet_file != subnet_file:
-                raise SetupError("--subnet-file cannot be changed: the conflist uses the default")
-            daemon_flags = flags.for_service(given)
+            if os.path.abspath(given.subnet_file) != os.path.abspath(subnet_file):
+                raise SetupError(
+                    f"the service must write {subnet_file}; pass no --subnet-file, and have no "
+                    "other subnetFile in the conflist"
+                )
+            daemon_flags, secret_flags = flags.for_service(given)
         elif options.daemon_flags:
             raise SetupError(f"{options.preset} runs flannel's daemon itself, with its own flags")
     if options.with_python and daemon_flags and not _IS_WINDOWS:
@@ -110,7 +118,13 @@ def _wanted(options: argparse.Namespace, ledger: "Ledger") -> "Wanted":
         with_daemon=not options.plugins_only and (_IS_WINDOWS or not options.with_python),
     )
     return Wanted(
-        version, os.path.abspath(subnet_file), placed, daemon_flags, opens_firewall, net_conf
+        version,
+        os.path.abspath(subnet_file),
+        placed,
+        daemon_flags,
+        opens_firewall,
+        net_conf,
+        secret_flags=secret_flags,
     )
 
 
