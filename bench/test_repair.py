@@ -8,7 +8,7 @@ PEER_COUNT = 50
 DRIFTS = {
     "VTEP deleted": ("ip link del flannel.4096", "ip route", "onlink"),
     "routes flushed": ("ip route flush dev flannel.4096", "ip route", "onlink"),
-    "rules flushed": ("nft flush ruleset", "nft list ruleset", "table inet pyflannel"),
+    "rules flushed": ("nft flush ruleset", "iptables-save", "-A FLANNEL-"),
 }
 
 

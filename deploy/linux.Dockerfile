@@ -1,6 +1,7 @@
 # From the repository's root:
 #   docker build -f deploy/linux.Dockerfile -t REGISTRY/pyflannel:0.1.0 .
 FROM python:3.13-slim-bookworm
+# Debian's iptables has programs for both rule systems; flanneld uses the one that the host does.
 # patchelf lets `install --with-python` copy this Python to a host that has none.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends iptables nftables patchelf \

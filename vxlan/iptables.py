@@ -1,7 +1,6 @@
-"""Upstream's iptables chains: FLANNEL-FWD, and the masquerade of a pod that Go's bridge added.
+"""iptables, in either of the kernel's two rule systems: nf_tables and the legacy one.
 
-The first is for hosts where iptables drops forwarded packets by default. A packet must pass every
-table, so an accept in ours cannot override that policy.
+A verdict in one system does not bind the other, so it matters which one a rule is in.
 """
 
 import errno
@@ -9,89 +8,125 @@ import hashlib
 import re
 import shlex
 import subprocess
+from collections.abc import Iterable
 from contextlib import suppress
 
-from vxlan.links import Prefix
+from vxlan import iptables_nft, nftables
 from vxlan.nftables import find_program
 
-_CHAIN = "FLANNEL-FWD"
-_COMMENT = ["-m", "comment", "--comment", "flanneld forward"]
-_PLAIN_RULE = r'[\w ./:-]*("flanneld forward")?[\w ./:-]*'
+_WAIT = ["-w", "5"]
+_STEMS = {4: "ip", 6: "ip6"}
 
 
-def missing(network: Prefix) -> list[list[str]]:
-    """The commands that would let the network's traffic through. None, as a rule."""
-    commands = []
-    for program in programs(network.version):
-        forward = _listed(program, "FORWARD")
-        if ["-P", "FORWARD", "DROP"] in forward:
-            held = [*forward, *_listed(program, _CHAIN)]
-            commands += [
-                [program, "-w", "5", *each] for each in _wanted(network) if each not in held
-            ]
-    return commands
+class Refused(OSError):
+    """The program or the kernel cannot do this, and trying again will not help."""
 
 
-def removals(network: Prefix) -> list[list[str]]:
-    """The chain goes too, unless it has another network's rules."""
-    commands = []
-    make, *rules, jump = _wanted(network)
-    for program in programs(network.version):
-        held = _listed(program, _CHAIN)
-        doomed = [["-D", *rule[1:]] for rule in rules if rule in held]
-        if make in held and len(held) == 1 + len(doomed):
-            doomed += [["-D", *jump[1:]]] * _listed(program, "FORWARD").count(jump) + [
-                ["-X", _CHAIN]
-            ]
-        commands += [[program, "-w", "5", *each] for each in doomed]
-    return commands
+class System:
+    """One rule system of one address family, as a program reads and writes it."""
+
+    def __init__(self, program: str, version: int, *, is_legacy: bool, is_default: bool) -> None:
+        self.name = f"{_STEMS[version]}tables-{'legacy' if is_legacy else 'nft'}"
+        self._program, self._version = program, version
+        self._is_legacy, self.is_default = is_legacy, is_default
+        self._listings: dict[tuple[str, str], tuple[int, list[str] | None]] = {}
+
+    def listing(self, table: str, chain: str) -> list[str] | None:
+        """The chain as `iptables -S` prints it: empty if it is absent, None if it is unreadable.
+
+        iptables cannot read a chain in which `nft` has written rules in its own terms.
+        """
+        if self._is_legacy:
+            is_loaded = _is_legacy_table_loaded(self._version, table)
+            return (self._list(table, chain) or []) if is_loaded else []
+        generation = nftables.generation()  # While it stands, no process need be started.
+        known = self._listings.get((table, chain))
+        if known is None or known[0] != generation:
+            exists = iptables_nft.has_chain(self._version, table, chain)
+            known = generation, self._list(table, chain) if exists else []
+            self._listings[table, chain] = known
+        return known[1]
+
+    def is_dormant(self, table: str) -> bool:
+        return not self._is_legacy and iptables_nft.is_dormant(self._version, table)
+
+    def restore(self, table: str, lines: Iterable[str]) -> None:
+        """Make all of these changes or none. What they do not name stays."""
+        script = "\n".join([f"*{table}", *lines, "COMMIT", ""])
+        _output([f"{self._program}-restore", *_WAIT, "--noflush"], script)
+
+    def tidy(self, table: str, chain: str) -> None:
+        """Drop the table, if it has nothing but the built-in chain that iptables made with it."""
+        if not self._is_legacy and self.listing(table, chain) == [f"-P {chain} ACCEPT"]:
+            iptables_nft.drop_if_empty(self._version, table, chain)
+
+    def _list(self, table: str, chain: str) -> list[str] | None:
+        try:
+            return _output([self._program, *_WAIT, "-t", table, "-S", chain]).splitlines()
+        except Refused:
+            return None
+
+
+def systems(version: int) -> list[System]:
+    """Those for which this host has programs."""
+    stem, found = f"{_STEMS[version]}tables", {}
+    for suffix, is_legacy in (("-nft", False), ("-legacy", True)):
+        if program := _with_restore(stem + suffix):
+            found[is_legacy] = System(program, version, is_legacy=is_legacy, is_default=False)
+    if program := _with_restore(stem):
+        with suppress(Refused):
+            is_legacy = "nf_tables" not in _output([program, "--version"])
+            found[is_legacy] = System(program, version, is_legacy=is_legacy, is_default=True)
+    return list(found.values())
+
+
+def programs(version: int, table: str = "filter") -> list[str]:
+    """Those that may have something to list in this table."""
+    stem = f"{_STEMS[version]}tables"
+    found = [find_program(f"{stem}-nft") or find_program(stem)]
+    if _is_legacy_table_loaded(version, table):
+        found.append(find_program(f"{stem}-legacy"))
+    return [program for program in found if program]
 
 
 def masquerade_removals(network_name: str, container_id: str) -> list[list[str]]:
+    """The commands that remove the masquerade of a pod that Go's bridge plugin added."""
     digest = hashlib.sha512(f"{network_name}{container_id}".encode()).hexdigest()
     chain, commands = f"CNI-{digest[:24]}", []
     for program in (*programs(4, "nat"), *programs(6, "nat")):
-        if _lines(program, "nat", chain):
-            rules = _lines(program, "nat", "POSTROUTING")
+        iptables = [program, *_WAIT, "-t", "nat"]
+        with suppress(Refused):  # As a rule there is no such chain.
+            _output([*iptables, "-S", chain])
+            rules = _output([*iptables, "-S", "POSTROUTING"]).splitlines()
             jumps = [shlex.split(rule) for rule in rules if rule.endswith(f" -j {chain}")]
             doomed = [*(["-D", *jump[1:]] for jump in jumps), ["-F", chain], ["-X", chain]]
-            commands += [[program, "-w", "5", "-t", "nat", *each] for each in doomed]
+            commands += [[*iptables, *each] for each in doomed]
     return commands
 
 
 def run(commands: list[list[str]]) -> None:
     for command in commands:
-        done = subprocess.run(command, capture_output=True, text=True)
-        if done.returncode:
-            raise OSError(errno.EIO, f"{shlex.join(command)} failed: {done.stderr.strip()}")
+        _output(command)
 
 
-def _wanted(network: Prefix) -> list[list[str]]:
-    """As `iptables -S` prints them."""
-    return [
-        ["-N", _CHAIN],
-        *(["-A", _CHAIN, end, str(network), *_COMMENT, "-j", "ACCEPT"] for end in ("-s", "-d")),
-        ["-A", "FORWARD", *_COMMENT, "-j", _CHAIN],
-    ]
+def _with_restore(name: str) -> str | None:
+    restore = find_program(f"{name}-restore")
+    return restore and find_program(restore.removesuffix("-restore"))
 
 
-def programs(version: int, table: str = "filter") -> list[str]:
-    """The host's policy may be in either of the kernel's two rule systems."""
-    stem = "ip" if version == 4 else "ip6"
-    found = [find_program(f"{stem}tables-nft") or find_program(f"{stem}tables")]
-    # Only if its table is in use: merely asking would load it.
-    with suppress(OSError), open(f"/proc/thread-self/net/{stem}_tables_names") as names:
-        if table in names.read().split():
-            found.append(find_program(f"{stem}tables-legacy"))
-    return [program for program in found if program]
+def _is_legacy_table_loaded(version: int, table: str) -> bool:
+    """Asked of /proc, since asking iptables would load the table."""
+    path = f"/proc/thread-self/net/{_STEMS[version]}_tables_names"
+    with suppress(FileNotFoundError, PermissionError), open(path) as names:
+        return table in names.read().split()
+    return False
 
 
-def _listed(program: str, chain: str) -> list[list[str]]:
-    # Only ours are parsed: another rule's comment can hold anything.
-    lines = _lines(program, "filter", chain)
-    return [shlex.split(line) for line in lines if re.fullmatch(_PLAIN_RULE, line)]
-
-
-def _lines(program: str, table: str, chain: str) -> list[str]:
-    done = subprocess.run([program, "-w", "5", "-t", table, "-S", chain], capture_output=True)
-    return done.stdout.decode(errors="replace").splitlines()
+def _output(command: list[str], script: str = "") -> str:
+    done = subprocess.run(command, input=script, capture_output=True, text=True, errors="replace")
+    if done.returncode == 0:
+        return done.stdout
+    message = f"{shlex.join(command)} failed: {' '.join(done.stderr.split())}"
+    if done.returncode < 0 or re.search("xtables lock|temporarily|allocate memory", message):
+        raise OSError(errno.EAGAIN, message)
+    raise Refused(errno.EIO, message)

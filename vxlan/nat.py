@@ -1,4 +1,4 @@
-"""nftables rules: the node's masquerade and forwarding."""
+"""The node's masquerade and forward rules in nftables, for where they are not in iptables."""
 
 from vxlan.links import Prefix
 from vxlan.nftables import Chain, Table
@@ -18,7 +18,8 @@ def node_chain_names(network: Prefix) -> tuple[str, str]:
 
 
 def masquerading(network: Prefix, subnet: Prefix, randomises_ports: bool) -> Chain:
-    ip, action = _IP[network.version], "masquerade" + " fully-random" * randomises_ports
+    ip = _IP[network.version]
+    action = "masquerade fully-random" if randomises_ports else "masquerade"
     rules = [
         _LEAVE_TO_KUBE_PROXY,
         f"{ip} saddr {subnet} {ip} daddr {network} return",

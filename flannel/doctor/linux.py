@@ -15,6 +15,7 @@ from cni.config import Address, Prefix
 from cni.endpoint import LinuxLink
 from cni.request import Request
 from cni.result import IpConfig, Result
+from flannel.backends import linux_rules
 from flannel.doctor.check import Problem, some
 from flannel.doctor.netfilter.host import Firewall
 from flannel.doctor.netfilter.walk import Packet
@@ -25,7 +26,7 @@ from flannel.survey import peers
 from flannel.survey.addresses import Addresses, Reservation, record_of
 from flannel.survey.facts import if_known
 from flannel.survey.node import Node
-from vxlan import links, nat, pod_nat
+from vxlan import links, pod_nat
 from vxlan.netlink import Socket
 
 _OFFLOAD = "tx-checksum-ip-generic"
@@ -86,14 +87,13 @@ def masquerade(node: Node) -> Iterator[Problem]:
     if not node.env.ip_masq:
         yield Problem("ok", "flanneld is not asked to masquerade")
         return
-    if not node.daemon.is_running:
-        raise FlannelError("our flanneld is not running, and Go's keeps its rules elsewhere")
     for config in node.configs:
-        name, _ = nat.node_chain_names(config.network)
-        chain = nat.masquerading(config.network, node.subnet(config), randomises_ports=True)
-        if not nat.NODE_TABLE.holds({name: chain}):
-            cause = f"pods cannot reach beyond {config.network}: the masquerade rules are gone"
-            yield Problem("fail", cause, "flanneld restores them; find what flushes nftables")
+        if linux_rules.masquerades(config.network, node.subnet(config)):
+            continue
+        if not node.daemon.is_running:
+            raise FlannelError("our flanneld is not running, and Go's may have other rules")
+        cause = f"the masquerade rules of {config.network} are gone or wrong, and pods need them"
+        yield Problem("fail", cause, "flanneld restores them; find what rewrites the firewall")
 
 
 def pod_rules(node: Node) -> Iterator[Problem]:

@@ -6,12 +6,12 @@ from functools import partial
 from cni.attach.linux_pod import Names
 from cni.endpoint import LinuxLink
 from cni.request import Owner
+from flannel.backends import linux_rules
 from flannel.config.documents import LINUX_NETWORK
 from flannel.errors import check_writes
 from flannel.install import Step
 from flannel.netconf import NetConf
-from vxlan import gateways, iptables, links, nat, routes
-from vxlan.nat import NODE_TABLE
+from vxlan import gateways, links, routes
 from vxlan.netlink import Socket
 from vxlan.pod_nat import POD_TABLE
 
@@ -49,7 +49,5 @@ def _clear(config: NetConf) -> None:
         routes.remove_blackholes(socket, config.network)
     mark = Names(LINUX_NETWORK, Owner("", "")).mark
     POD_TABLE.delete(name for name in POD_TABLE.chain_names() if name.startswith(mark))
-    NODE_TABLE.delete(NODE_TABLE.chain_names() & set(nat.node_chain_names(config.network)))
-    for table in (POD_TABLE, NODE_TABLE):
-        table.drop_if_empty()
-    iptables.run(iptables.removals(config.network))
+    POD_TABLE.drop_if_empty()
+    linux_rules.remove(config.network)

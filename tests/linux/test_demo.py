@@ -73,8 +73,10 @@ def test_with_neither_it_says_what_it_needs(node):
 
 
 def test_a_failed_probe_fails_the_demo(node, tmp_path):
-    (tmp_path / "nft").write_text("#!/bin/sh\ncat >/dev/null\n")  # So that nothing is masqueraded.
-    (tmp_path / "nft").chmod(0o755)
+    (tmp_path / "iptables").symlink_to(program("iptables"))
+    for name in ("nft", "iptables-restore"):  # So that nothing is masqueraded.
+        (tmp_path / name).write_text("#!/bin/sh\ncat >/dev/null\n")
+        (tmp_path / name).chmod(0o755)
     done = node.run(DEMO, env={"PATH": f"{tmp_path}:{PATH}"}, check=False)
     assert done.returncode == 1
     assert b"A probe FAILED" in done.stdout

@@ -265,9 +265,9 @@ def test_what_the_daemon_has_not_repaired(lab):
     node.run("ip route del 10.244.2.0/24")
     node.run("ip route add 10.244.7.0/24 via 192.0.2.77")
     lab.undo.callback(node.run, "ip route del 10.244.7.0/24")
-    rules = node.run("nft list table inet pyflannel").stdout
-    node.run("nft delete table inet pyflannel")
-    lab.undo.callback(node.run, "nft -f -", input=rules)
+    rules = node.run("iptables-save -t nat").stdout
+    node.run("iptables-restore", input=rules.replace(b"10.244.1.0/24", b"10.244.7.0/24"))
+    lab.undo.callback(node.run, "iptables-restore", input=rules)
     report = lab.doctor()
     assert report.codes("fail") == ["device", "peer-entries", "masquerade"]
     assert f"has the MAC {MAC}, while peers send to {mac}" in report.said("fail", "device")

@@ -145,7 +145,7 @@ def test_a_daemon_for_another_network_leaves_the_firsts_rules(cluster, etcd, nod
     start("--ip-masq").ready()
     etcd.configure({"Network": "10.9.0.0/16", "Backend": {"Type": "vxlan"}})
     node.flanneld(etcd.flag, "--ip-masq", "--subnet-file=/run/other.env").ready()
-    assert node.rules().count("hook postrouting") == 2
+    assert node.text("iptables -t nat -S FLANNEL-POSTRTG").count("! -d 224.0.0.0/4") == 2
 
 
 def test_another_user_cannot_keep_it_from_starting(cluster, node, start):

@@ -124,7 +124,8 @@ def test_host_gw_routes_return_and_only_ours_are_pruned(cluster, node, start):
 
 
 def test_flushed_rules_return(node, start):
-    daemon, before = start("--ip-masq", "--iptables-resync=1"), node.rules()
+    net_conf = MIXED_NET_CONF | {"EnableNFTables": True}
+    daemon, before = start("--ip-masq", "--iptables-resync=1", net_conf=net_conf), node.rules()
     assert ("fully-random" in before, "hook forward" in before) == (True, True)
     for drift in ("flush ruleset", "flush chain inet pyflannel masquerade-10.244.0.0-16"):
         node.run(f"nft {drift}")
@@ -139,7 +140,7 @@ def test_dockers_forward_policy_gets_upstreams_chain(node, make_host, start, ipt
     pod = node.pod("pod")
     node.cnitool("add", stock_conflist(), pod).ok()
     node.run([iptables, "-A", "FORWARD", "-m", "comment", "--comment", "it's\n"])
-    assert "FLANNEL" not in node.text(f"{iptables} -S")
+    assert ("FLANNEL" in node.text(f"{iptables} -S")) == (iptables == "iptables-nft")
     for drift in ("-P FORWARD DROP", "-F"):
         node.run(f"{iptables} {drift}")
         daemon.until(lambda: node.text(f"{iptables} -S").count("flanneld forward") == 3)
@@ -148,9 +149,8 @@ def test_dockers_forward_policy_gets_upstreams_chain(node, make_host, start, ipt
     node.run(f"{iptables} -F")
     start("--iptables-forward-rules=false", "--ip-masq", "--ip-masq-fully-random-disable")
     assert not pod.pings(outside.address)
-    assert not re.search(
-        "fully-random|hook forward.*\n.*accept", node.text("nft list table inet pyflannel")
-    )
+    assert "-j MASQUERADE\n" in node.text("iptables-save")
+    assert not re.search("random|-A FLANNEL-FWD", node.text("iptables-save"))
 
 
 def test_the_blackhole_route_gives_way_to_the_bridge(node, start):
@@ -178,7 +178,7 @@ def test_a_steady_state_writes_nothing(cluster, node, start, net_conf):
         daemon.until(lambda: metric(node, "flannel_reconcile_seconds_count") > before)
 
     def written():
-        files = (node.subnet_file.stat().st_ino, node.text("nft --handle list ruleset"))
+        files = (node.subnet_file.stat().st_ino, node.text("nft --stateless --handle list ruleset"))
         return (
             *files,
             cluster.node("n1")["metadata"]["resourceVersion"],
@@ -224,6 +224,6 @@ def test_ipv4_is_still_repaired_while_ipv6_is_in_trouble(cluster, node, start):
     node.run("nft flush ruleset")
     node.run("ip link set flannel.4096 address 02:00:00:00:00:77")
     daemon.until(
-        lambda: "masquerade-10.244" in node.rules() and ":77" in str(cluster.published("n1"))
+        lambda: "FLANNEL-POSTRTG" in node.rules() and ":77" in str(cluster.published("n1"))
     )
     assert cluster.published("n1")[f"{PREFIX}public-ipv6"] == "2001:db8::11"
