@@ -2,15 +2,16 @@
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from ipaddress import ip_interface
 from typing import Any, NamedTuple
 
 from pyroute2 import IPRoute, NetlinkError
 
-from vxlan import links, sysctl
-from vxlan.links import Address, Link
+from vxlan import addresses, links, sysctl
+from vxlan.addresses import Held
+from vxlan.links import Address, Link, Prefix
 from vxlan.netlink import Socket
 
 
@@ -21,10 +22,12 @@ class Vtep(NamedTuple):
     parent: int
     local: Address
     mtu: int
-    address: Address
+    subnet: Prefix  # The device has its first address.
+    network: Prefix
     gbp: bool = False
     learning: bool = False
     other_local: Address | None = None  # Will do on a device that exists. Go's uses the public IP.
+    earlier_subnets: Collection[Prefix] = ()  # They may lie in another network.
 
 
 class Device(NamedTuple):
@@ -38,11 +41,13 @@ def ensure(vtep: Vtep, mac: bytes | None, *, force_mac: bool) -> Device:
 
     A new device gets `mac`. One that exists keeps its own unless `force_mac` is set.
     """
-    changes = []
+    changes, carried = [], []
     with _netlink(f"set up {vtep.name}") as ip, Socket() as socket:
         found = _find(ip, vtep.name)
         if found is not None and not _matches(found, vtep):
             mac = mac if force_mac else _as_bytes(found.get("address"))
+            held = addresses.held(socket, links.get(socket, vtep.name))
+            carried = [each for each in held if not _is_ours(each, vtep)]
             ip.link("del", index=found["index"])
             changes.append("deleted, as its settings differed")
         if found is None or changes:
@@ -58,13 +63,20 @@ def ensure(vtep: Vtep, mac: bytes | None, *, force_mac: bool) -> Device:
         if link.mtu != vtep.mtu:
             ip.link("set", index=link.ifindex, mtu=vtep.mtu)
             changes.append(f"given the MTU {vtep.mtu}")
-        if _ensure_address(socket, link, vtep.address):
-            changes.append(f"given the address {vtep.address}")
+        changes += _ensure_address(socket, link, vtep)
+        socket.write(*(addresses.copy(each, link) for each in carried))
         if not link.is_up:  # Up comes last, so that the next call finishes an interrupted one.
             sysctl.ignore_router_advertisements(vtep.name)
             socket.write(links.set_up(link))
             changes.append("brought up")
     return Device(link.ifindex, mac, changes)
+
+
+def is_flannels(name: str, vni: int) -> bool:
+    """Whether there is a link of this name that we or Go's flanneld made."""
+    with _netlink(f"read {name}") as ip:
+        found = _find(ip, name)
+    return found is not None and not _unlike_flannels(found, vni)
 
 
 @contextmanager
@@ -105,9 +117,22 @@ def _kernel_port() -> int:
     return 8472  # The module is not loaded yet.
 
 
-def _matches(link: Any, vtep: Vtep) -> bool:
+def _unlike_flannels(link: Any, vni: int) -> str | None:
+    """What shows that neither we nor Go's flanneld made this link, though it has the name."""
     if link.get(("linkinfo", "kind")) != "vxlan":
-        raise OSError(errno.EEXIST, f"link {vtep.name} exists and is not a VXLAN device")
+        return "is not a VXLAN device"
+    held = link.get(("linkinfo", "data"))
+    if held.get("vxlan_id") != vni:
+        return f"has the VNI {held.get('vxlan_id')}"
+    if remote := held.get("vxlan_group") or held.get("vxlan_group6"):
+        return f"is a tunnel to {remote}"
+    return None
+
+
+def _matches(link: Any, vtep: Vtep) -> bool:
+    if difference := _unlike_flannels(link, vtep.vni):
+        remedy = "rename or delete it, or choose another VNI"
+        raise OSError(errno.EEXIST, f"link {vtep.name} exists and {difference}; {remedy}")
     held = link.get(("linkinfo", "data"))
     has_gbp = any(name == "IFLA_VXLAN_GBP" for name, _ in held["attrs"])
     return has_gbp == vtep.gbp and any(
@@ -121,14 +146,33 @@ def _create(ip: Any, vtep: Vtep, mac: bytes) -> None:
     ip.link("add", ifname=vtep.name, kind="vxlan", address=mac.hex(":"), mtu=vtep.mtu, **settings)
 
 
-def _ensure_address(socket: Socket, link: Link, address: Address) -> bool:
-    wanted = ip_interface(address)
-    held = [each for each in links.addresses(socket, link) if each.version == address.version]
-    if held == [wanted]:
-        return False
-    if address.version == 6:
-        sysctl.enable_ipv6(link.name)
-    # Add first: a link that loses its last address loses its routes too.
-    stale = (links.delete_address(link, each) for each in held if each != wanted)
-    socket.write(links.add_address(link, wanted), *stale)
-    return True
+def _is_ours(entry: Held, vtep: Vtep) -> bool:
+    """Whether we added it, or it is the first address of a subnet that this node may have had."""
+    ip = entry.address.ip
+    if entry.is_marked or any(ip == each.network_address for each in vtep.earlier_subnets):
+        return True
+    return ip in vtep.network and int(ip) % vtep.subnet.num_addresses == 0
+
+
+def _ensure_address(socket: Socket, link: Link, vtep: Vtep) -> list[str]:
+    wanted, changes = ip_interface(vtep.subnet.network_address), []
+    as_source = ip_interface((wanted.ip, vtep.network.prefixlen))
+    held = [each for each in addresses.held(socket, link) if each.address.version == wanted.version]
+    kept = [each for each in held if each.address == (as_source if each.has_peer else wanted)]
+    stale = [each for each in held if each not in kept and _is_ours(each, vtep)]
+    if wanted.version == 6:  # It cannot have one address under two prefix lengths.
+        addresses.remove(socket, link, stale, held)
+    if all(each.has_peer for each in kept):
+        if wanted.version == 6:
+            sysctl.enable_ipv6(link.name)
+        socket.write(addresses.add(link, wanted))
+        changes.append(f"given the address {wanted.ip}")
+    if wanted.version == 4:
+        # The kernel sends from the link's oldest address, and peers have a route only to ours.
+        oldest = next((each for each in held if each not in stale), None)
+        if oldest and oldest not in kept and not any(each.has_peer for each in kept):
+            socket.write(addresses.add_as_source(link, wanted.ip, vtep.network))
+            changes.append(f"made to send from {wanted.ip}")
+        # Last, since a link that loses its last IPv4 address loses its routes too.
+        addresses.remove(socket, link, stale, held)
+    return changes + [f"cleared of the old address {each.address}" for each in stale]

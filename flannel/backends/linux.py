@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Set
 from typing import Any
 
 from cni.config import Address, Prefix
-from flannel.backends.linux_rules import Rules
+from flannel.backends.linux_rules import Rules, previous_lease
 from flannel.backends.linux_tunnel import TunnelGuard
 from flannel.errors import check_writes
 from flannel.netconf import NetConf
@@ -43,6 +43,7 @@ class LinuxBackend:
     def __init__(self, config: NetConf, options: Options) -> None:
         self._config, self._options = config, options
         self._rules = Rules(config, options)
+        self._earlier_subnets = previous_lease(options).subnets
         self._guard = TunnelGuard(config)
         self._expected = Expected()
         self.writes = 0
@@ -63,10 +64,12 @@ class LinuxBackend:
             parent=underlay.ifindex,
             local=_source_address(underlay),
             mtu=config.pod_mtu(underlay.mtu),
-            address=subnet.network_address,
+            subnet=subnet,
+            network=config.network,
             gbp=config.gbp,
             learning=config.learning,
             other_local=underlay.public_ip,
+            earlier_subnets=self._earlier_subnets,
         )
         self._expected.vtep, mac, changes = vtep.ensure(wanted, mac, force_mac=force_mac)
         if changes:

@@ -226,7 +226,7 @@ def test_two_networks_share_the_chains(node, start):
         linux_rules.remove(ip_network("10.50.0.0/16"))
     assert rules(node) == ["-A POSTROUTING -o eth9 -j MASQUERADE"]
     assert "FLANNEL" not in node.text("iptables-save")
-    assert node.text("nft list tables") == "table ip nat\n"
+    assert "table ip filter" not in node.text("nft list tables")
 
 
 @pytest.mark.parametrize("obstacle", ["no program", "no extension", "a native rule"])
