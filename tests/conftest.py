@@ -6,6 +6,7 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 import hns  # noqa: E402
+from cni.attach import linux_records  # noqa: E402
 from tests.simulator.in_process import loader  # noqa: E402
 from tests.simulator.model import Hns  # noqa: E402
 from tests.support import hosts, kubernetes, tools  # noqa: E402
@@ -34,8 +35,10 @@ def client(sim):
 
 
 @pytest.fixture(scope="session")
-def lan():
+def lan(tmp_path_factory):
     hosts.enter_private_lan()
+    # A plugin that runs in this process sees the machine's own /run.
+    linux_records.DIRECTORY = str(tmp_path_factory.mktemp("pod-records"))
 
 
 @pytest.fixture

@@ -158,6 +158,15 @@ class Socket:
                 return rows
         raise OSError(errno.EAGAIN, f"cannot {message.purpose}: the list keeps changing")
 
+    def stream(self, message: Message) -> Iterator[bytes]:
+        """A listing of any length in constant memory. It may miss what changes meanwhile."""
+        for _, kind, flags, body in self._exchange([message], _DUMP):
+            if kind in (_ERROR, _DONE):
+                if failure := _failure(message, flags, body):
+                    raise failure
+                return
+            yield body
+
     def events(self, timeout: float) -> list[tuple[int, bytes]]:
         """The kinds and bodies in the next packet from our groups; none if the time runs out."""
         self._socket.settimeout(timeout)

@@ -35,6 +35,11 @@ def is_current(namespace: int) -> bool:
     return os.path.samestat(os.fstat(namespace), os.stat(_OWN))
 
 
+def current_inode() -> int:
+    """No two namespaces have the same one at the same time."""
+    return os.stat(_OWN).st_ino
+
+
 def check_privilege() -> None:
     with opened(_OWN) as home:
         _setns(home)

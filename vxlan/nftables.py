@@ -133,12 +133,20 @@ class Table(NamedTuple):
         return [element for element in found if any(element.key) or not element.ends_interval]
 
     def rules(self, chain_name: str) -> list[tuple[Expression, ...]]:
-        rows = self._dump(_GETRULE, text_attribute(_RULE_CHAIN, chain_name))
-        return [
-            tuple(map(self._expression, attribute_list(row.get(_RULE_EXPRESSIONS, b""))))
-            for row in rows
-            if as_text(row[_RULE_CHAIN]) == chain_name
-        ]
+        raw = self.raw_rules(chain_name).get(chain_name, [])
+        return [tuple(map(self._expression, attribute_list(rule))) for rule in raw]
+
+    def raw_rules(self, chain_name: str = "") -> dict[str, list[bytes]]:
+        """One chain's or all, unparsed: fit to compare if they have no counter or anonymous set."""
+        found: dict[str, list[bytes]] = {}
+        selector = text_attribute(_RULE_CHAIN, chain_name) if chain_name else b""
+        for row in self._dump(_GETRULE, selector):
+            found.setdefault(as_text(row[_RULE_CHAIN]), []).append(row.get(_RULE_EXPRESSIONS, b""))
+        return found
+
+    def listing(self) -> str:
+        """As `nft` shows it, with numbers for names."""
+        return self._nft(["--numeric", "list", "table", "inet", self.name], "")
 
     def snapshot(self, chain_names: Iterable[str], set_names: Iterable[str] = ()) -> Snapshot:
         """Take one right after writing, and compare it later. A missing chain is left out."""
@@ -228,14 +236,18 @@ class Table(NamedTuple):
 
     def run(self, commands: Iterable[str]) -> None:
         """Run `nft` commands as one transaction."""
+        self._nft(["-f", "-"], "\n".join(commands) + "\n")
+
+    def _nft(self, arguments: list[str], script: str) -> str:
         import subprocess
 
-        nft, script = [find_nft(), "-f", "-"], "\n".join(commands) + "\n"
+        command = [find_nft(), *arguments]
         done = subprocess.run(
-            nft, input=script, capture_output=True, text=True, pass_fds=self.locks
+            command, input=script, capture_output=True, text=True, pass_fds=self.locks
         )
         if done.returncode:
             raise OSError(errno.EIO, f"nft refused the rules: {done.stderr.strip()}")
+        return done.stdout
 
     def _flags(self) -> int | None:
         tables = self._dump(_GETTABLE)

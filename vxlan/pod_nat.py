@@ -1,60 +1,190 @@
-"""Each pod's own NAT, as nftables rules."""
+"""Pods' host ports and NAT, as nftables rules.
 
-from collections.abc import Collection, Iterator
-from ipaddress import IPv4Address, IPv6Address
+Four base chains look the pod up in maps, by host port or by address, and jump to its own regular
+chains. So a new flow costs the same beside any number of pods, and the maps say whose rules an
+address or a port has.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from ipaddress import ip_address
 from typing import NamedTuple
 
-from vxlan.links import InterfaceAddress, Prefix
-from vxlan.nftables import Chain, Table
+from vxlan import links
+from vxlan.links import Address, InterfaceAddress, Prefix
+from vxlan.netlink import Socket
+from vxlan.nftables import Chain, Element, Set, Table
 
 POD_TABLE = Table("pyflannel-pods")
+PROTOCOLS = {6: "tcp", 17: "udp", 132: "sctp"}
 
-_DSTNAT, _SRCNAT = -100, 100
-_AHEAD = 10
+_DSTNAT, _SRCNAT = -100, 100  # Where kube-proxy's rules are in every mode, and all of iptables'.
 _IP = {4: "ip", 6: "ip6"}
 _MULTICAST = {4: "224.0.0.0/4", 6: "ff00::/8"}
 _LOOPBACK = {4: "127.0.0.0/8", 6: "::1"}
 _LEAVE_TO_KUBE_PROXY = "meta mark & 0x4000 == 0x4000 return"  # It masquerades what it has marked.
+_SERVICE_LINK = "kube-ipvs0"  # In IPVS mode, kube-proxy puts Services' addresses on it.
+_PREFIX, _ROLES = "pod-", ("dnat", "snat", "masquerade")
+_MAP_KEYS = {
+    "pods": "{address}",
+    "masqueraded": "{address}",
+    "ports": "inet_proto . inet_service",
+    "bound-ports": "{address} . inet_proto . inet_service",
+}
+MAPS = {
+    f"{name}{version}": Set(f"type {key.format(address=f'ipv{version}_addr')} : verdict;")
+    for name, key in _MAP_KEYS.items()
+    for version in _IP
+}
 
 
 class Forward(NamedTuple):
     protocol: int
     host_port: int
     pod_port: int
-    host_ip: IPv4Address | IPv6Address | None
+    host_ip: Address | None
+
+    @property
+    def bound_to(self) -> Address | None:
+        """None if the port is open on every address."""
+        return None if self.host_ip is None or self.host_ip.is_unspecified else self.host_ip
 
 
-def pod_chains(
-    key: str,
-    addresses: Collection[InterfaceAddress],
-    exceptions: Collection[Prefix] | None,
-    forwards: Collection[Forward],
-) -> dict[str, Chain]:
-    """One pod's chains, named `<key>-<hook>`. With `exceptions` None it is not masqueraded."""
-    inbound, local, outbound = [], [], []
-    for address in addresses:
-        ip = _IP[address.version]
-        for forward in forwards:
-            if forward.host_ip is None or forward.host_ip.version == address.version:
-                inbound.append(_forward(address, forward))
-                local.append(f"{ip} daddr != {_LOOPBACK[address.version]} {inbound[-1]}")
-                outbound.append(_hairpin(address, forward))
-        if exceptions is not None:
-            outbound += _masquerade(address, exceptions)
-    chains = [
-        Chain("prerouting", _DSTNAT - _AHEAD, inbound),
-        Chain("output", _DSTNAT - _AHEAD, local),
-        Chain("postrouting", _SRCNAT - _AHEAD, outbound),
-    ]
-    return {f"{key}-{chain.hook}": chain for chain in chains if chain.rules}
+class Entry(NamedTuple):
+    """A key in one of the maps."""
+
+    map: str
+    key: str
+
+
+class PodNat(NamedTuple):
+    """What one pod asks for."""
+
+    key: str  # Unique on the node, and fit for a chain's name.
+    addresses: Sequence[InterfaceAddress]
+    exceptions: Sequence[Prefix] | None  # None if the pod is not masqueraded.
+    forwards: Sequence[Forward]
+    mac: bytes = b""
+
+    def served(self) -> Iterator[tuple[InterfaceAddress, Forward]]:
+        """Each host port, with the first of the pod's addresses in each family that it serves."""
+        for address in {each.version: each for each in reversed(self.addresses)}.values():
+            for forward in self.forwards:
+                if forward.host_ip is None or forward.host_ip.version == address.version:
+                    yield address, forward
+
+    def clash(self, other: "PodNat") -> Forward | None:
+        """One of this pod's host ports that the other has too, on some address."""
+        theirs: dict[tuple[int, int, int], set[Address | None]] = {}
+        for address, forward in other.served():
+            port = address.version, forward.protocol, forward.host_port
+            theirs.setdefault(port, set()).add(forward.bound_to)
+        for address, forward in self.served():
+            taken = theirs.get((address.version, forward.protocol, forward.host_port))
+            if taken and (forward.bound_to is None or taken & {None, forward.bound_to}):
+                return forward
+        return None
+
+    def entries(self) -> dict[Entry, str]:
+        """The chain to which each of the pod's keys leads."""
+        dnat, snat, masquerade = chain_names(self.key)
+        entries = {address_entry(address.ip): snat for address in self.addresses}
+        if self.exceptions is not None:
+            for address in self.addresses:
+                entries[Entry(f"masqueraded{address.version}", str(address.ip))] = masquerade
+        for address, forward in self.served():
+            name, key = "ports", f"{forward.protocol} . {forward.host_port}"
+            if forward.bound_to:
+                name, key = "bound-ports", f"{forward.bound_to} . {key}"
+            entries[Entry(f"{name}{address.version}", key)] = dnat
+        return entries
+
+    def chains(self) -> dict[str, Chain]:
+        dnat = [_forward(*each) for each in self.served()]
+        snat = [_hairpin(*each) for each in self.served()]
+        masquerade = []
+        if self.exceptions is not None:
+            # Another plugin may delete this pod and give its address away, with another MAC.
+            strangers = [f"@ll,48,48 != 0x{self.mac.hex()} return"] if self.mac else []
+            if spared := [rule for a in self.addresses for rule in _spare(a, self.exceptions)]:
+                snat += [*strangers, _LEAVE_TO_KUBE_PROXY, *spared]
+            masquerade += strangers
+            for address in self.addresses:
+                from_pod = f"{_IP[address.version]} saddr {address.ip}"
+                masquerade += [*_stay_local(address), f"{from_pod} masquerade fully-random"]
+        rules = map(Chain.regular, (dnat, snat, masquerade))
+        used = set(self.entries().values())
+        return {n: c for n, c in zip(chain_names(self.key), rules, strict=True) if n in used}
+
+
+def chain_names(key: str) -> list[str]:
+    return [f"{_PREFIX}{key}-{role}" for role in _ROLES]
+
+
+def key_of(chain_name: str) -> str | None:
+    """None for a chain that is no pod's."""
+    is_pods = chain_name.startswith(_PREFIX)
+    return chain_name.removeprefix(_PREFIX).rpartition("-")[0] if is_pods else None
+
+
+def address_entry(address: Address) -> Entry:
+    return Entry(f"pods{address.version}", str(address))
+
+
+def entries_in(table: Table, maps: Collection[str] = MAPS) -> dict[Entry, str]:
+    """As `PodNat.entries`, for all that the kernel holds."""
+    return {_entry(name, each): each.chain for name in maps for each in table.elements(name)}
+
+
+def node_addresses(socket: Socket) -> list[Address] | None:
+    """Where host ports are open. None for any local address, as it is if no Service's is local."""
+    if not links.find(socket, _SERVICE_LINK):
+        return None
+    own = (link for link in links.every(socket) if link.name != _SERVICE_LINK)
+    found = {address.ip for link in own for address in links.addresses(socket, link)}
+    return sorted(found, key=lambda address: address.packed)
+
+
+def shared_chains(own_addresses: Collection[Address] | None) -> dict[str, Chain]:
+    inbound = local = ["fib daddr type local jump host-ports"]
+    if own_addresses is not None:
+        # IPVS takes a Service's packets only after NAT, so coming after kube-proxy is not enough.
+        local = [f"{_IP[each.version]} daddr {each} jump host-ports" for each in own_addresses]
+        inbound = ["fib daddr . iif type local jump host-ports", *local]
+    ports, snat, masquerade, loopback = [], [], [], []
+    for version, ip in _IP.items():
+        port = "meta l4proto . th dport"
+        ports.append(f"{ip} daddr . {port} vmap @bound-ports{version}")
+        ports.append(f"meta nfproto ipv{version} {port} vmap @ports{version}")
+        snat.append(f"ct status dnat {ip} daddr vmap @pods{version}")
+        snat.append(f"{ip} saddr vmap @pods{version}")
+        masquerade.append(f"{ip} saddr vmap @masqueraded{version}")
+        loopback.append(f"{ip} daddr {_LOOPBACK[version]} return")
+    # The first NAT decision stands. So a Service wins over a host port, a pod's exception wins
+    # over the node's masquerade, and an operator's SNAT wins over the pod's masquerade.
+    return {
+        "host-ports": Chain.regular(ports),
+        "prerouting": Chain("prerouting", _DSTNAT + 10, inbound),
+        "output": Chain("output", _DSTNAT + 10, [*loopback, *local]),
+        "postrouting": Chain("postrouting", _SRCNAT - 10, snat),
+        "postrouting-last": Chain("postrouting", _SRCNAT + 10, masquerade),
+    }
+
+
+def _entry(map_name: str, element: Element) -> Entry:
+    address, fields = element.key, []
+    if "ports" in map_name:
+        address, protocol, port = address[:-8], address[-8], address[-4:-2]
+        fields = [str(protocol), str(int.from_bytes(port))]
+    if address:
+        fields.insert(0, str(ip_address(address)))
+    return Entry(map_name, " . ".join(fields))
 
 
 def _forward(address: InterfaceAddress, forward: Forward) -> str:
     ip = _IP[address.version]
-    if forward.host_ip is None or forward.host_ip.is_unspecified:
-        host = f"meta nfproto ipv{address.version} fib daddr type local"
-    else:
-        host = f"{ip} daddr {forward.host_ip}"
+    host = f"meta nfproto ipv{address.version}"
+    if forward.bound_to:
+        host = f"{ip} daddr {forward.bound_to}"
     pod = address.ip if address.version == 4 else f"[{address.ip}]"
     port = f"meta l4proto {forward.protocol} th dport {forward.host_port}"
     return f"{host} {port} dnat {ip} to {pod}:{forward.pod_port}"
@@ -67,13 +197,17 @@ def _hairpin(address: InterfaceAddress, forward: Forward) -> str:
     return f"{ip} saddr {address.network} {ip} daddr {address.ip} {port} ct status dnat masquerade"
 
 
-def _masquerade(address: InterfaceAddress, exceptions: Collection[Prefix]) -> Iterator[str]:
+def _stay_local(address: InterfaceAddress) -> list[str]:
+    ip, near = _IP[address.version], (address.network, _MULTICAST[address.version])
+    return [f"{ip} saddr {address.ip} {ip} daddr {each} return" for each in near]
+
+
+def _spare(address: InterfaceAddress, exceptions: Collection[Prefix]) -> list[str]:
     ip = _IP[address.version]
-    from_pod = f"{ip} saddr {address.ip}"
-    yield f"{from_pod} {_LEAVE_TO_KUBE_PROXY}"
-    yield f"{from_pod} {ip} daddr {{ {address.network}, {_MULTICAST[address.version]} }} return"
-    for exception in exceptions:
-        if exception.version == address.version:
-            # An accept would not stop the node's later masquerade; a NAT decision does.
-            yield f"{from_pod} {ip} daddr {exception} snat {ip} to {address.ip}"
-    yield f"{from_pod} masquerade fully-random"
+    # An accept would not stop a later masquerade; a NAT decision does.
+    rules = [
+        f"{ip} saddr {address.ip} {ip} daddr {exception} snat {ip} to {address.ip}"
+        for exception in exceptions
+        if exception.version == address.version and exception != address.network
+    ]
+    return [*_stay_local(address), *rules] if rules else []

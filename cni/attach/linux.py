@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from cni.attach import Site, linux_plan
+from cni.attach import Site, linux_plan, linux_rules
 from cni.attach.linux_pod import Names, other_end, pod_namespace
 from cni.cleanup import Step
 from cni.config import Address
@@ -12,23 +12,21 @@ from cni.endpoint import Endpoint, LinuxLink
 from cni.errors import CniError, Code, ConfigError
 from cni.request import Owner, Request
 from cni.result import Interface, Result, Route
-from vxlan import bridge, conntrack, links, netns, nftables, routes, sysctl, veths
+from vxlan import bridge, links, netns, nftables, routes, sysctl, veths
 from vxlan.links import Link
 from vxlan.netlink import Message, Socket
-from vxlan.pod_nat import POD_TABLE
-
-_UDP = 17
+from vxlan.pod_nat import POD_TABLE, PodNat
 
 
 class LinuxAttacher:
     def __init__(self, request: Request, locks: Sequence[int]) -> None:
-        self._request, self._table = request, POD_TABLE._replace(locks=locks)
+        self._request, self._locks = request, locks
 
     @contextmanager
     def site(self, endpoint: Endpoint) -> Iterator["_Site"]:
         self.status(endpoint)
         with Socket() as host, pod_namespace(self._request) as (namespace, pod):
-            yield _Site(self._request, endpoint, host, pod, namespace, self._table)
+            yield _Site(self._request, endpoint, host, pod, namespace, self._locks)
 
     def status(self, endpoint: Endpoint) -> set[Address]:
         linux_plan.refuse_what_linux_cannot_do(self._request, endpoint)
@@ -38,27 +36,26 @@ class LinuxAttacher:
 
     def detach(self) -> None:
         names = Names(self._request.network, self._request.owner)
-        _delete_chains(self._table, names)
+        linux_rules.delete(names.key, self._locks)
         with Socket() as host:
             link = links.find(host, names.veth)
             if link is None:  # Go's bridge plugin may have added this pod.
                 self._delete_upstream_rules()
                 link = self._upstream_veth(host)
-            if link and self._request.caller:  # A process of its own could not exit any sooner.
+            if link is None:
+                return
+            addresses = self._addresses_behind(link)
+            if self._request.caller:  # A process of its own could not exit any sooner.
                 links.delete_promptly(host, link)
-            elif link:
+            else:
                 host.write(links.delete(link.name))
+        linux_rules.forget_deleted_flows(addresses)
 
     def sweep(self, keep: set[Owner]) -> set[Address]:
         network = self._request.network
-        kept = [Names(network, owner) for owner in keep]
-        kept_keys, kept_veths = {names.key for names in kept}, {names.veth for names in kept}
+        kept_veths = {Names(network, owner).veth for owner in keep}
         mark = Names(network, self._request.owner).mark
-        POD_TABLE.delete(
-            name
-            for name in POD_TABLE.chain_names()
-            if name.startswith(mark) and name.rpartition("-")[0] not in kept_keys
-        )
+        linux_rules.sweep(network, keep)
         with Socket() as host:
             ours = {link.name for link in links.veths(host) if link.alias == mark}
             host.write(*map(links.delete, ours - kept_veths))
@@ -66,6 +63,14 @@ class LinuxAttacher:
 
     def addresses_in_use(self, reserved: Collection[Owner]) -> set[Address]:
         return _addresses_in_use(self._request.network, reserved)
+
+    def _addresses_behind(self, outer: Link) -> list[Address]:
+        """Empty if the namespace cannot be opened. Then the next ADD flushes their flows."""
+        with suppress(CniError), pod_namespace(self._request) as (_, pod):
+            inner = links.find(pod, outer.peer)
+            if inner and inner.peer == outer.ifindex:
+                return [address.ip for address in links.addresses(pod, inner)]
+        return []
 
     def _delete_upstream_rules(self) -> None:
         request = self._request
@@ -93,9 +98,9 @@ class _Site(Site):
         host: Socket,
         pod: Socket,
         namespace: int,
-        table: nftables.Table,
+        locks: Sequence[int],
     ) -> None:
-        self._request, self._endpoint, self._table = request, endpoint, table
+        self._request, self._endpoint, self._locks = request, endpoint, locks
         self._host, self._pod, self._namespace = host, pod, namespace
         self._names = Names(request.network, request.owner)
         self._inner = links.find(pod, request.owner.ifname)
@@ -124,9 +129,12 @@ class _Site(Site):
         plan = linux_plan.make(self._names.key, self._endpoint, addresses)
         self._refuse_to_readdress(plan)
         switch = bridge.ensure(self._host, wanted.bridge, wanted.mtu)
+        if not self.is_attached:
+            self._clear_the_past(switch, [ip.address.ip for ip in plan.ips])
         outer, inner = self._plug_in(switch, plan, undo)
         self._configure(inner, plan)
-        self._write_rules(plan, undo)
+        if plan.nat:
+            self._write_rules(plan.nat, undo)
         # Last, since it cannot be undone.
         exclusive = wanted.force_address
         for old in bridge.serve_as_gateway(self._host, switch, plan.gateways, exclusive=exclusive):
@@ -182,17 +190,27 @@ class _Site(Site):
             *(_add_route(inner, plan.with_gateway(route)) for route in plan.routes),
         )
 
-    def _write_rules(self, plan: linux_plan.Plan, undo: list[Step]) -> None:
-        if plan.chains:
-            if not self.is_attached:
-                undo.append(partial(_delete_chains, self._table, self._names))
-            self._table.write(plan.chains)
-        # A UDP client that keeps sending would otherwise stay tied to the port's last pod.
-        if ports := {m.host_port for m in self._endpoint.port_mappings if m.protocol == _UDP}:
-            try:
-                conntrack.forget({a.packed for a in links.addresses(self._host)}, _UDP, ports)
-            except OSError as error:
-                self._request.warn(f"old UDP clients may not reach this pod: {error}")
+    def _clear_the_past(self, switch: Link, addresses: list[Address]) -> None:
+        linux_rules.disinherit(self._names.key, addresses, self._locks)
+        try:
+            linux_rules.forget_inherited_flows(addresses)
+        except OSError as error:
+            self._request.warn(f"flows of the address's last pod may reach this one: {error}")
+        for address in addresses:
+            # The entry has the last holder's MAC, or a queue of packets that were meant for it.
+            entry = routes.Neighbour(address.packed, b"")
+            self._host.write(routes.NEIGHBOURS[address.version].delete(switch.ifindex, entry))
+
+    def _write_rules(self, nat: PodNat, undo: list[Step]) -> None:
+        request = self._request
+        if not self.is_attached:
+            undo.append(partial(linux_rules.delete, nat.key, self._locks))
+        holder = f"container {request.owner.container_id} on {request.network}"
+        linux_rules.add(nat, f"{holder}, at {nat.addresses[0].ip}", self._locks)
+        try:
+            linux_rules.forget_host_port_flows([nat], [linux_rules.UDP])
+        except OSError as error:
+            request.warn(f"old UDP clients may not reach this pod: {error}")
 
     def _problems(self, previous: Result) -> Iterator[str]:
         ifname, inner = self._request.owner.ifname, self._inner
@@ -221,8 +239,8 @@ class _Site(Site):
             for gateway in set(plan.gateways) - set(links.addresses(self._host, switch)):
                 yield f"{switch.name} has lost the gateway address {gateway}"
             # A pair that Go's plugin made has its rules in iptables.
-            if plan.chains and self.is_attached and not POD_TABLE.holds(plan.chains):
-                yield f"the pod's rules are gone from the nftables table {POD_TABLE.name}"
+            if plan.nat and self.is_attached and not linux_rules.are_in_place(plan.nat):
+                yield f"the pod's rules are gone or changed in the nftables table {POD_TABLE.name}"
 
 
 def _add_route(link: Link, route: Route) -> Message:
@@ -237,10 +255,6 @@ def _add_route(link: Link, route: Route) -> Message:
     )
     mtu, advmss = options.get("mtu", 0), options.get("advmss", 0)
     return routes.add_route(link.ifindex, entry, mtu=mtu, advmss=advmss)
-
-
-def _delete_chains(table: nftables.Table, names: Names) -> None:
-    table.delete(name for name in table.chain_names() if name.startswith(names.key))
 
 
 def _addresses_in_use(network: str, skipped: Collection[Owner]) -> set[Address]:

@@ -8,11 +8,9 @@ from cni.endpoint import Endpoint
 from cni.errors import CniError, Code, ConfigError
 from cni.request import Request
 from cni.result import IpConfig, Result, Route
-from vxlan import pod_nat
-from vxlan.nftables import Chain
+from vxlan.pod_nat import PROTOCOLS, Forward, PodNat
 
 _EVERYWHERE = {4: ip_network("0.0.0.0/0"), 6: ip_network("::/0")}
-_PROTOCOLS_WITH_PORTS = (6, 17, 132)
 
 
 class Plan(NamedTuple):
@@ -20,7 +18,7 @@ class Plan(NamedTuple):
     ips: list[IpConfig]
     gateways: list[InterfaceAddress]  # For the bridge.
     routes: list[Route]
-    chains: dict[str, Chain]
+    nat: PodNat | None  # None if the pod needs no rules.
 
     def with_gateway(self, route: Route) -> Route:
         """A route that names no gateway goes through its family's, unless its scope is the link."""
@@ -38,7 +36,7 @@ def refuse_what_linux_cannot_do(request: Request, endpoint: Endpoint) -> None:
         for policy in endpoint.hns_policies
     ]
     for mapping in endpoint.port_mappings:
-        if mapping.protocol not in _PROTOCOLS_WITH_PORTS:
+        if mapping.protocol not in PROTOCOLS:
             problems.append(f"a port mapping for protocol {mapping.protocol}")
         if mapping.host_ip and mapping.host_ip.is_loopback:
             problems.append(f"a port mapping with hostIP {mapping.host_ip}")
@@ -57,13 +55,15 @@ def make(key: str, endpoint: Endpoint, addresses: Result) -> Plan:
         ips.append(IpConfig(address, gateway))
     own = [ip.address for ip in ips]
     exceptions = endpoint.nat.exceptions_for(own) if endpoint.nat else None
-    forwards = [pod_nat.Forward(*mapping) for mapping in endpoint.port_mappings]
+    forwards = [Forward(*mapping) for mapping in endpoint.port_mappings]
+    mac = endpoint.link.mac or endpoint.mac_for(own[0].ip)
+    nat = PodNat(key, own, exceptions, forwards, mac)
     return Plan(
-        mac=endpoint.link.mac or endpoint.mac_for(own[0].ip),
+        mac=mac,
         ips=ips,
         gateways=gateways,
         routes=_routes(endpoint, ips, addresses),
-        chains=pod_nat.pod_chains(key, own, exceptions, forwards),
+        nat=nat if endpoint.nat or any(nat.served()) else None,
     )
 
 

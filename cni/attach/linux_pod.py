@@ -20,8 +20,12 @@ class Names:
     def __init__(self, network: str, owner: Owner) -> None:
         digest = _digest(network, *owner)
         self.mark = f"net{_digest(network)}"  # The veth's alias, by which GC knows its network.
-        self.key = f"{self.mark}-{digest}"  # The start of its nftables chains' names.
-        self.veth = f"veth{digest}"
+        self.key = f"{self.mark}-{digest}"  # In the names of its nftables chains and record.
+        self.veth = veth_of(self.key)
+
+
+def veth_of(key: str) -> str:
+    return f"veth{key.rpartition('-')[2]}"
 
 
 @contextmanager

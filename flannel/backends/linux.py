@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Set
 from typing import Any
 
 from cni.config import Address, Prefix
+from flannel.backends.linux_pod_rules import PodRules
 from flannel.backends.linux_rules import Rules, previous_lease
 from flannel.backends.linux_tunnel import TunnelGuard
 from flannel.errors import check_writes
@@ -42,7 +43,7 @@ def _source_address(underlay: Underlay) -> Address:
 class LinuxBackend:
     def __init__(self, config: NetConf, options: Options) -> None:
         self._config, self._options = config, options
-        self._rules = Rules(config, options)
+        self._rules, self._pod_rules = Rules(config, options), PodRules()
         self._earlier_subnets = previous_lease(options).subnets
         self._guard = TunnelGuard(config)
         self._expected = Expected()
@@ -117,6 +118,7 @@ class LinuxBackend:
                 if routes.ensure_blackhole(socket, subnet):
                     log.info("added a blackhole route for %s", subnet)
                     self.writes += 1
+        self.writes += self._pod_rules.ensure()
 
     def drift(self) -> list[Iterator[bool]]:
         return [self._kernel_events(), self._rule_checks()]
@@ -134,7 +136,8 @@ class LinuxBackend:
         # Twice a period. Listening instead would slow every reload by kube-proxy.
         while True:
             time.sleep(self._options.iptables_resync / 2)
-            yield self._rules.have_drifted() | self._guard.have_drifted()
+            drifted = [each.have_drifted() for each in (self._rules, self._guard, self._pod_rules)]
+            yield any(drifted)
 
     def status(self) -> dict[str, Any]:
         return {}

@@ -11,6 +11,7 @@ from pyroute2.ethtool.ioctl import EthtoolError, IoctlEthtool
 from cni import files, plugins
 from cni.attach import InterfacePlugin, linux_plan
 from cni.attach.linux_pod import Names
+from cni.attach.linux_rules import are_in_place
 from cni.config import Address, Prefix
 from cni.endpoint import LinuxLink
 from cni.request import Request
@@ -26,7 +27,7 @@ from flannel.survey import peers
 from flannel.survey.addresses import Addresses, Reservation, record_of
 from flannel.survey.facts import if_known
 from flannel.survey.node import Node
-from vxlan import links, pod_nat
+from vxlan import links
 from vxlan.netlink import Socket
 
 _OFFLOAD = "tx-checksum-ip-generic"
@@ -110,8 +111,8 @@ def pod_rules(node: Node) -> Iterator[Problem]:
         if not _has_its_rules(node, held)
     ]
     if lost:
-        remedy = "delete the pods, and find what flushes nftables; flanneld cannot restore these"
-        yield Problem("fail", f"the NAT rules of {some(lost)} are gone", remedy)
+        remedy = "flanneld restores them; find what changes nftables"
+        yield Problem("fail", f"the NAT rules of {some(lost)} are gone or changed", remedy)
 
 
 def checksum_offload(node: Node) -> Iterator[Problem]:
@@ -155,10 +156,10 @@ def _has_its_rules(node: Node, held: list[Reservation]) -> bool:
     if not isinstance(plugin, InterfacePlugin):
         raise FlannelError(f"nothing records which rules {owner.container_id} was given")
     request = Request("CHECK", "1.0.0", network, owner, "", config, {}, [], None)
-    # Rules are only counted, so any prefix will do that leaves room for a gateway.
+    # The pod's record has its real prefix, so any prefix will do that leaves room for a gateway.
     ips = [IpConfig(ip_interface((each.address, each.address.max_prefixlen - 2))) for each in held]
     plan = linux_plan.make(Names(network, owner).key, plugin.read_config(request), Result(ips=ips))
-    return not plan.chains or pod_nat.POD_TABLE.holds(plan.chains)
+    return not plan.nat or are_in_place(plan.nat)
 
 
 def _offloads_checksums(name: str) -> bool:

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from functools import partial
 
-from cni.attach.linux_pod import Names
+from cni.attach.linux_rules import remove_network
 from cni.endpoint import LinuxLink
-from cni.request import Owner
 from flannel.backends import linux_rules
 from flannel.config.documents import LINUX_NETWORK
 from flannel.errors import check_writes
@@ -13,7 +12,6 @@ from flannel.install import Step
 from flannel.netconf import NetConf
 from vxlan import gateways, links, routes
 from vxlan.netlink import Socket
-from vxlan.pod_nat import POD_TABLE
 
 _BRIDGE = LinuxLink().bridge
 
@@ -47,7 +45,5 @@ def _clear(config: NetConf) -> None:
     check_writes(outcome.writes, outcome.failures)
     with Socket() as socket:
         routes.remove_blackholes(socket, config.network)
-    mark = Names(LINUX_NETWORK, Owner("", "")).mark
-    POD_TABLE.delete(name for name in POD_TABLE.chain_names() if name.startswith(mark))
-    POD_TABLE.drop_if_empty()
+    remove_network(LINUX_NETWORK)
     linux_rules.remove(config.network)

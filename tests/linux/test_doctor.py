@@ -387,6 +387,7 @@ def test_a_pod_that_has_lost_its_nat_rules(lab):
     pod = lab.node.attach("translated", config)
     lab.undo.callback(lab.node.plugin, "DEL", config, pod)
     assert lab.doctor().exit_code == 0
+    lab.freeze()
     lab.node.run("nft flush table inet pyflannel-pods")
     assert f"rules of translated ({pod.address}) are gone" in lab.doctor().only_failure("pod-rules")
 

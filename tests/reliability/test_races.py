@@ -12,7 +12,7 @@ from tests.support.hosts import run
 from tests.support.pods import LinuxPods
 from tests.support.steps import Process
 from tests.support.tools import GO_PLUGINS, PATH, eventually, program
-from vxlan.pod_nat import POD_TABLE
+from vxlan.nftables import Chain, Table
 
 # What Go's flannel plugin saves for the stock conflist, when flanneld does not masquerade.
 SAVED_BY_GO = {
@@ -97,14 +97,14 @@ def test_whole_pods_and_then_dels_against_gc(node, tmp_path):
     assert pods.is_connected("live")
 
 
-def test_a_chain_that_another_call_has_just_deleted_is_no_failure(node, tmp_path):
-    pods = LinuxPods(tmp_path, node)
-    pods.call("ADD", "victim").ok()
+def test_a_chain_that_another_call_has_just_deleted_is_no_failure(node):
+    table = Table("any")
     with node.entered():
-        listed = POD_TABLE.chain_names()
-        pods.call("DEL", "victim").ok()
-        POD_TABLE.delete(listed)
-    assert (len(listed), pods.objects()) == (1, set())
+        table.write({"victim": Chain.regular([])})
+        listed = table.chain_names()
+        table.delete(listed)
+        table.delete(listed)
+        assert (listed, table.chain_names()) == ({"victim"}, set())
 
 
 @pytest.mark.parametrize("lost", ["nothing", "its namespace", "its saved config"])

@@ -1,0 +1,91 @@
+"""What ADD and DEL note under /run, so that pods' rules can be checked and rebuilt."""
+
+import json
+import os
+from collections.abc import Collection
+from contextlib import AbstractContextManager, suppress
+from ipaddress import ip_address, ip_interface, ip_network
+from typing import NamedTuple
+
+from cni import files
+from cni.config import Address
+from vxlan import netns
+from vxlan.pod_nat import Forward, PodNat
+
+DIRECTORY = "/run/flannel/pods"  # The daemon's container has /run/flannel.
+_SUFFIX = ".json"
+
+
+class Record(NamedTuple):
+    nat: PodNat
+    holder: str  # The pod, as an error names it.
+    fingerprint: str = ""  # Of its chains, as the kernel held them right after they were written.
+
+
+class Records:
+    """The files for this network namespace, whose rules and flows they describe."""
+
+    def __init__(self) -> None:
+        self.directory = os.path.join(DIRECTORY, str(netns.current_inode()))
+
+    def locked(self, *, wait: bool = True) -> AbstractContextManager[int]:
+        """Whoever changes pods' rules or records holds this lock."""
+        files.make_directories(self.directory, 0o700)
+        return files.locked(self._path("lock"), wait=wait)
+
+    def pods(self) -> set[str]:
+        names = files.names_in(self.directory)
+        return {name.removesuffix(_SUFFIX) for name in names if name.endswith(_SUFFIX)}
+
+    def load(self, key: str, *, with_any_port: Collection[int] = ()) -> Record | None:
+        """None if the record is missing or torn, or has none of these host ports."""
+        try:
+            saved = json.loads(files.read(self._path(key + _SUFFIX)) or b"")
+            if with_any_port and all(each[1] not in with_any_port for each in saved["forwards"]):
+                return None
+            exceptions = saved["exceptions"]
+            nat = PodNat(
+                key,
+                [ip_interface(each) for each in saved["addresses"]],
+                None if exceptions is None else [ip_network(each) for each in exceptions],
+                [
+                    Forward(int(protocol), int(port), int(pod_port), host and ip_address(host))
+                    for protocol, port, pod_port, host in saved["forwards"]
+                ],
+                bytes.fromhex(saved["mac"]),
+            )
+            return Record(nat, saved["holder"], saved["fingerprint"])
+        except (ValueError, TypeError, LookupError):
+            return None
+
+    def save(self, record: Record) -> None:
+        nat, holder, fingerprint = record
+        saved = nat._asdict() | {"mac": nat.mac.hex(), "holder": holder, "fingerprint": fingerprint}
+        files.replace(self._path(nat.key + _SUFFIX), json.dumps(saved, default=str).encode(), 0o600)
+
+    def remove(self, key: str) -> None:
+        path = self._path(key + _SUFFIX)
+        files.remove(files.draft_of(path))
+        files.remove(path)
+
+    def shared_fingerprint(self) -> str:
+        """Of the chains that all pods share."""
+        return (files.read(self._path("shared")) or b"").decode(errors="replace")
+
+    def save_shared_fingerprint(self, fingerprint: str) -> None:
+        files.replace(self._path("shared"), fingerprint.encode(), 0o600)
+
+    def note_flushed(self, address: Address) -> None:
+        """The address's pod is gone, and so are its flows."""
+        files.make_directories(self.directory, 0o700)
+        files.overwrite(self._path(f"flushed-{address}"), b"", 0o600)
+
+    def take_flushed(self, address: Address) -> bool:
+        """Whether the address has that note, which is good for one pod."""
+        with suppress(OSError):
+            os.unlink(self._path(f"flushed-{address}"))
+            return True
+        return False
+
+    def _path(self, name: str) -> str:
+        return os.path.join(self.directory, name)

@@ -1,0 +1,150 @@
+"""The life of a pod's nftables rules and tracked flows."""
+
+import os
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+
+from cni import files
+from cni.attach import linux_table
+from cni.attach.linux_pod import Names
+from cni.attach.linux_records import Record, Records
+from cni.attach.linux_table import PodTable
+from cni.config import Address
+from cni.errors import CniError, Code
+from cni.request import Owner
+from vxlan import conntrack, links, pod_nat
+from vxlan.netlink import Socket
+from vxlan.pod_nat import POD_TABLE, PodNat
+
+UDP = 17
+
+
+def add(pod: PodNat, holder: str, locks: Sequence[int]) -> None:
+    """Write the pod's rules. A host port is taken from a dead pod, but not from a live one."""
+    with linux_table.locked(locks) as table:
+        rivals = _rivals(table, pod)
+        dead = linux_table.dead_among(rivals)
+        if live := rivals.keys() - dead:
+            raise CniError(Code.TRY_AGAIN_LATER, rivals[min(live)])
+        table.change(remove=dead, write=[Record(pod, holder)])
+
+
+def disinherit(key: str, addresses: Collection[Address], locks: Sequence[int]) -> None:
+    """Remove the rules that the last holders of a new pod's addresses, or its name, have left."""
+    if POD_TABLE.exists() or Records().pods():
+        with linux_table.locked(locks, is_removal=True) as table:
+            if earlier := (_holders(table, addresses) | {key}) & table.pods():
+                table.change(remove=earlier)
+
+
+def forget_inherited_flows(addresses: Iterable[Address]) -> None:
+    """On a busy node this is slow, so an address that DEL has flushed is not flushed again."""
+    records = Records()
+    for address in [each for each in addresses if not records.take_flushed(each)]:
+        conntrack.forget_address(address)
+
+
+def forget_deleted_flows(addresses: Iterable[Address]) -> None:
+    """For DEL, once the pod's rules and link are gone and while it still holds the addresses."""
+    with suppress(OSError):  # The next ADD will find no note, and do it.
+        for address in addresses:
+            conntrack.forget_address(address)
+            Records().note_flushed(address)
+
+
+def forget_host_port_flows(pods: Collection[PodNat], protocols: Iterable[int]) -> None:
+    """A client that keeps sending would otherwise stay tied to where the port led before."""
+    for protocol in protocols:
+        served = [each for pod in pods for each in pod.served() if each[1].protocol == protocol]
+        if served:
+            with Socket() as socket:
+                own = pod_nat.node_addresses(socket) or [a.ip for a in links.addresses(socket)]
+            hosts = {
+                host
+                for address, forward in served
+                for host in own
+                if host.version == address.version and forward.bound_to in (None, host)
+            }
+            conntrack.forget_ports(hosts, protocol, {forward.host_port for _, forward in served})
+
+
+def delete(key: str, locks: Sequence[int] = ()) -> None:
+    """Remove one pod's rules and record."""
+    if key in PodTable().pods():
+        with linux_table.locked(locks, is_removal=True) as table:
+            table.change(remove=[key])
+
+
+def remove(network: str, owner: Owner, addresses: Collection[Address] = ()) -> None:
+    """Remove a dead pod's rules and record, and the flows of addresses that it still reserves."""
+    delete(Names(network, owner).key)
+    with suppress(OSError):  # The ADD that next gives an address out flushes it too.
+        for address in addresses:
+            conntrack.forget_address(address)
+
+
+def sweep(network: str, keep: Iterable[Owner]) -> None:
+    """Remove the rules and records of the network's other pods."""
+    mark, kept = Names(network, Owner("", "")).mark, {Names(network, each).key for each in keep}
+
+    def doomed(table: PodTable) -> set[str]:
+        return {key for key in table.pods() - kept if key.startswith(mark)}
+
+    if doomed(PodTable()):
+        with linux_table.locked(is_removal=True) as table:
+            table.change(remove=doomed(table))
+
+
+def remove_network(network: str) -> None:
+    """Remove all of its pods' rules. If no pod with rules is left, the table and the notes go."""
+    sweep(network, ())
+    table = PodTable()
+    if not table.pods():
+        table.change()
+        directory = table.records.directory
+        for name in files.names_in(directory):
+            files.remove(os.path.join(directory, name))
+        with suppress(OSError):  # Missing, or another network namespace has files here.
+            os.rmdir(directory)
+            os.rmdir(os.path.dirname(directory))
+
+
+def are_in_place(pod: PodNat) -> bool:
+    """Whether the kernel has the pod's rules as ADD wrote them, with all that `pod` asks for."""
+    table = PodTable()
+    record = table.record(pod.key)
+    if not record or (pod.exceptions is not None and record.nat.exceptions is None):
+        return False
+    if not _forwarded(pod) <= _forwarded(record.nat):
+        return False
+    if pod.key in table.unconverted:  # Then the record was read from the rules.
+        return POD_TABLE.snapshot(()).is_active
+    return not table.damaged([record]) and not table.stale_shared_chains()
+
+
+def _forwarded(pod: PodNat) -> set[tuple[Address, pod_nat.Forward]]:
+    return {(address.ip, each._replace(host_ip=each.bound_to)) for address, each in pod.served()}
+
+
+def _holders(table: PodTable, addresses: Collection[Address]) -> set[str]:
+    wanted = [pod_nat.address_entry(address) for address in addresses]
+    entries = pod_nat.entries_in(POD_TABLE, {entry.map for entry in wanted})
+    keys = {key for entry in wanted if (key := pod_nat.key_of(entries.get(entry, "")))}
+    for key, record in table.unconverted.items():
+        if any(address.ip in addresses for address in record.nat.addresses):
+            keys.add(key)
+    return keys
+
+
+def _rivals(table: PodTable, pod: PodNat) -> dict[str, str]:
+    """The pods that have one of this pod's host ports, each with a sentence that says so."""
+    ports, rivals = {forward.host_port for forward in pod.forwards}, {}
+    if not ports:
+        return {}
+    recorded = (table.records.load(key, with_any_port=ports) for key in table.records.pods())
+    for other in (*filter(None, recorded), *table.unconverted.values()):
+        if other.nat.key != pod.key and (forward := pod.clash(other.nat)):
+            port = f"{forward.host_port}/{pod_nat.PROTOCOLS[forward.protocol]}"
+            where = f" on {forward.bound_to}" if forward.bound_to else ""
+            rivals[other.nat.key] = f"host port {port}{where} is held by {other.holder}"
+    return rivals
