@@ -23,6 +23,11 @@ win32service.ChangeServiceConfig2 = note
 assert flanneld.main(sys.argv[1:]) == 0
 print(json.dumps(sent))
 """
+ALLOWED = """
+import sys, win32security as s
+acl = s.GetFileSecurity(sys.argv[1], s.DACL_SECURITY_INFORMATION).GetSecurityDescriptorDacl()
+print(*(s.ConvertSidToStringSid(acl.GetAce(at)[2]) for at in range(acl.GetAceCount())))
+"""
 
 
 class Service:
@@ -107,3 +112,25 @@ def test_it_stops_while_an_hns_call_hangs(service, sim):
 def test_by_hand_the_managers_flag_is_explained(windows):
     done = windows.run(FLANNELD, "--run-service", "--kube-subnet-mgr", check=False)
     assert (done.returncode, b"Leave out --run-service" in done.stderr) == (1, True)
+
+
+def test_its_secrets_are_where_only_administrators_read_them(windows, service):
+    flags = [
+        "--register-service",
+        "--etcd-endpoints=http://me:url-pa55@127.0.0.1:9",
+        "--etcd-username=u",
+    ]
+    windows.run(FLANNELD, *flags, env={"FLANNELD_ETCD_PASSWORD": "etcd-pa55"})
+    script = "from flannel.cli import service; print(service.arguments())"
+    arguments = windows.run(PYTHON, "-c", script).stdout
+    assert (b"pa55" in arguments, b"--secrets-file" in arguments) == (False, True)
+    path = windows.path("C:/etc/flanneld-secrets/flags.json")
+    assert json.loads(path.read_text())["etcd-password"] == "etcd-pa55"
+    allowed = set(windows.run(PYTHON, "-c", ALLOWED, r"C:\etc\flanneld-secrets").stdout.split())
+    assert b"S-1-5-18" in allowed
+    assert not {b"S-1-1-0", b"S-1-5-11", b"S-1-5-32-545"} & allowed
+    service.control("StartService")
+    service.says("etcd at 127.0.0.1:9")
+    assert "pa55" not in json.dumps(windows.status()) + windows.path(LOG).read_text()
+    windows.run(FLANNELD, "--unregister-service")
+    assert not path.parent.exists()
