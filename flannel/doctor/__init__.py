@@ -36,13 +36,14 @@ def examine(node: Node, service_cidrs: list[Prefix]) -> list[Finding]:
 
 
 def _on_linux() -> tuple[Check, ...]:
-    from flannel.doctor import linux
+    from flannel.doctor import linux, tunnel
 
     return (
         *_NETWORK,
         Check("forwarding", linux.forwarding, "the kernel forwards"),
         Check("br-netfilter", linux.br_netfilter, "bridged packets pass through netfilter"),
         Check("firewall", linux.firewall, "this host's rules let pod traffic through"),
+        Check("tunnel-senders", tunnel.senders, "the tunnel admits only nodes, and refused none"),
         Check("masquerade", linux.masquerade, "the masquerade rules are in place"),
         Check("pod-rules", linux.pod_rules, "every pod has the NAT rules that it was given"),
         Check("checksum-offload", linux.checksum_offload, "the VTEP does not offload checksums"),
