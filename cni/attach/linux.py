@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from cni.attach import Site, linux_plan, linux_rules
+from cni.attach import Site, linux_gateways, linux_plan, linux_rules
 from cni.attach.linux_pod import Names, other_end, pod_namespace
 from cni.cleanup import Step
 from cni.config import Address
@@ -128,7 +128,8 @@ class _Site(Site):
         wanted = self._endpoint.link
         plan = linux_plan.make(self._names.key, self._endpoint, addresses)
         self._refuse_to_readdress(plan)
-        switch = bridge.ensure(self._host, wanted.bridge, wanted.mtu)
+        gateways = linux_gateways.checked(self._host, self._request, wanted, plan)
+        switch = bridge.ensure(self._host, wanted.bridge, wanted.mtu, gateways)
         if not self.is_attached:
             self._clear_the_past(switch, [ip.address.ip for ip in plan.ips])
         outer, inner = self._plug_in(switch, plan, undo)
@@ -136,8 +137,7 @@ class _Site(Site):
         if plan.nat:
             self._write_rules(plan.nat, undo)
         # Last, since it cannot be undone.
-        exclusive = wanted.force_address
-        for old in bridge.serve_as_gateway(self._host, switch, plan.gateways, exclusive=exclusive):
+        for old in bridge.serve_as_gateway(self._host, switch, gateways):
             self._request.warn(f"{switch.name} no longer has {old}; pods behind it are cut off")
         interfaces = [
             Interface(switch.name, switch.mac),
@@ -175,6 +175,7 @@ class _Site(Site):
             messages.insert(0, pair)
             undo.append(partial(self._host.write, links.delete(veth)))
         self._host.write(*messages)
+        sysctl.ignore_router_advertisements(veth)
         outer = links.get(self._host, veth)
         if wanted.hairpin:
             self._host.write(links.set_hairpin(outer))

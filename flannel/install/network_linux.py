@@ -10,7 +10,7 @@ from flannel.config.documents import LINUX_NETWORK
 from flannel.errors import check_writes
 from flannel.install import Step
 from flannel.netconf import NetConf
-from vxlan import gateways, links, routes
+from vxlan import bridge, gateways, links, routes, vtep
 from vxlan.netlink import Socket
 
 _BRIDGE = LinuxLink().bridge
@@ -19,18 +19,21 @@ _BRIDGE = LinuxLink().bridge
 class LinuxNetwork:
     def pods(self) -> list[str]:
         with Socket() as socket:
-            bridge = links.find(socket, _BRIDGE)
-            return [v.name for v in links.veths(socket) if bridge and v.master == bridge.ifindex]
+            switch = links.find(socket, _BRIDGE)
+            return [v.name for v in links.veths(socket) if switch and v.master == switch.ifindex]
 
     def name(self, config: NetConf) -> str:
         return LINUX_NETWORK
 
     def steps(self, configs: list[NetConf]) -> Iterator[Step]:
-        with Socket() as socket:
-            devices = [_BRIDGE, *(config.name for config in configs if config.is_vxlan)]
-            present = [name for name in devices if links.find(socket, name)]
-        for name in [*self.pods(), *present]:
+        vteps = [c.name for c in configs if c.is_vxlan and vtep.is_flannels(c.name, c.vni)]
+        for name in [*self.pods(), *vteps]:
             yield Step(f"delete the link {name}", partial(_delete_link, name))
+        with Socket() as socket:
+            has_bridge = links.find(socket, _BRIDGE) is not None
+        if has_bridge:
+            give_up = partial(_give_up_bridge, _BRIDGE, configs)
+            yield Step(f"delete the link {_BRIDGE}, unless the host uses it too", give_up)
         for config in configs:
             yield Step(f"remove the routes and rules for {config.network}", partial(_clear, config))
 
@@ -38,6 +41,11 @@ class LinuxNetwork:
 def _delete_link(name: str) -> None:
     with Socket() as socket:
         socket.write(links.delete(name))
+
+
+def _give_up_bridge(name: str, configs: list[NetConf]) -> None:
+    with Socket() as socket:
+        bridge.give_up(socket, name, [config.network for config in configs])
 
 
 def _clear(config: NetConf) -> None:

@@ -188,7 +188,9 @@ class Host(Namespace):
 
     def rules(self, *options):
         """Without the time that the tunnel's filter has left."""
-        return re.sub(r" expires \w+", "", self.text(["nft", "--stateless", *options, "list", "ruleset"]))
+        return re.sub(
+            r" expires \w+", "", self.text(["nft", "--stateless", *options, "list", "ruleset"])
+        )
 
     def pod(self, name):
         return Pod(self, name)
