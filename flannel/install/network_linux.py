@@ -12,6 +12,7 @@ from flannel.install import Step
 from flannel.netconf import NetConf
 from vxlan import bridge, gateways, links, routes, vtep
 from vxlan.netlink import Socket
+from vxlan.tunnel_filter import TunnelFilter
 
 _BRIDGE = LinuxLink().bridge
 
@@ -55,3 +56,4 @@ def _clear(config: NetConf) -> None:
         routes.remove_blackholes(socket, config.network)
     remove_network(LINUX_NETWORK)
     linux_rules.remove(config.network)
+    TunnelFilter(config.name).remove()
