@@ -19,13 +19,15 @@ from flannel.reading import parse_yaml, read_yaml, reading
 _KIND = "KubeProxyConfiguration"
 
 
-def settings(ready: Ready, client: hns.Client, ipam_directory: str) -> dict[str, str]:
+def settings(
+    ready: Ready, client: hns.Client, ipam_directory: str, subnet_file: str
+) -> dict[str, str]:
     """The `winkernel` keys. The VIP is reserved here if the daemon, being Go's, has not done it."""
     network, subnet = ready.network, ready.subnet
     assert network is not None
     if network.type.lower() != "overlay":
         return {"networkName": network.name}
-    address = reserve_source_vip(client, ipam_directory, network.name, subnet)
+    address = reserve_source_vip(client, ipam_directory, network.name, subnet_file, subnet)
     return {"networkName": network.name, "sourceVip": str(address)}
 
 

@@ -1,94 +1,95 @@
-"""Finding and freeing reservations that no pod has, for the daemon's sweep and `pyflannel ipam`."""
+"""The daemon's sweep for pods that ended with no DEL, since containerd never sends GC."""
 
+import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
+import time
+from collections.abc import Collection, Iterator
 
 import hns
-from cni.config import Address
-from cni.ipam import source_vip, store, turn
-from cni.request import Owner
+from cni import leaks, saved_config
+from cni.errors import CniError
+from cni.ipam import known_stores
+from cni.ipam.known_stores import Location
+from cni.leaks import traces
+from cni.leaks.ledger import Ledger
+from cni.leaks.traces import Holder
+from flannel.options import Options
 
-IsLive = Callable[[Address | None, Owner], bool]  # Either one is enough.
+log = logging.getLogger(__name__)
 
-_BATCH_SIZE = 64  # Each lock is an open file.
+IsLive = object
 
-
-class Orphans(NamedTuple):
-    idle: dict[Address, Owner]
-    busy: dict[Address, Owner]  # An ADD or a DEL is at work on these.
+_FAILURES = (hns.HnsError, CniError, OSError)
 
 
-class Ledger:
-    """One network's reservations. Each call of `look` asks the OS anew which of them live."""
+class Sweeper:
+    """Removes a pod after two sweeps in a row have found it dead.
 
-    def __init__(self, data_directory: str, network: str, look: Callable[[], IsLive]) -> None:
-        self._data_directory, self._network, self._look = data_directory, network, look
-        self.directory = os.path.join(data_directory, network)
+    One sweep would do for our plugins, which hold the attachment's lock. Go's take no lock.
+    """
 
-    def owners(self) -> dict[Address, Owner]:
-        if not os.path.isdir(self.directory):
-            return {}
-        with store.locked(self.directory) as files:  # Windows cannot delete a file being read.
-            return files.owners()
+    def __init__(self, options: Options, client: hns.Client | None, *networks: str) -> None:
+        self._options, self._networks, self._system = options, networks, leaks.system(client)
+        self._swept_at: float | None = None
+        self._dead_since: dict[tuple[Location, str, frozenset[object]], float] = {}
 
-    def orphans(self, owners: Mapping[Address, Owner]) -> Orphans:
-        """Those that do not live."""
-        found = Orphans({}, {})
-        for batch in _batches(self._unattached(owners)):
-            with self._held_still(batch) as (idle, busy):
-                found.idle.update(idle)
-                found.busy.update(busy)
-        return found
-
-    def release(self, leaked: Mapping[Address, Owner]) -> dict[Address, Owner]:
-        """Free those that still have this owner, and still do not live. Returns them.
-
-        Go's plugins take no lock, so first give one of their ADDs time to finish.
-        """
-        freed = {}
-        for batch in _batches(leaked):
-            with self._held_still(batch) as (idle, _), store.locked(self.directory) as files:
-                for address, owner in files.owners().items() & idle.items():
-                    files.release(address)
-                    freed[address] = owner
-        return freed
-
-    @contextmanager
-    def _held_still(self, suspects: dict[Address, Owner]) -> Iterator[Orphans]:
-        """Inside the block our plugins cannot touch the idle ones."""
-        with ExitStack() as locks:
-            containers = {owner.container_id for owner in suspects.values()}
-            ours = {each for each in containers if self._try_to_lock(locks, each)}
-            busy = {a: owner for a, owner in suspects.items() if owner.container_id not in ours}
-            # Only a look under the lock counts: an ADD may have finished since any earlier one.
-            yield Orphans(self._unattached({a: suspects[a] for a in suspects.keys() - busy}), busy)
-
-    def _try_to_lock(self, locks: ExitStack, container: str) -> bool:
-        where = (self._data_directory, self._network, container)
-        try:
-            for layer in turn.Layer:
-                locks.enter_context(store.attachment_lock(*where, wait=False, layer=layer))
-        except BlockingIOError:
+    def is_due(self) -> bool:
+        seconds = self._options.sweep_interval
+        if not seconds:
             return False
-        return True
+        return self._swept_at is None or time.monotonic() - self._swept_at >= seconds
 
-    def _unattached(self, owners: Mapping[Address, Owner]) -> dict[Address, Owner]:
-        pods = {a: owner for a, owner in owners.items() if not source_vip.is_owner(owner)}
-        if not pods:
-            return {}
-        is_live = self._look()
-        return {address: owner for address, owner in pods.items() if not is_live(address, owner)}
+    def sweep_forever(self) -> Iterator[bool]:
+        """For a thread of its own, where a slow sweep holds up no repair. It reports no drift."""
+        while True:
+            if self.is_due():
+                self.sweep()
+            time.sleep(min(self._options.sweep_interval or 1, 1))
+            yield False
+
+    def sweep(self) -> list[tuple[Location, Holder]] | None:
+        """Returns the dead pods that it found, removed or not. None if it could not look."""
+        self._swept_at = now = time.monotonic()
+        earlier, self._dead_since = self._dead_since, {}
+        found, is_complete = [], True
+        try:
+            options = self._options
+            every = locations(options.subnet_file, options.ipam_dir, self._networks)
+        except _FAILURES as error:
+            log.warning("cannot look for leaked addresses: %s", error)
+            return None
+        for location in every:
+            ledger, due = Ledger(location, self._system), []
+            try:
+                for pod in ledger.leaked():
+                    found.append((location, pod))
+                    key = (location, pod.container, frozenset[object](pod.reservations))
+                    since = self._dead_since[key] = earlier.get(key, now)
+                    if now - since >= self._options.sweep_interval:
+                        due.append(pod)
+                for pod in ledger.remove(due):
+                    freed = " and ".join(map(str, pod.reservations)) or "the files"
+                    log.info("freed %s, which %s held", freed, pod.container)
+            except _FAILURES as error:
+                log.warning("cannot look for leaked addresses in %s: %s", location.store, error)
+                is_complete = False
+        return found if is_complete else None
 
 
-def _batches(owners: Mapping[Address, Owner]) -> Iterator[dict[Address, Owner]]:
-    listed = list(owners.items())
-    return (dict(listed[at : at + _BATCH_SIZE]) for at in range(0, len(listed), _BATCH_SIZE))
+def locations(subnet_file: str, data_directory: str, networks: Collection[str]) -> list[Location]:
+    """The stores whose pods this process can see: these networks', and those that ADDs named."""
+    default = os.path.abspath(saved_config.DEFAULT_DIRECTORY)
+    noted = known_stores.read(subnet_file)
+    found = {each._replace(saved_directory=each.saved_directory or default) for each in noted}
+    found |= {Location(name, os.path.abspath(data_directory), default) for name in networks}
+    for directory in {default, *(each.saved_directory for each in found)}:
+        found |= traces.saved_locations(directory)
+    hidden = hidden_stores(subnet_file)
+    # A container may have the saved configs and not the store.
+    return sorted(e for e in found if e.store not in hidden and os.path.isdir(e.data_directory))
 
 
-def live_in_hns(client: hns.Client, network: str) -> IsLive:
-    endpoints = client.endpoint_summaries()
-    addresses = {address for endpoint in endpoints for address in endpoint.addresses}
-    names = {endpoint.name for endpoint in endpoints}
-    return lambda address, owner: address in addresses or f"{owner.container_id}_{network}" in names
+def hidden_stores(subnet_file: str) -> set[str]:
+    """Those whose pods are attached in another network namespace, and so would all look dead."""
+    here = known_stores.network_namespace()
+    return {each.store for each, where in known_stores.read(subnet_file).items() if where != here}

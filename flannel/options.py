@@ -27,7 +27,8 @@ class Options:
     ip_blackhole_route: bool = False
     iptables_forward_rules: bool = True
     iptables_resync: float = 5
-    # Windows.
+    # Both systems.
     sweep_interval: float = 60
+    # Windows.
     hns_single_policies: bool = False
     hns_debug: bool = False

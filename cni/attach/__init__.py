@@ -1,22 +1,29 @@
 """The life of an attachment, the same for every interface plugin on both systems."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
 from cni import ipam
+from cni.attach.occupancy import NodeOccupancy
 from cni.cleanup import Step, undo_on_failure
 from cni.config import Address
 from cni.endpoint import Endpoint
-from cni.ipam import turn
-from cni.ipam.host_local import Occupancy
+from cni.ipam import claims, known_stores, turn
+from cni.ipam.claims import Claims
 from cni.request import Owner, Request
 from cni.result import Result
 
 
-class Site(Occupancy, ABC):
+class Site(ABC):
     """The pod's namespace and the node's network, opened and found fit for the endpoint."""
+
+    is_attached: bool
+
+    @abstractmethod
+    def addresses_of_others(self, reserved: Collection[Owner]) -> set[Address]:
+        """As `Attacher.addresses_in_use`, with the network's own and without this attachment's."""
 
     @abstractmethod
     def adopt(self) -> Result | None:
@@ -35,6 +42,9 @@ class Attacher(Protocol):
     def status(self, endpoint: Endpoint) -> set[Address]:
         """Raises unless pods can attach. Returns the addresses that the network itself keeps."""
 
+    def addresses_in_use(self, reserved: Collection[Owner]) -> set[Address]:
+        """The node's and its pods', on any network. It may leave out the `reserved` pods'."""
+
     def detach(self) -> None: ...
 
     def sweep(self, keep: set[Owner]) -> set[Address]:
@@ -52,11 +62,16 @@ class InterfacePlugin:
         with (
             turn.taken(request, turn.Layer.INTERFACE) as locks,
             _attacher(request, locks).site(endpoint) as site,
+            Claims(subnet_file := claims.shared_subnet_file(request)) as claimed,
             undo_on_failure(request) as undo,
         ):
             if adopted := site.adopt():
                 return adopted
-            addresses = allocator.allocate(request, site, undo) if allocator else Result()
+            if subnet_file and turn.uses_host_local(request, turn.Layer.INTERFACE):
+                known_stores.note(subnet_file, request)
+            look = site.addresses_of_others
+            place = NodeOccupancy(request, look, claimed, is_attached=site.is_attached)
+            addresses = allocator.allocate(request, place, undo) if allocator else Result()
             return site.attach(addresses, undo)
 
     def delete(self, request: Request) -> None:
@@ -79,9 +94,14 @@ class InterfacePlugin:
             allocator.gc(request, keep, in_use)
 
     def status(self, request: Request) -> None:
-        avoid = _attacher(request).status(self.read_config(request))
+        attacher = _attacher(request)
+        gateways = attacher.status(self.read_config(request))
+
+        def look(reserved: Collection[Owner]) -> set[Address]:
+            return gateways | attacher.addresses_in_use(reserved)
+
         if allocator := ipam.for_request(request):
-            allocator.status(request, avoid)
+            allocator.status(request, NodeOccupancy(request, look, Claims(None)))
 
 
 def _own_allocator(request: Request) -> ipam.Ipam | None:

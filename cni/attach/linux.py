@@ -111,9 +111,6 @@ class _Site(Site):
         own = links.addresses(self._pod, self._inner) if self._inner else []
         return found - {address.ip for address in own}
 
-    def find_live_addresses(self) -> set[Address]:
-        return veths.addresses_in_use()
-
     def adopt(self) -> None:
         """Only refuses a name clash: `attach` is repeatable, and finishes an interrupted ADD."""
         outer = other_end(self._host, self._inner)

@@ -1,6 +1,6 @@
 """Attachments on Windows: an HNS endpoint in the pod's sandbox."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -35,6 +35,10 @@ class WindowsAttacher:
         with _hns_errors():
             return windows_plan.gateways(endpoint, self._network(endpoint))
 
+    def addresses_in_use(self, reserved: Collection[Owner]) -> set[Address]:
+        with _hns_errors():
+            return {a for found in self._client.endpoint_summaries() for a in found.addresses}
+
     def detach(self) -> None:
         with _hns_errors():
             windows_sandbox.leave(self._request, self._client, _endpoint_name(self._request))
@@ -45,16 +49,16 @@ class WindowsAttacher:
         with _hns_errors():
             networks = {network.id for network in self._client.networks(self._request.network)}
             attempt_all(
-                partial(self._remove, found.name)
+                partial(self._remove, found)
                 for found in self._client.endpoint_summaries()
                 if found.network_id in networks and not found.is_remote
                 if found.name.endswith(suffix) and found.name not in kept
             )
-            return {a for found in self._client.endpoint_summaries() for a in found.addresses}
+        return self.addresses_in_use(())
 
-    def _remove(self, name: str) -> None:
+    def _remove(self, found: hns.EndpointSummary) -> None:
         with _hns_errors():
-            windows_sandbox.remove(self._client, name)
+            windows_sandbox.remove(self._client, id_of(found))
 
     def _network(self, endpoint: Endpoint) -> hns.Network:
         name, types = self._request.network, _NETWORK_TYPES[endpoint.kind]
@@ -92,16 +96,17 @@ class _Site(Site):
         self._network, self._sandbox = network, sandbox
         self._name = _endpoint_name(request)
         self._existing: hns.Endpoint | None = None
-        self._name_is_on_another_network = False
-        self.addresses_in_use: set[Address] = windows_plan.gateways(endpoint, network)
+        self._in_use = windows_plan.gateways(endpoint, network)
         for found in client.endpoint_summaries():
-            if found.name != self._name:
-                self.addresses_in_use.update(found.addresses)
-            elif found.network_id == network.id:
+            if found.name == self._name and found.network_id == network.id:
                 self._existing = sandbox.read(found)
             else:
-                self._name_is_on_another_network = True
+                self._in_use.update(found.addresses)
         self.is_attached = self._existing is not None
+
+    def addresses_of_others(self, reserved: Collection[Owner]) -> set[Address]:
+        """One listing will do: HNS itself refuses an address that another ADD has taken since."""
+        return self._in_use
 
     def adopt(self) -> Result | None:
         if self._existing is None and self._request.is_workload:
@@ -119,8 +124,6 @@ class _Site(Site):
         endpoint = self._with_live_provider(self._supported(self._endpoint, addresses))
         wanted = windows_plan.make(request, self._name, endpoint, self._network, addresses)
         wanted = self._sandbox.fit(wanted)
-        if self._name_is_on_another_network:
-            windows_sandbox.leave(request, client, self._name)
         # Creation can fail after the endpoint exists, so the undo goes by name.
         undo.append(partial(windows_sandbox.leave, request, client, self._name))
         created = self._sandbox.create(wanted)

@@ -48,12 +48,20 @@ def opened(request: Request, client: hns.Client) -> Iterator[Sandbox]:
 
 
 def leave(request: Request, client: hns.Client, name: str) -> None:
-    """Remove the endpoint; a workload container only lets go of its sandbox's."""
+    """Remove the endpoint; a workload container only lets go of its sandbox's.
+
+    Names are not unique in HNS, so only an endpoint on the request's network counts.
+    """
+    networks = {network.id for network in client.networks(request.network)}
     if not _is_dockers(request):
-        remove(client, name)
+        for endpoint in client.endpoints(name):
+            if endpoint.network_id in networks:
+                _remove(client, endpoint)
         return
     container = request.owner.container_id
-    for found in (each for each in client.endpoint_summaries() if each.name == name):
+    for found in client.endpoint_summaries():
+        if found.name != name or found.network_id not in networks:
+            continue
         if container in found.containers:
             detach = client.v1.detach_container if request.is_workload else client.v1.hot_detach
             try:
@@ -67,13 +75,17 @@ def leave(request: Request, client: hns.Client, name: str) -> None:
                 client.v1.delete_endpoint(id_of(found))
 
 
-def remove(client: hns.Client, name: str) -> None:
-    for endpoint in client.endpoints(name):
-        if namespace_id := endpoint.namespace_id:
-            with suppress(hns.NotFoundError), client.open_namespace(namespace_id) as namespace:
-                namespace.remove_endpoint(id_of(endpoint))
-        with suppress(hns.NotFoundError):
-            client.delete_endpoint(id_of(endpoint))
+def remove(client: hns.Client, endpoint_id: UUID) -> None:
+    with suppress(hns.NotFoundError):
+        _remove(client, client.endpoint(endpoint_id))
+
+
+def _remove(client: hns.Client, endpoint: hns.Endpoint) -> None:
+    if namespace_id := endpoint.namespace_id:
+        with suppress(hns.NotFoundError), client.open_namespace(namespace_id) as namespace:
+            namespace.remove_endpoint(id_of(endpoint))
+    with suppress(hns.NotFoundError):
+        client.delete_endpoint(id_of(endpoint))
 
 
 def id_of(found: hns.Endpoint | hns.EndpointSummary | hns.Network) -> UUID:

@@ -6,8 +6,11 @@ from typing import Protocol
 
 from cni.cleanup import Step
 from cni.config import Address
+from cni.errors import CniError, Code
 from cni.external import ExternalPlugin
-from cni.ipam.host_local import HostLocal, Occupancy
+from cni.ipam import source_vip
+from cni.ipam.host_local import HostLocal
+from cni.ipam.occupancy import Occupancy
 from cni.plugins import WINDOWS_TYPES
 from cni.request import Owner, Plugin, Request
 from cni.result import Result
@@ -18,10 +21,10 @@ _NOT_IPAM = ("bridge", "flannel", *WINDOWS_TYPES)
 
 class Ipam(Plugin, Protocol):
     def allocate(self, request: Request, place: Occupancy, undo: list[Step]) -> Result:
-        """As `add`, avoiding what is in use if it can. Its undo never touches a live pod's."""
+        """As `add`, but it returns no address in use. Its undo never touches a live pod's."""
 
     def gc(self, request: Request, keep: set[Owner], in_use: Collection[Address] = ()) -> None: ...
-    def status(self, request: Request, avoid: Collection[Address] = ()) -> None: ...
+    def status(self, request: Request, place: Occupancy | None = None) -> None: ...
 
 
 class _ExternalIpam(ExternalPlugin):
@@ -29,12 +32,20 @@ class _ExternalIpam(ExternalPlugin):
         # The spec wants a DEL even after a failed ADD.
         if not place.is_attached and self.find(request):
             undo.append(partial(self.delete, request))
-        return self.add(request)
+        result = self.add(request)
+        given = [ip.address.ip for ip in result.ips]
+        taken = {address for address in given if not place.claim(address)} | place.in_use()
+        if request.on_windows:
+            taken |= source_vip.known_to(request)
+        if clash := next((address for address in given if address in taken), None):
+            message = f"{request.config['ipam']['type'].value} gave {clash}, which is in use"
+            raise CniError(Code.TRY_AGAIN_LATER, f"{message} on this node")
+        return result
 
     def gc(self, request: Request, keep: set[Owner], in_use: Collection[Address] = ()) -> None:
         super().gc(request, keep)
 
-    def status(self, request: Request, avoid: Collection[Address] = ()) -> None:
+    def status(self, request: Request, place: Occupancy | None = None) -> None:
         super().status(request)
 
 

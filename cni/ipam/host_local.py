@@ -1,9 +1,8 @@
 """The host-local plugin: addresses from ranges, reserved in files on this node."""
 
 import os
-from collections.abc import Collection, Container
+from collections.abc import Collection
 from functools import partial
-from typing import Any
 
 from cni import text
 from cni.cleanup import Step, attempt_all, undo_on_failure
@@ -11,6 +10,8 @@ from cni.config import Address, Field
 from cni.errors import CniError, Code, ConfigError
 from cni.files import SHORTAGES, names_in
 from cni.ipam import ranges, source_vip, store, turn
+from cni.ipam.allocation import Allocation, Unavailable
+from cni.ipam.occupancy import Occupancy
 from cni.ipam.ranges import RangeSet
 from cni.limits import LARGEST_SETTINGS
 from cni.request import Owner, Request
@@ -19,50 +20,37 @@ from cni.result import Dns, Result, at_least, parse_routes
 _KNOWN_ARGS = {"IP", "MAC", "IgnoreUnknown"}
 
 
-class Occupancy:
-    """What the caller knows of the network. Called directly, host-local knows nothing."""
-
-    is_attached = False
-    addresses_in_use: Collection[Address] = ()
-
-    def find_live_addresses(self) -> Collection[Address]:
-        """The pods' own, which may take some work."""
-        return self.addresses_in_use
-
-
 class HostLocal:
     def add(self, request: Request) -> Result:
         _requested(request, _range_sets(request))  # Refuses a bad call before the lock has a file.
         with turn.taken(request, turn.Layer.IPAM), undo_on_failure(request) as undo:
-            return self.allocate(request, Occupancy(), undo)
+            return self.allocate(request, Occupancy(request), undo)
 
     def allocate(self, request: Request, place: Occupancy, undo: list[Step]) -> Result:
         sets = _range_sets(request)
         requested = _requested(request, sets)
         routes = parse_routes(request.config["ipam"]["routes"])
         dns = _resolv_conf(request.config["ipam"]["resolvConf"])
-        with store.locked(_directory(request)) as files:
-            held = files.held_by(request.owner)
-            taken = _Taken(files, {*place.addresses_in_use, *_held_elsewhere(request)})
-            cursors = [files.last_reserved(index) for index in range(len(sets))]
-            if None in cursors:  # A new store, or one that was wiped under running pods.
-                for address in place.find_live_addresses():
-                    if any(address in each for each in sets) and address not in taken:
-                        request.warn(f"set {address} aside: a pod has it without a reservation")
-                        files.set_aside(address)
-            for each, cursor in zip(sets, cursors, strict=True):
-                torn = _torn_in_full_set(files, each, cursor, taken)
-                for address in torn and torn - set(place.find_live_addresses()):
-                    request.warn(f"reclaimed {address}, whose reservation names no owner")
-                    files.release(address)
-            chosen = [
-                _choose(each, requested.get(index), held, taken, cursors[index])
-                for index, each in enumerate(sets)
-            ]
-            for index, address in enumerate(chosen):
-                if address not in held:
-                    undo.append(partial(_release, request, address))
-                    files.reserve(address, request.owner, index)
+
+        def reserve(*, reclaims_torn: bool) -> list[Address]:
+            with store.locked(_directory(request)) as files:
+                allocation = Allocation(request, sets, files, place)
+                chosen = allocation.choose(requested, reclaims_torn=reclaims_torn)
+                if place.knows_own_addresses:
+                    if not allocation.held:
+                        undo.append(partial(store.Store(_directory(request)).unmark, request.owner))
+                    files.mark(request.owner)
+                for index, address in enumerate(chosen):
+                    if address not in allocation.held:
+                        undo.append(partial(_release, request, address))
+                        files.reserve(address, request.owner, index)
+                return chosen
+
+        try:
+            chosen = reserve(reclaims_torn=False)
+        except Unavailable:
+            place.reclaim()
+            chosen = reserve(reclaims_torn=True)
         ips = [each.ip_config(address) for each, address in zip(sets, chosen, strict=True)]
         return Result(ips=ips, routes=routes, dns=dns)
 
@@ -75,6 +63,7 @@ class HostLocal:
                 with store.locked(directory) as files:
                     held = _held_by(request.owner, files)
                     attempt_all([*(partial(files.release, a) for a in held), files.discard_draft])
+                    files.unmark(request.owner)
             except OSError as error:
                 # A disk that refused this pod's ADD must not refuse its DEL for ever.
                 if error.errno in SHORTAGES or _held_by(request.owner, store.Store(directory)):
@@ -100,25 +89,21 @@ class HostLocal:
                 for address, owner in files.owners().items()
                 if owner not in spared and not source_vip.is_owner(owner) and address not in in_use
             )
+            files.discard_marks(keep | set(files.owners().values()))
 
-    def status(self, request: Request, avoid: Collection[Address] = ()) -> None:
+    def status(self, request: Request, place: Occupancy | None = None) -> None:
         if request.config["capabilities"]["ipRanges"].flag():
             return  # The ranges come with each ADD.
-        sets = _range_sets(request)
-        with store.locked(_directory(request)) as files:
-            taken = _Taken(files, {*avoid, *_held_elsewhere(request)})
-            for index, each in enumerate(sets):
-                cursor = files.last_reserved(index)
-                if not _torn_in_full_set(files, each, cursor, taken) - set(avoid):
-                    _next_free(each, taken, cursor)
+        sets, place = _range_sets(request), place or Occupancy(request)
 
+        def check_room(reclaimable: Collection[Address]) -> None:
+            with store.locked(_directory(request)) as files:
+                Allocation(request, sets, files, place).check_room(reclaimable)
 
-class _Taken(Container[Address]):
-    def __init__(self, files: store.Store, others: set[Address]) -> None:
-        self._files, self._others = files, others
-
-    def __contains__(self, address: Any) -> bool:
-        return address in self._others or self._files.has(address)
+        try:
+            check_room(())
+        except Unavailable:
+            check_room(place.reclaimable())
 
 
 def own_paths(request: Request) -> list[str]:
@@ -132,10 +117,6 @@ def _data_directory(request: Request) -> str:
 
 def _directory(request: Request) -> str:
     return os.path.join(_data_directory(request), request.network)
-
-
-def _held_elsewhere(request: Request) -> list[Address]:
-    return source_vip.held_by_k3s(_data_directory(request)) if request.on_windows else []
 
 
 def _range_sets(request: Request) -> list[RangeSet]:
@@ -168,37 +149,6 @@ def _requested(request: Request, sets: list[RangeSet]) -> dict[int, Address]:
         if requested.setdefault(index, address) != address:
             raise field.error(f"{address} and {requested[index]} are from the same range set")
     return requested
-
-
-def _choose(
-    range_set: RangeSet,
-    requested: Address | None,
-    held: list[Address],
-    taken: Container[Address],
-    last_reserved: Address | None,
-) -> Address:
-    current = next((address for address in held if address in range_set), None)
-    if current and requested not in (None, current):
-        raise ConfigError(f"{requested} was requested, but this interface already has {current}")
-    if requested and not current and requested in taken:
-        raise CniError(Code.TRY_AGAIN_LATER, f"the requested address {requested} is in use")
-    return current or requested or _next_free(range_set, taken, last_reserved)
-
-
-def _torn_in_full_set(
-    files: store.Store, range_set: RangeSet, cursor: Address | None, taken: Container[Address]
-) -> set[Address]:
-    """These are worth the risk of reclaiming only once nothing else is left."""
-    if not all(address in taken for address in range_set.candidates(cursor)):
-        return set()
-    return {a for a, owner in files.owners().items() if a in range_set and owner == store.NOBODY}
-
-
-def _next_free(range_set: RangeSet, taken: Container[Address], after: Address | None) -> Address:
-    for address in range_set.candidates(after):
-        if address not in taken:
-            return address
-    raise CniError(Code.TRY_AGAIN_LATER, f"no IP addresses available in range set {range_set}")
 
 
 def _held_by(wanted: Owner, files: store.Store) -> list[Address]:

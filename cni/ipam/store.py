@@ -1,11 +1,12 @@
 """host-local's files, byte for byte upstream's, so that Go and Python can share a directory."""
 
+import hashlib
 import os
 import re
 import sys
 import zlib
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from ipaddress import ip_address
 
 from cni import files
@@ -17,8 +18,12 @@ ATTACHMENT_LOCKS = ".attachments.lock"
 NOBODY = Owner("", "")  # Of a file that is empty, garbled or unreadable.
 
 _LOCK = "lock"
+_CURSOR = "last_reserved_ip."
+_MARK = "pod."  # Go reads no name but an address's as a reservation.
+_SWEEP_LAYER = 255
 _DRAFT = ".reservation.new"
 _LONGEST_OWNER = 4096
+_CONTAINER_ID = re.compile(r"[\w.-]+", re.ASCII)
 _READ = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _SEPARATOR = "\r\n"  # On Linux too.
 _COLON = "_" if sys.platform == "win32" else ":"
@@ -33,58 +38,85 @@ class Store:
     def owners(self) -> dict[Address, Owner]:
         return self._owners(b"")
 
+    def owners_by_name(self) -> dict[str, Owner]:
+        """Quicker than `owners`, since it parses no address."""
+        return {name: _owner_in(content) for name, content in self._contents()}
+
     def held_by(self, owner: Owner) -> list[Address]:
         found = self._owners(os.fsencode(owner.container_id))
         return [address for address, its_owner in found.items() if its_owner == owner]
 
     def has(self, address: Address) -> bool:
-        return os.path.lexists(self._path(address))
+        return os.path.lexists(self.path(address))
 
     def owner(self, address: Address) -> Owner:
-        return _owner_in(_content(self._path(address)))
-
-    def reserved_at(self, address: Address) -> float:
-        return os.path.getmtime(self._path(address))
+        return _owner_in(_content(self.path(address)))
 
     def reserve(self, address: Address, owner: Owner, set_index: int) -> None:
         files.overwrite(self._cursor_path(set_index), str(address).encode(), 0o600)
-        self._create(address, os.fsencode(_SEPARATOR.join(owner)))
+        # A crash must not leave a reservation without its owner, which no DEL could find.
+        content, draft = os.fsencode(_SEPARATOR.join(owner)), os.path.join(self._directory, _DRAFT)
+        files.create_whole(self.path(address), content, 0o600, draft=draft)
 
-    def set_aside(self, address: Address) -> None:
-        """For an address that is in use by an unknown owner."""
-        self._create(address, b"")
+    def mark(self, owner: Owner) -> None:
+        """Note that a pod's ADD reserves for this owner, so that a sweep may free it.
+
+        The content is a reservation's, so a DEL by Go's host-local removes the mark too.
+        """
+        with suppress(FileExistsError):
+            files.create(self._mark_path(owner), os.fsencode(_SEPARATOR.join(owner)), 0o600)
+
+    def unmark(self, owner: Owner) -> None:
+        files.remove(self._mark_path(owner))
+
+    def marked(self, known: Iterable[Owner] = ()) -> set[Owner]:
+        """A power cut can empty a mark. Its name still tells, for an owner that is `known`."""
+        paths = self._mark_paths()
+        candidates = {*known, *(_owner_in(_content(path)) for path in paths)}
+        return {owner for owner in candidates if self._mark_path(owner) in paths}
+
+    def discard_marks(self, kept: Iterable[Owner]) -> None:
+        for path in self._mark_paths() - set(map(self._mark_path, kept)):
+            files.remove(path)
 
     def discard_draft(self) -> None:
         files.remove(os.path.join(self._directory, _DRAFT))
 
     def release(self, address: Address) -> None:
-        files.remove(self._path(address))
+        files.remove(self.path(address))
 
     def last_reserved(self, set_index: int) -> Address | None:
         content = files.read(self._cursor_path(set_index)) or b""
         return _parse_address(content.decode(errors="replace").strip())
 
-    def _create(self, address: Address, content: bytes) -> None:
-        # A crash must not leave a reservation without its owner, which no DEL could find.
-        draft = os.path.join(self._directory, _DRAFT)
-        files.create_whole(self._path(address), content, 0o600, draft=draft)
-
     def _owners(self, mention: bytes) -> dict[Address, Owner]:
         """The format has no index, so every file is read. Those that mention this are parsed."""
-        prefix = os.path.join(self._directory, "")
         return {
             address: _owner_in(content)
-            for name in files.names_in(self._directory)
-            # Windows will not let a locked file be read.
-            if name != _LOCK and mention in (content := _content(prefix + name))
-            if (address := _parse_address(name.replace(_COLON, ":")))
+            for name, content in self._contents()
+            if mention in content and (address := parse_name(name))
         }
 
-    def _path(self, address: Address) -> str:
+    def _contents(self) -> Iterator[tuple[str, bytes]]:
+        prefix = os.path.join(self._directory, "")
+        for name in files.names_in(self._directory):
+            # Windows will not let a locked file be read.
+            if not name.startswith((_LOCK, _CURSOR, _MARK, _DRAFT)):
+                yield name, _content(prefix + name)
+
+    def _mark_paths(self) -> set[str]:
+        names = files.names_in(self._directory)
+        return {os.path.join(self._directory, name) for name in names if name.startswith(_MARK)}
+
+    def _mark_path(self, owner: Owner) -> str:
+        digest = hashlib.sha256(os.fsencode("/".join(owner))).hexdigest()
+        return os.path.join(self._directory, _MARK + digest[:32])
+
+    def path(self, address: Address) -> str:
         return os.path.join(self._directory, str(address).replace(":", _COLON))
 
     def _cursor_path(self, set_index: int) -> str:
-        return os.path.join(self._directory, f"last_reserved_ip.{set_index}")
+        return os.path.join(self._directory, f"{_CURSOR}{set_index}")
 
 
 @contextmanager
@@ -104,6 +136,11 @@ def attachment_lock(
     return files.locked(os.path.join(data_directory, ATTACHMENT_LOCKS), byte, wait=wait)
 
 
+def sweep_lock(data_directory: str, network: str) -> AbstractContextManager[int]:
+    """Held around dead pods' attachment locks, so that two sweeps do not take them for busy."""
+    return attachment_lock(data_directory, network, "", layer=_SWEEP_LAYER)
+
+
 def _content(path: str) -> bytes:
     """One bad file must not stop every pod, so it counts as empty."""
     try:
@@ -121,8 +158,12 @@ def _content(path: str) -> bytes:
 def _owner_in(content: bytes) -> Owner:
     """Old files name no interface."""
     container_id, _, ifname = os.fsdecode(content.strip().strip(b"\0")).partition(_SEPARATOR)
-    is_legible = re.fullmatch(r"[\w.-]+", container_id, re.ASCII) and ifname.isprintable()
+    is_legible = _CONTAINER_ID.fullmatch(container_id) and ifname.isprintable()
     return Owner(container_id, ifname) if is_legible else NOBODY
+
+
+def parse_name(name: str) -> Address | None:
+    return _parse_address(name.replace(_COLON, ":"))
 
 
 def _parse_address(text: str) -> Address | None:

@@ -6,17 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from cni import daemon_status, files, plugins, subnet_env, text
+from cni import daemon_status, files, plugins, subnet_env
 from cni.cleanup import attempt_all, undo_on_failure
 from cni.config import Field
 from cni.errors import CniError, Code, ConfigError
 from cni.external import ExternalPlugin
-from cni.ipam import turn
+from cni.ipam import known_stores, turn
+from cni.ipam.allocation import RANGE_IS_FULL
 from cni.plugins import bridge, delegate_config
 from cni.request import Owner, Plugin, Request
 from cni.result import Result
-
-DEFAULT_DIRECTORY = files.on_system_drive("/var/lib/cni/flannel")
+from cni.saved_config import DEFAULT_DIRECTORY as DEFAULT_DIRECTORY
+from cni.saved_config import load_record as load_record
 
 
 class Flannel:
@@ -99,7 +100,23 @@ def _add_recorded(request: Request, plugin: Plugin, call: Request) -> Result:
             # Ours undo their own work; the spec asks this for the others.
             if isinstance(plugin, ExternalPlugin) and plugin.find(call):
                 undo.append(partial(plugin.delete, call))
+        if isinstance(plugin, ExternalPlugin) and turn.uses_host_local(call, turn.Layer.INTERFACE):
+            return _add_by_another_program(plugin, call)
         return plugin.add(call)
+
+
+def _add_by_another_program(plugin: Plugin, call: Request) -> Result:
+    """Our own delegates note the store and reclaim for themselves."""
+    known_stores.note(call.subnet_file, call)
+    try:
+        return plugin.add(call)
+    except CniError as error:
+        from cni import leaks  # Seldom needed.
+
+        if RANGE_IS_FULL not in str(error) or not leaks.reclaim(call):
+            raise
+    plugin.delete(call)  # It may have left its interface behind.
+    return plugin.add(call)
 
 
 @contextmanager
@@ -137,7 +154,10 @@ def _delegate(request: Request, field: Field) -> tuple[Plugin, Request]:
         name == "bridge" and not request.on_windows and bridge.can_serve(field)
     ):
         plugin = plugins.built_in(name)
-    return plugin or ExternalPlugin(field["type"]), request._replace(config=field)
+    call = request._replace(
+        config=field, subnet_file=_subnet_file(request), saved_directory=_record_path(request, "")
+    )
+    return plugin or ExternalPlugin(field["type"]), call
 
 
 def _delete_as_recorded(request: Request, record: Field) -> bool:
@@ -173,17 +193,6 @@ def _delete_without_record(request: Request, *, was_added: bool) -> None:
 
 def _record_path(request: Request, container_id: str) -> str:
     return os.path.join(request.config["dataDir"].text(DEFAULT_DIRECTORY), container_id)
-
-
-def load_record(path: str) -> Field:
-    """An unset field if the record is missing or torn."""
-    try:
-        record = Field(text.parse_json(files.read(path) or b"", path))
-        record["name"].required()
-        record["type"].required()
-    except CniError:
-        return Field(None)
-    return record
 
 
 def records(directory: str, network: str) -> Iterator[str]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from cni import request
 from cni.errors import CniError
 from cni.external import ExternalPlugin
-from cni.ipam import host_local
+from cni.ipam import claims, host_local
 from cni.ipam.turn import Layer, uses_host_local
 from cni.plugins import flannel
 from cni.request import Request
@@ -33,9 +33,9 @@ def _paths(plugin: str, call: Request, has_netns: bool) -> list[str]:
     if call.command.encode() not in SERVED:
         raise Declined(f"{call.command} is left to the launcher")
     found = []
-    if sys.platform == "linux" and plugin != "host-local":
+    if sys.platform == "linux":
         found.append("/proc/self/ns/net")
-        if call.command in ("ADD", "CHECK") and not has_netns:
+        if plugin != "host-local" and call.command in ("ADD", "CHECK") and not has_netns:
             raise Declined("the launcher could not open CNI_NETNS")
     steps = [(call, _LAYERS.get(plugin, Layer.INTERFACE))]
     if plugin == "flannel":
@@ -44,6 +44,8 @@ def _paths(plugin: str, call: Request, has_netns: bool) -> list[str]:
             if isinstance(delegate, ExternalPlugin):
                 raise Declined("the delegate is another program")
             steps.append((its_call, Layer.INTERFACE))
+    elif plugin != "host-local":
+        found.append(claims.beside(claims.subnet_file(call), claims.SUFFIX))
     for step, layer in steps:
         if not uses_host_local(step, layer):  # Then there is no attachment lock either.
             raise Declined("the IPAM is not host-local")

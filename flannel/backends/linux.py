@@ -11,6 +11,7 @@ from flannel.backends.linux_pod_rules import PodRules
 from flannel.backends.linux_rules import Rules, previous_lease
 from flannel.backends.linux_tunnel import TunnelGuard
 from flannel.errors import check_writes
+from flannel.leaks import Sweeper
 from flannel.netconf import NetConf
 from flannel.options import Options
 from flannel.underlay import Underlay
@@ -46,6 +47,7 @@ class LinuxBackend:
         self._rules, self._pod_rules = Rules(config, options), PodRules()
         self._earlier_subnets = previous_lease(options).subnets
         self._guard = TunnelGuard(config)
+        self._sweeper = Sweeper(options, None)
         self._expected = Expected()
         self.writes = 0
         if not os.path.exists("/proc/sys/net/bridge/bridge-nf-call-iptables"):
@@ -121,7 +123,7 @@ class LinuxBackend:
         self.writes += self._pod_rules.ensure()
 
     def drift(self) -> list[Iterator[bool]]:
-        return [self._kernel_events(), self._rule_checks()]
+        return [self._kernel_events(), self._rule_checks(), self._sweeper.sweep_forever()]
 
     def keepalives(self) -> list[Iterator[bool]]:
         return [self._guard.renewals()] if self._config.is_vxlan else []

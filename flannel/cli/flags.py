@@ -89,6 +89,7 @@ _GROUPS = {
         _Flag("public-ipv6", IPv6Address, "the same for IPv6"),
         _Flag("ip-masq", _boolean, "masquerade traffic that leaves the pod network"),
         _Flag("ipam-dir", _path, "host-local's dataDir"),
+        _Flag("sweep-interval", _between(0, 86400), "seconds between sweeps for leaks; 0 is never"),
         _Flag("secrets-file", _path, "more flags, as a JSON object that only root may read"),
         _Flag("serve-cni", _boolean, "answer the plugin calls of installed launchers"),
     ],
@@ -134,7 +135,6 @@ _GROUPS = {
         _Flag("iptables-resync", _between(1, 86400), "seconds in which lost rules return"),
     ],
     "Windows": [
-        _Flag("sweep-interval", _between(0, 86400), "seconds between sweeps for leaks; 0 is never"),
         _Flag("hns-single-policies", _boolean, "send HNS one policy a request"),
         _Flag("hns-debug", _boolean, "log every HNS request and reply"),
         _Flag("register-service", _boolean, "make a service with these flags, and exit", False),

@@ -99,15 +99,21 @@ def subnet_env(node: Node) -> Iterator[Problem]:
 
 def leaked_addresses(node: Node) -> Iterator[Problem]:
     reserved = Addresses(node).listed()
-    if leaked := [each.address for each in reserved if each.state == "leaked"]:
-        cause, remedy = f"no pod has {_all(leaked)}", "run `pyflannel ipam release`"
-        env = if_known(lambda: node.env)
-        for subnet in env.subnets if env else []:
+    leaked = [each.address for each in reserved if each.state == "leaked"]
+    unknown = [each.address for each in reserved if each.state == "unknown"]
+    cause, remedy = f"no pod has {_all(leaked)}", "run `pyflannel ipam release`"
+    if not leaked:
+        cause = f"nothing shows who uses {_all(unknown)}"
+        remedy = "see `pyflannel ipam`, and delete the files of those that nobody needs"
+    env = if_known(lambda: node.env)
+    for subnet in env.subnets if env else []:
+        if any(address in subnet for address in leaked or unknown):
             # Its first two addresses and its last are no pod's, nor on L2Bridge is the third.
             room = subnet.num_addresses - 3 - bool(node.client and not node.configs[0].is_vxlan)
             if len({each.address for each in reserved if each.address in subnet}) >= room:
                 yield Problem("fail", f"{subnet} is full, and {cause}", remedy)
                 return
+    if leaked:
         yield Problem("warn", f"{cause}, though reserved", remedy)
 
 

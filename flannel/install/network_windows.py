@@ -52,7 +52,7 @@ class WindowsNetwork:
         client, address = self._client, network.provider_address
         for each in client.endpoint_summaries():
             if each.network_id == network.id and not each.is_remote:
-                windows_sandbox.remove(client, each.name)
+                windows_sandbox.remove(client, windows_sandbox.id_of(each))
         saved = host_routes.SavedRoutes(self._routes_path, client.host, self._leased.has)
         if address and (before := client.host.adapter_with(address)):
             saved.save(before, address)

@@ -13,7 +13,7 @@ from typing import Protocol
 import hns
 from cni import daemon_status, files, subnet_env, text
 from cni.config import Field
-from cni.ipam import store
+from cni.ipam import claims, known_stores, source_vip, store
 from cni.plugins import flannel
 from flannel import netconf
 from flannel.cli import secrets
@@ -31,7 +31,10 @@ else:
 
 _MOST_NAMED = 3
 _IN_USE_SECONDS = 10
-_BESIDE_SUBNET_FILE = (".status.json", ".routes.json", ".sock", ".serve.lock", ".lock")
+_BESIDE_SUBNET_FILE = (
+    *(".status.json", ".routes.json", ".sock", ".serve.lock", ".lock"),
+    *(claims.SUFFIX, known_stores.SUFFIX, source_vip.SUFFIX),
+)
 
 
 class Network(Protocol):

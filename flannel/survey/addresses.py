@@ -4,23 +4,23 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
+from cni import leaks, saved_config
 from cni.config import Address, Field
 from cni.ipam import source_vip, store
-from cni.plugins import WINDOWS_TYPES, flannel
+from cni.ipam.known_stores import Location
+from cni.leaks import ledger
+from cni.leaks.ledger import Ledger
+from cni.leaks.traces import Holder
 from cni.request import Owner
 from flannel.errors import FlannelError
-from flannel.leaks import Ledger
+from flannel.leaks import hidden_stores, locations
 from flannel.reading import reading
-from flannel.survey import runtime_cache
-from flannel.survey.facts import if_known
 from flannel.survey.node import Node
 
-State = Literal["live", "leaked", "in progress", "source VIP", "unknown"]
-
-_WITH_VETHS = ("bridge", "ptp", *WINDOWS_TYPES)
+State = ledger.State | Literal["source VIP"]
 
 
 class Reservation(NamedTuple):
@@ -48,85 +48,89 @@ class Addresses:
         self._node, self._network, self.directory = node, network, node.ipam_dir
 
     def listed(self) -> list[Reservation]:
-        return [each for network in self._networks() for each in self._of(network)]
+        found: dict[tuple[str, Address], Reservation] = {}
+        for each in self._ledgers():
+            for reservation in self._of(each):
+                # A store is read once for each directory of saved configs; one has the proof.
+                key = (each.location.store, reservation.address)
+                if key not in found or found[key].state == "unknown":
+                    found[key] = reservation
+        return _sorted(list(found.values()))
 
-    def release(
-        self, leaked: list[Reservation], grace: float, on_wait: Callable[[float], None]
-    ) -> list[Reservation]:
-        """Free those that are still leaked once they are `grace` seconds old, and return them."""
-        if (wait := min(grace, grace - min(map(self._age, leaked), default=grace))) > 0:
+    def release(self, grace: float, on_wait: Callable[[float], None]) -> list[Reservation]:
+        """Remove the dead pods once they are `grace` seconds old. Returns what they held."""
+        leaked = {each: each.leaked() for each in self._ledgers() if self._sees_pods(each)}
+        ages = (each.age(pod) for each, pods in leaked.items() for pod in pods)
+        if (wait := grace - min(ages, default=grace)) > 0:
             on_wait(wait)
             time.sleep(wait)
-        freed = {
-            network: self._ledger(network).release(
-                {each.address: each.owner for each in leaked if each.network == network}
-            )
-            for network in {each.network for each in leaked}
-        }
-        return [each for each in leaked if each.address in freed[each.network]]
+        return _sorted(
+            [
+                reservation
+                for each, pods in leaked.items()
+                for pod in each.remove(pods)
+                for reservation in _reservations(each.location, pod, "leaked")
+            ]
+        )
 
-    def _networks(self) -> list[str]:
+    def _ledgers(self) -> list[Ledger]:
+        names = []
         with reading(self.directory), suppress(FileNotFoundError):
-            found = sorted(each.name for each in os.scandir(self.directory) if each.is_dir())
-            if self._network is None:
-                return found
-            if self._network in found:
-                return [self._network]
+            names = [each.name for each in os.scandir(self.directory) if each.is_dir()]
+        directory, saved = os.path.abspath(self.directory), _saved_directory(self._node)
+        found = {Location(name, directory, os.path.abspath(saved)) for name in names}
+        found.update(locations(self._node.subnet_file, directory, ()))
         if self._network is not None:
-            raise FlannelError(f"{self.directory} has no network {self._network!r}")
-        return []
+            found = {each for each in found if each.network == self._network}
+            if not found:
+                raise FlannelError(f"{self.directory} has no network {self._network!r}")
+        return [Ledger(each, leaks.system(self._node.client)) for each in sorted(found)]
 
-    def _ledger(self, network: str) -> Ledger:
-        return Ledger(self.directory, network, partial(self._node.system.liveness, network))
-
-    def _of(self, network: str) -> list[Reservation]:
-        ledger, cached = self._ledger(network), runtime_cache.attachments(network)
-        owners, found = ledger.owners(), []
-        idle, busy = ledger.orphans(owners)
-        for address in sorted(owners, key=lambda each: (each.version, int(each))):
-            owner = owners[address]
-            state: State = "source VIP" if source_vip.is_owner(owner) else "live"
-            if address in busy:
-                state = "in progress"
-            elif address in idle:
-                state = "leaked" if self._would_show(network, address, owner) else "unknown"
-            pod = cached.get(owner.container_id, runtime_cache.Attachment()).pod
-            found.append(Reservation(network, address, owner, pod, state))
+    def _of(self, pods: Ledger) -> list[Reservation]:
+        location, found = pods.location, []
+        for holder, state in pods.survey():
+            is_in_doubt = state == "leaked" and not self._sees_pods(pods)
+            found += _reservations(location, holder, "unknown" if is_in_doubt else state)
+        for address, owner in store.Store(location.store).owners().items():
+            if source_vip.is_owner(owner):
+                found.append(Reservation(location.network, address, owner, "", "source VIP"))
         return found
 
-    def _would_show(self, network: str, address: Address, owner: Owner) -> bool:
-        """Whether we would see the pod if it lived. On Linux that takes a veth."""
-        if self._node.client:
-            return True
-        if self._is_elsewhere:
-            return False
-        if record := record_of(self._node, network, owner):
-            return record["type"].value in _WITH_VETHS
-        if if_known(lambda: self._node.conflist["name"].value) == network:
-            first = self._node.plugin
-            attacher = first["delegate"] if first["type"].value == "flannel" else first
-            return attacher["type"].text("bridge") in _WITH_VETHS
-        env = if_known(lambda: self._node.env)
-        return env is not None and any(address in each for each in env.networks)
+    def _sees_pods(self, pods: Ledger) -> bool:
+        """A container that has the node's files and a network of its own would see no pod."""
+        return not self._is_elsewhere and pods.location.store not in self._hidden
+
+    @cached_property
+    def _hidden(self) -> set[str]:
+        return hidden_stores(self._node.subnet_file)
 
     @cached_property
     def _is_elsewhere(self) -> bool:
-        """A container that has the node's files and a network of its own would see no pod."""
+        if self._node.client:
+            return False
         address, adapters = self._node.daemon.address, self._node.system.host.adapters()
         return address is not None and all(address not in each.addresses for each in adapters)
-
-    def _age(self, reservation: Reservation) -> float:
-        with suppress(FileNotFoundError):
-            files = store.Store(os.path.join(self.directory, reservation.network))
-            return time.time() - files.reserved_at(reservation.address)
-        return float("inf")
 
 
 def record_of(node: Node, network: str, owner: Owner) -> Field:
     """The config that the flannel plugin gave this pod's delegate. Unset if there is none."""
-    directory = node.plugin["dataDir"].text(flannel.DEFAULT_DIRECTORY)
     with suppress(OSError):
-        record = flannel.load_record(os.path.join(directory, owner.container_id))
+        record = saved_config.load_record(os.path.join(_saved_directory(node), owner.container_id))
         if record["name"].value == network:
             return record
     return Field(None)
+
+
+def _saved_directory(node: Node) -> str:
+    return node.plugin["dataDir"].text(saved_config.DEFAULT_DIRECTORY)
+
+
+def _reservations(location: Location, holder: Holder, state: State) -> list[Reservation]:
+    return [
+        Reservation(location.network, address, owner, holder.cached.pod, state)
+        for address, owner in holder.reservations.items()
+    ]
+
+
+def _sorted(found: list[Reservation]) -> list[Reservation]:
+    return sorted(found, key=lambda each: (each.network, each.address.version, int(each.address)))

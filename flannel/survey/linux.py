@@ -1,20 +1,14 @@
 """What a Linux node's kernel holds."""
 
-import os
 import subprocess
 from ipaddress import ip_address
 from typing import Any
 
 from pyroute2 import IPRoute
 
-from cni.attach.linux_pod import Names
-from cni.config import Address
-from cni.request import Owner
 from flannel import underlay
 from flannel.backends.linux import held_peers
-from flannel.leaks import IsLive
 from flannel.netconf import NetConf
-from flannel.survey import runtime_cache
 from flannel.survey.system import End
 from vxlan import links
 from vxlan.netlink import Socket
@@ -47,21 +41,6 @@ class Linux:
 
     def peers(self, config: NetConf) -> set[Peer]:
         return held_peers(config)
-
-    def liveness(self, network: str) -> IsLive:
-        with Socket() as socket:
-            veths = {link.name for link in links.veths(socket)}
-        addresses = {each.ip for each in links.addresses_behind_veths()}
-        cached = runtime_cache.attachments(network)
-
-        def is_live(address: Address | None, owner: Owner) -> bool:
-            if address in addresses or Names(network, owner).veth in veths:
-                return True
-            # Go's veths have random names, and gVisor or a VM takes the address off the pod's end.
-            known = cached.get(owner.container_id, runtime_cache.Attachment())
-            return bool(known.host_links & veths) or any(map(os.path.exists, known.namespaces))
-
-        return is_live
 
     def dump(self) -> dict[str, Any]:
         return {name: _output(*command.split()) for name, command in _DUMPS.items()}

@@ -4,7 +4,6 @@ from typing import Any
 
 import hns
 from cni.config import Field
-from flannel import leaks
 from flannel.backends.windows import held_peers
 from flannel.lease import parse_mac
 from flannel.netconf import WINDOWS_PORT, NetConf
@@ -26,9 +25,6 @@ class Windows:
 
     def peers(self, config: NetConf) -> set[Peer]:
         return held_peers(config, self._client)
-
-    def liveness(self, network: str) -> leaks.IsLive:
-        return leaks.live_in_hns(self._client, network)
 
     def dump(self) -> dict[str, Any]:
         client = self._client

@@ -133,6 +133,10 @@ def filtering(lab, host, hook, rules, policy="accept"):
 def leak(lab, address, owner="gone\r\neth0"):
     write(lab, lab.store / address, owner)
     os.utime(lab.store / address, LONG_AGO)
+    if owner.startswith("gone"):  # A pod's ADD made it.
+        record = lab.store.parents[1] / "flannel" / owner.split()[0]
+        write(lab, record, '{"name": "cbr0", "type": "bridge", "ipam": {"type": "host-local"}}')
+        os.utime(record, LONG_AGO)
 
 
 def alone(lab, host, *flags, peer="192.0.2.12", net_conf=None):
@@ -402,6 +406,9 @@ def test_leaked_addresses_warn_until_they_fill_the_subnet(lab):
     for last_byte in {*range(3, 255)} - {200}:
         leak(lab, f"10.244.1.{last_byte}", f"gone{last_byte}\r\neth0")
     assert "10.244.1.0/24 is full" in lab.doctor().only_failure("leaked-addresses")
+    for record in (lab.store.parents[1] / "flannel").glob("gone*"):
+        record.unlink()
+    assert "nothing shows who uses" in lab.doctor().only_failure("leaked-addresses")
 
 
 @pytest.mark.parametrize(
@@ -503,6 +510,7 @@ def test_ipam_frees_what_has_leaked_and_nothing_else(lab):
     leak(lab, "10.244.1.200")
     leak(lab, "10.244.1.201", "")
     leak(lab, "10.244.1.202", "kube-proxy\r\nsource-vip")
+    leak(lab, "10.244.1.204", "by-hand\r\neth0")
     leak(lab, "10.244.1.203", "adding\r\neth0")
     (lab.store.parent / "macvlan").mkdir()
     lab.undo.callback(shutil.rmtree, lab.store.parent / "macvlan")
@@ -514,17 +522,17 @@ def test_ipam_frees_what_has_leaked_and_nothing_else(lab):
             "10.244.1.2": "live",
             "10.244.1.50": "live",
             "10.244.1.200": "leaked",
-            "10.244.1.201": "leaked",
+            "10.244.1.201": "unknown",
             "10.244.1.202": "source VIP",
             "10.244.1.203": "in progress",
+            "10.244.1.204": "unknown",
             "198.51.100.7": "unknown",
         }
-        assert lab.pyflannel("ipam", "release", "--dry-run")[1].endswith("would release 2\n")
+        assert lab.pyflannel("ipam", "release", "--dry-run")[1].endswith("would release 1\n")
         assert calls.reservations(lab.store) == before
         freed = {each["address"] for each in lab.json("ipam", "release")["released"]}
-    assert (
-        freed == before.keys() - calls.reservations(lab.store) == {"10.244.1.200", "10.244.1.201"}
-    )
+    assert freed == before.keys() - calls.reservations(lab.store) == {"10.244.1.200"}
+    assert not (lab.store.parents[1] / "flannel/gone").exists()
     assert lab.json("ipam", "release", "--network=macvlan") == {"released": []}
     assert (lab.store.parent / "macvlan/198.51.100.7").exists()
 

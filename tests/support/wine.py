@@ -115,7 +115,8 @@ class Windows:
         return {
             f"C:/{path.relative_to(self.drive)}": path.read_bytes().decode()
             for path in paths
-            if path.is_file() and not path.name.endswith(("lock", ".json"))
+            if path.is_file() and not path.name.endswith(("lock", ".json", ".jsonl"))
+            if not path.name.startswith("pod.")  # Our marks, which upstream does not write.
         }
 
     def forget_state(self):

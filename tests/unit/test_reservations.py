@@ -1,5 +1,6 @@
 """The source VIP, and the sweep for leaked addresses."""
 
+import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from ipaddress import IPv4Network
@@ -7,8 +8,10 @@ from ipaddress import IPv4Network
 import pytest
 
 from cni.ipam import store
+from cni.request import Owner
 from tests.simulator import model
-from tests.support.calls import keeping, reservations
+from tests.support.calls import SUBNET_ENV, keeping, reservations
+from tests.support.windows_node import SUBNET, UNDERLAY
 
 RKE2, K3S = "kube-proxy\r\nsource-vip", "dummy\r\ndummy"
 
@@ -26,6 +29,30 @@ def reserve(tmp_path):
         (tmp_path / network / address).write_bytes(owner.encode())
 
     return write
+
+
+@pytest.fixture
+def dead_pod(reserve, tmp_path):
+    def leave(address, container):
+        reserve(address, f"{container}\r\neth0")
+        store.Store(str(tmp_path / "flannel.4096")).mark(Owner(container, "eth0"))
+
+    return leave
+
+
+@pytest.fixture
+def by_flannel(tmp_path):
+    """With directories of its own, of which the daemon is not told."""
+    (tmp_path / "subnet.env").write_text(SUBNET_ENV)
+    return {
+        "cniVersion": "1.1.0",
+        "name": "flannel.4096",
+        "type": "flannel",
+        "subnetFile": str(tmp_path / "subnet.env"),
+        "dataDir": str(tmp_path / "saved"),
+        "ipam": {"dataDir": str(tmp_path / "run/cni-ipam")},
+        "delegate": {"type": "win-overlay"},
+    }
 
 
 @pytest.fixture
@@ -116,25 +143,80 @@ def test_addresses_without_an_endpoint_are_freed_at_the_second_sweep(
     assert node.backend.status()["lostPods"] == {"dead": "10.244.1.4"}
     clock(61)
     node.reconcile()
-    assert before.keys() - reservations(node.store).keys() == {"10.244.1.4", "10.244.1.9"}
+    assert before.keys() - reservations(node.store).keys() == {"10.244.1.4"}
 
 
 def test_a_lost_pod_is_named_at_once_and_until_its_del(
     start, sim, reserve, sweep, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("cni.plugins.flannel.DEFAULT_DIRECTORY", str(tmp_path))
+    """Go's win-overlay added it, so the runtime's cache alone shows that it is a pod."""
+    (cache := tmp_path / "results").mkdir()
+    monkeypatch.setattr("cni.runtime_cache.DIRECTORY", str(cache))
     node = start()
     node.reconcile()
     reserve("10.244.1.3", "pod1\r\neth0")
-    (tmp_path / "pod1").touch()
+    entry = {"networkName": "flannel.4096", "containerId": "pod1", "ifName": "eth0"}
+    entry["result"] = {"interfaces": [{"name": "pod1_flannel.4096"}]}
+    (cached := cache / "flannel.4096-pod1-eth0").write_text(json.dumps(entry))
     sim.restart()
     node.reconcile()
     assert node.backend.status()["lostPods"] == {"pod1": "10.244.1.3"}
     sweep(node)
+    assert "10.244.1.3" not in reservations(node.store)
     assert node.backend.status()["lostPods"] == {"pod1": "10.244.1.3"}
-    (tmp_path / "pod1").unlink()
+    cached.unlink()
     node.reconcile()
     assert node.backend.status()["lostPods"] == {}
+
+
+def test_after_three_reboots_only_what_pods_made_is_freed_with_its_record(
+    start, sim, on_hns, config, by_flannel, sweep, tmp_path
+):
+    start().reconcile()
+    by_hand = on_hns("ADD", config | {"type": "host-local"}, "printer").address()
+    for boot in range(3):
+        on_hns("ADD", by_flannel, f"pod{boot}").ok()
+        on_hns("ADD", config, f"direct{boot}").ok()
+        sim.restart()
+        (node := start()).reconcile()
+    live = on_hns("ADD", by_flannel, "live").address()
+    sweep(node)
+    assert reservations(node.store) == {"10.244.1.2": "kube-proxy", by_hand: "printer"}
+    assert reservations(tmp_path / "run/cni-ipam/flannel.4096") == {live: "live"}
+    assert [path.name for path in (tmp_path / "saved").iterdir()] == ["live"]
+
+
+def test_no_pod_gets_the_vip_when_the_conflist_has_a_store_of_its_own(start, on_hns, by_flannel):
+    assert source_vip(start()) == "10.244.1.2"
+    assert on_hns("ADD", by_flannel).address() == "10.244.1.3"
+    asking = by_flannel | {"runtimeConfig": {"ips": ["10.244.1.2"]}}
+    assert "10.244.1.2 is in use" in on_hns("ADD", asking, "other").error(11)
+
+
+def test_the_vip_is_no_address_that_a_pod_is_getting(start, sim, on_hns, by_flannel, monkeypatch):
+    node, chosen, picked = start(), threading.Event(), threading.Event()
+    node.backend.prepare(UNDERLAY, SUBNET, None, force_mac=False)
+    create = sim.call
+
+    def slow(function, *args):
+        if function == "HcnCreateEndpoint":
+            chosen.set()
+            assert picked.wait(30)
+        return create(function, *args)
+
+    monkeypatch.setattr(sim, "call", slow)
+    with ThreadPoolExecutor() as pool:
+        add = pool.submit(on_hns, "ADD", by_flannel)
+        assert chosen.wait(30)
+        vip = source_vip(node)
+        picked.set()
+        assert (add.result().address(), vip) == ("10.244.1.2", "10.244.1.3")
+
+
+def test_the_vip_of_k3s_is_not_adopted_from_a_pod(start, sim, reserve):
+    sim.add_endpoint("a_flannel.4096", sim.add_network("flannel.4096", "Overlay"), "10.244.1.2")
+    reserve("10.244.1.2", K3S, "vxlan0")
+    assert source_vip(start()) == "10.244.1.3"
 
 
 def test_an_add_in_progress_keeps_its_address(start, sim, on_hns, config, sweep, monkeypatch):
@@ -169,24 +251,26 @@ def test_an_attachments_lock_holds_up_no_other(on_hns, sim, config, tmp_path):
         blocked.result().ok()
 
 
-def test_nothing_is_freed_while_hns_cannot_say_what_exists(start, sim, reserve, sweep, caplog):
+def test_nothing_is_freed_while_hns_cannot_say_what_exists(start, sim, dead_pod, sweep, caplog):
     node = start()
     node.reconcile()
-    reserve("10.244.1.3", "pod1\r\neth0")
+    dead_pod("10.244.1.3", "pod1")
     sim.fail("HNSCall GET /endpoints", model.RPC_UNAVAILABLE, times=9)
     sweep(node)
     assert "10.244.1.3" in reservations(node.store)
     assert "cannot look for leaked addresses" in caplog.text
 
 
-def test_the_sweep_can_be_turned_off(start, reserve, sweep):
-    reserve("10.244.1.3", "pod1\r\neth0")
+def test_the_sweep_can_be_turned_off(start, dead_pod, sweep):
+    dead_pod("10.244.1.3", "pod1")
     sweep(node := start(sweep_interval=0))
     assert "10.244.1.3" in reservations(node.store)
 
 
-def test_an_address_that_changes_hands_during_the_sweep_is_kept(start, sim, reserve, clock):
-    reserve("10.244.1.3", "dead\r\neth0")
+def test_an_address_that_changes_hands_during_the_sweep_is_kept(
+    start, sim, reserve, dead_pod, clock
+):
+    dead_pod("10.244.1.3", "dead")
     node = start()
     node.reconcile()
     clock(61)

@@ -253,8 +253,17 @@ def test_ipam_frees_a_leak_but_no_pod_nor_the_vip_nor_an_add_in_progress(node, s
     assert calls.reservations(node.store) == held
 
 
+def reserve_as_go(node, container):
+    """Its flannel plugin saves the config, and then its host-local reserves."""
+    ipam = {"type": "host-local", "dataDir": str(node.store.parent)}
+    record = {"name": "flannel.4096", "type": "win-overlay", "ipam": ipam}
+    (node.directory / "pods").mkdir(exist_ok=True)
+    (node.directory / "pods" / container).write_text(json.dumps(record))
+    (node.store / "10.244.1.9").write_bytes(f"{container}\r\neth0".encode())
+
+
 def test_ipam_gives_a_plugin_that_takes_no_lock_time_to_finish(node, sim, monkeypatch):
-    (node.store / "10.244.1.9").write_bytes(b"by-go\r\neth0")
+    reserve_as_go(node, "by-go")
     waits = []
 
     def finish(seconds):
@@ -268,7 +277,7 @@ def test_ipam_gives_a_plugin_that_takes_no_lock_time_to_finish(node, sim, monkey
 
 @pytest.mark.parametrize("flag", ["--network=../pods", "--network=flannel.4096"])
 def test_ipam_frees_nothing_for_an_unknown_network_or_while_hns_is_silent(node, sim, flag):
-    (node.store / "10.244.1.9").write_bytes(b"gone\r\neth0")
+    reserve_as_go(node, "gone")
     sim.fail("HNSCall GET /endpoints", model.RPC_UNAVAILABLE, skip=2)  # After the listing.
     assert node.run("ipam", "release", "--min-age=0", flag) == (1, "")
     assert "10.244.1.9" in calls.reservations(node.store)
@@ -321,6 +330,7 @@ def test_the_three_commands_under_wine(windows, sim, cluster, make_host, start):
     lines = {" ".join(line.split()) for line in run("status")[1].splitlines()}
     assert {"n2 10.244.2.0/24 192.0.2.12 programmed", f"- {address} pod1"} <= lines
     windows.write("C:/var/lib/cni/networks/flannel.4096/10.244.1.9", "gone\r\neth0")
+    windows.write("C:/var/lib/cni/flannel/gone", "")
     assert "10.244.1.9  leaked" in run("ipam", "release", "--min-age=0")[1]
     assert not windows.path("C:/var/lib/cni/networks/flannel.4096/10.244.1.9").exists()
 

@@ -90,6 +90,12 @@ DIFFERENCES = {
         "address": "10.244.1.3",
     },
     "flannel-add-user-ipam": {"address": "10.244.1.10"},
+    # Upstream deletes another network's endpoint that has the same name.
+    **{
+        f"{kind}-{api}-add-stale-endpoint": {"keeps_endpoints": True}
+        for kind in ("bridge", "overlay")
+        for api in ("v1", "v2")
+    },
     "bridge-v2-check": {"exit_code": 1},
     "overlay-v2-status-no-ipam": {"exit_code": 0},
 }
@@ -146,6 +152,8 @@ def apply(difference, recording):
             endpoint["Dns"]["Domain"] = dns["domain"] = written["domain"]
     for key in [key for key in dns if dns[key] == [""]]:  # Upstream splits an empty text.
         del dns[key]
+    if difference.get("keeps_endpoints"):
+        recording["hns_after"]["endpoints"][:0] = recording["hns_before"]["endpoints"]
     if kept := difference.get("keeps"):
         recording["files_after"][kept] = recording["files_before"][kept]
     if difference.get("leaves_nothing"):

@@ -50,9 +50,7 @@ class WindowsBackend:
         path = host_routes.path_beside(options.subnet_file)
         saved = host_routes.SavedRoutes(path, client.host, self._leased.has)
         self._network = NodeNetwork(config.name, client, self._datapath, saved, on_link_back)
-        self._reservations = Reservations(
-            client, config.name, options.ipam_dir, options.sweep_interval
-        )
+        self._reservations = Reservations(client, config.name, options)
         self._needs_source_vip = config.is_vxlan
         self._current = hns.Network()
 
@@ -90,6 +88,8 @@ class WindowsBackend:
         self._reservations.sweep_if_due(self._current.id)  # First, since it may make room.
         if self._needs_source_vip:
             self._reservations.keep_source_vip(subnet)
+        else:
+            self._reservations.forget_source_vip()
 
     def drift(self) -> list[Iterator[bool]]:
         """None is reported; the timer's pass finds it."""

@@ -1,92 +1,102 @@
-"""The daemon's part in host-local's store: the source VIP, and addresses that have leaked."""
+"""The daemon's part in host-local's store: the source VIP, and pods that lost their endpoint."""
 
 import logging
 import os
-import time
 from typing import Any
 from uuid import UUID
 
 import hns
+from cni import runtime_cache
 from cni.config import Address, Prefix
 from cni.ipam import source_vip, store
-from cni.plugins import flannel
-from cni.request import Owner
-from flannel import leaks
+from cni.ipam.known_stores import Location
+from cni.leaks.traces import Holder
+from flannel.leaks import Sweeper
+from flannel.options import Options
 
 log = logging.getLogger(__name__)
 
 
 class Reservations:
-    def __init__(self, client: hns.Client, network: str, directory: str, seconds: float) -> None:
-        self._client, self._network, self._data_directory = client, network, directory
-        self._ledger, self._seconds = leaks.Ledger(directory, network, self._look), seconds
+    def __init__(self, client: hns.Client, network: str, options: Options) -> None:
+        self._client, self._network, self._options = client, network, options
+        self._sweeper = Sweeper(options, client, network)
         self._source_vip: Address | None = None
-        self._swept: tuple[UUID | None, float] | None = None
-        self._orphaned_at: dict[tuple[Address, Owner], float] = {}
-        self._lost: dict[str, Address] = {}
+        self._swept_network: UUID | None = None
+        self._lost: dict[str, tuple[Location, Holder]] = {}
 
     def status(self) -> dict[str, Any]:
-        lost = {container: str(address) for container, address in self._lost.items()}
+        lost = {name: str(_first_address(pod)) for name, (_, pod) in self._lost.items()}
         return {"sourceVip": str(self._source_vip or ""), "lostPods": lost}
 
     def keep_source_vip(self, subnet: Prefix) -> None:
-        address = reserve_source_vip(
-            self._client, self._data_directory, self._network, subnet, self._source_vip
-        )
+        where = (self._options.ipam_dir, self._network, self._options.subnet_file)
+        address = reserve_source_vip(self._client, *where, subnet, self._source_vip)
         if address != self._source_vip:
             log.info("kube-proxy's source VIP is %s", address)
         self._source_vip = address
 
+    def forget_source_vip(self) -> None:
+        """A node that was once on an overlay would otherwise keep one address from its pods."""
+        source_vip.forget(self._options.subnet_file)
+
     def sweep_if_due(self, network_id: UUID | None) -> None:
-        """containerd never sends GC. A new network is swept at once, to name the pods it lost."""
-        now, (swept_id, swept_at) = time.monotonic(), self._swept or (None, 0.0)
-        if self._seconds and (network_id != swept_id or now - swept_at >= self._seconds):
-            self._swept = (network_id, now)
-            try:
-                self._sweep(now)
-            except (hns.HnsError, OSError) as error:
-                log.warning("cannot look for leaked addresses: %s", error)
-        reserved = {owner.container_id for _, owner in self._orphaned_at}
-        self._lost = {c: a for c, a in self._lost.items() if c in reserved or _awaits_del(c)}
+        """A new network is swept at once, to name the pods that it has lost."""
+        is_new, self._swept_network = network_id != self._swept_network, network_id
+        if self._sweeper.is_due() or (is_new and self._options.sweep_interval):
+            self._note_lost(self._sweeper.sweep())
+        cached = runtime_cache.attachments(self._network) if self._lost else {}
+        # The runtime keeps its own record until the pod's DEL, also once a sweep has removed ours.
+        self._lost = {
+            name: lost for name, lost in self._lost.items() if name in cached or _has_files(*lost)
+        }
 
-    def _sweep(self, now: float) -> None:
-        """Frees an address the second time that it is found without an endpoint.
-
-        Once would do for our plugins, which hold the attachment's lock; Go's take none.
-        """
-        orphans = self._ledger.orphans(self._ledger.owners()).idle
-        for address, (container, _) in orphans.items():
-            if container and container not in self._lost:
-                log.warning("pod %s (%s) has lost its endpoint; delete it", container, address)
-                self._lost[container] = address
-        self._orphaned_at = {key: self._orphaned_at.get(key, now) for key in orphans.items()}
-        due = dict(key for key, at in self._orphaned_at.items() if now - at >= self._seconds)
-        for address, owner in self._ledger.release(due).items():
-            log.info("freed %s, which %s held", address, owner.container_id or "nobody")
-            del self._orphaned_at[address, owner]
-
-    def _look(self) -> leaks.IsLive:
-        is_live = leaks.live_in_hns(self._client, self._network)
-        # By name alone: a lost pod's address may have gone to another since.
-        self._lost = {c: a for c, a in self._lost.items() if not is_live(None, Owner(c, ""))}
-        return is_live
+    def _note_lost(self, dead: list[tuple[Location, Holder]] | None) -> None:
+        if dead is None:
+            return
+        still_dead = {pod.container for _, pod in dead}
+        for name, lost in list(self._lost.items()):
+            if name not in still_dead and _has_files(*lost):  # It has been added again.
+                del self._lost[name]
+        for location, pod in dead:
+            if pod.reservations and pod.container not in self._lost:
+                address = _first_address(pod)
+                log.warning("pod %s (%s) has lost its endpoint; delete it", pod.container, address)
+                self._lost[pod.container] = location, pod
 
 
 def reserve_source_vip(
     client: hns.Client,
     data_directory: str,
     network: str,
+    subnet_file: str,
     subnet: Prefix,
     earlier: Address | None = None,
 ) -> Address:
-    if earlier and earlier in subnet:
+    if earlier and earlier in subnet and earlier == source_vip.noted(subnet_file):
         held = store.Store(os.path.join(data_directory, network)).owner(earlier)
         if source_vip.is_owner(held):
             return earlier
-    in_use = {address for each in client.endpoint_summaries() for address in each.addresses}
-    return source_vip.reserve(data_directory, network, subnet, in_use, earlier)
+
+    def look() -> source_vip.InUse:
+        endpoints = client.endpoint_summaries()
+        pods = (each for each in endpoints if each.name.endswith(f"_{network}"))
+        return source_vip.InUse(
+            {address for each in pods for address in each.addresses},
+            {address for each in endpoints for address in each.addresses},
+        )
+
+    return source_vip.reserve(data_directory, network, subnet_file, subnet, look, earlier)
 
 
-def _awaits_del(container: str) -> bool:
-    """The flannel plugin keeps a record from a pod's ADD until its DEL."""
-    return os.path.exists(os.path.join(flannel.DEFAULT_DIRECTORY, container))
+def _first_address(pod: Holder) -> Address:
+    return min(pod.reservations, key=lambda address: address.version)
+
+
+def _has_files(location: Location, pod: Holder) -> bool:
+    held = store.Store(location.store)
+    return (
+        os.path.exists(pod.record_path)
+        or bool(held.marked(pod.owners) & pod.owners)
+        or any(held.owner(address) == owner for address, owner in pod.reservations.items())
+    )

@@ -35,17 +35,17 @@ def _ipam(options: argparse.Namespace) -> int:
     if options.dry_run and options.action != "release":
         raise FlannelError("--dry-run is for `pyflannel ipam release`")
     addresses = Addresses(surveying.node(options), options.network)
-    listed = addresses.listed()
     if options.action == "list":
+        listed = addresses.listed()
         counts = Counter(each.state for each in listed)
         total = ", ".join(f"{count} {state}" for state, count in counts.items())
         _show(options, "reservations", listed, total or f"no reservations in {addresses.directory}")
         return 0
-    leaked = [each for each in listed if each.state == "leaked"]
     if options.dry_run:
+        leaked = [each for each in addresses.listed() if each.state == "leaked"]
         _show(options, "wouldRelease", leaked, f"would release {len(leaked)}")
     else:
-        freed = addresses.release(leaked, options.min_age, _on_wait)
+        freed = addresses.release(options.min_age, _on_wait)
         _show(options, "released", freed, f"released {len(freed)}")
     return 0
 

@@ -41,7 +41,7 @@ def _kube_proxy(options: argparse.Namespace) -> int:
         ready = readiness.check(options.subnet_file, client, options.network_name)
     except FlannelError as error:
         raise FlannelError(f"{error}. Run `pyflannel wait` first.") from error
-    settings = kube_proxy.settings(ready, client, options.ipam_dir)
+    settings = kube_proxy.settings(ready, client, options.ipam_dir, options.subnet_file)
     if options.output:
         files.replace(options.output, kube_proxy.render(settings).encode(), 0o644)
         print(f"wrote {options.output}")

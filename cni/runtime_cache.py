@@ -13,17 +13,24 @@ DIRECTORY = files.on_system_drive("/var/lib/cni/results")
 
 class Attachment(NamedTuple):
     pod: str = ""  # As namespace/name.
+    ifname: str = ""
     host_links: frozenset[str] = frozenset()
     namespaces: frozenset[str] = frozenset()
+
+    @property
+    def has_interface(self) -> bool:
+        """An IPAM plugin's own result has none."""
+        return bool(self.host_links or self.namespaces)
 
 
 def attachments(network: str) -> dict[str, Attachment]:
     """By container ID. A runtime need keep none, so nothing follows from a missing one."""
     found = {}
-    for name in os.listdir(DIRECTORY) if os.path.isdir(DIRECTORY) else []:
+    for name in files.names_in(DIRECTORY):
         if name.startswith(f"{network}-"):
             with suppress(CniError):
-                entry = Field(text.parse_json(files.read(f"{DIRECTORY}/{name}") or b"", name))
+                content = files.read(os.path.join(DIRECTORY, name)) or b""
+                entry = Field(text.parse_json(content, name))
                 if entry["networkName"].text() == network:
                     found[entry["containerId"].text()] = _attachment(entry)
     return found
@@ -35,6 +42,7 @@ def _attachment(entry: Field) -> Attachment:
     interfaces = entry["result"]["interfaces"].items()
     return Attachment(
         "/".join(filter(None, map(args.get, ("K8S_POD_NAMESPACE", "K8S_POD_NAME")))),
+        entry["ifName"].text(),
         frozenset(each["name"].text() for each in interfaces if not each["sandbox"]),
         frozenset(each["sandbox"].text() for each in interfaces if each["sandbox"]),
     )

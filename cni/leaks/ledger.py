@@ -1,0 +1,119 @@
+"""Telling dead pods from live ones, and removing the dead whole."""
+
+import os
+import time
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Literal, Protocol
+
+from cni import files
+from cni.cleanup import attempt_all
+from cni.ipam import store, turn
+from cni.ipam.known_stores import Location
+from cni.leaks import traces
+from cni.leaks.traces import Holder
+
+State = Literal["live", "leaked", "in progress", "unknown"]
+
+_BATCH_SIZE = 64  # Each lock is an open file.
+
+
+class System(Protocol):
+    def states(self, network: str, holders: list[Holder]) -> dict[str, State]:
+        """By container, as the OS has it now. "leaked" means that it surely has no interface."""
+
+    def clear(self, network: str, pod: Holder) -> None:
+        """Remove what the OS still has of a dead pod."""
+
+
+class Ledger:
+    """The pods of one store. Whatever removes a dead pod does it through this class."""
+
+    def __init__(self, location: Location, system: System) -> None:
+        self.location, self._system = location, system
+
+    def survey(self) -> list[tuple[Holder, State]]:
+        found = self._look()
+        suspects = [holder.container for holder, state in found if state != "live"]
+        settled = [each for each in found if each[1] == "live"]
+        for batch in _batches(suspects):
+            with self._held_still(batch) as judged:
+                settled += judged
+        return settled
+
+    def leaked(self) -> list[Holder]:
+        return [holder for holder, state in self.survey() if state == "leaked"]
+
+    def remove(self, pods: Collection[Holder]) -> list[Holder]:
+        """Remove those that are still leaked, with the same reservations, and return them.
+
+        Go's plugins take no lock, so first give one of their ADDs time to finish.
+        """
+        expected = {pod.container: pod.reservations for pod in pods}
+        removed: list[Holder] = []
+        for batch in _batches(list(expected)):
+            with self._held_still(batch) as judged:
+                attempt_all(
+                    partial(self._remove, pod, removed)
+                    for pod, state in judged
+                    if state == "leaked" and pod.reservations == expected[pod.container]
+                )
+        return removed
+
+    def age(self, pod: Holder) -> float:
+        """Seconds since its ADD last wrote. A clock that was set back must not keep it young."""
+        held, ages = store.Store(self.location.store), []
+        for path in (pod.record_path, *map(held.path, pod.reservations)):
+            with suppress(FileNotFoundError):
+                ages.append(abs(time.time() - os.path.getmtime(path)))
+        return min(ages, default=float("inf"))
+
+    def _remove(self, pod: Holder, removed: list[Holder]) -> None:
+        """The proofs go last, so that the next sweep finishes an interrupted one."""
+        self._system.clear(self.location.network, pod)
+        if os.path.isdir(self.location.store):
+            with store.locked(self.location.store) as held:
+                for address, owner in pod.reservations.items():
+                    if held.owner(address) == owner:
+                        held.release(address)
+                for owner in pod.marked:
+                    held.unmark(owner)
+        if pod.record_path:
+            files.remove(files.draft_of(pod.record_path))
+            files.remove(pod.record_path)
+        removed.append(pod)
+
+    def _look(self) -> list[tuple[Holder, State]]:
+        holders = traces.read(self.location)
+        states = self._system.states(self.location.network, holders) if holders else {}
+        for holder in holders:
+            if not holder.is_pod and states[holder.container] == "leaked":
+                states[holder.container] = "unknown"
+        return [(holder, states[holder.container]) for holder in holders]
+
+    @contextmanager
+    def _held_still(self, containers: list[str]) -> Iterator[list[tuple[Holder, State]]]:
+        """Inside the block our plugins cannot touch these, except those that are in progress."""
+        where = (self.location.data_directory, self.location.network)
+        with store.sweep_lock(*where), ExitStack() as locks:
+            busy = {each for each in containers if not self._try_to_lock(locks, each)}
+            # Only a look under the lock counts: an ADD may have finished since any earlier one.
+            yield [
+                (holder, "in progress" if holder.container in busy else state)
+                for holder, state in self._look()
+                if holder.container in containers
+            ]
+
+    def _try_to_lock(self, locks: ExitStack, container: str) -> bool:
+        where = (self.location.data_directory, self.location.network, container)
+        try:
+            for layer in turn.Layer:
+                locks.enter_context(store.attachment_lock(*where, wait=False, layer=layer))
+        except BlockingIOError:
+            return False
+        return True
+
+
+def _batches(containers: list[str]) -> Iterator[list[str]]:
+    return (containers[at : at + _BATCH_SIZE] for at in range(0, len(containers), _BATCH_SIZE))

@@ -1,0 +1,103 @@
+"""What a network's pods have left in files, which is the proof that a pod's ADD made them."""
+
+import os
+from contextlib import suppress
+from typing import NamedTuple
+
+from cni import files, runtime_cache
+from cni.config import Address, Field
+from cni.errors import CniError
+from cni.ipam import source_vip, store
+from cni.ipam.known_stores import Location
+from cni.request import Owner
+from cni.runtime_cache import Attachment
+from cni.saved_config import load_record
+
+
+class Holder(NamedTuple):
+    """One container's traces on one network. It need not be a pod."""
+
+    container: str
+    reservations: dict[Address, Owner]
+    marked: frozenset[Owner]  # The attachments that our own plugins made.
+    record_path: str  # Of its saved config, even a torn one. Empty if it has none.
+    record: Field
+    cached: Attachment
+
+    @property
+    def is_pod(self) -> bool:
+        """Calling host-local directly leaves none of these."""
+        return bool(self.marked or self.record_path or self.cached.has_interface)
+
+    @property
+    def owners(self) -> set[Owner]:
+        """A saved config does not name the interface; runtimes call it eth0."""
+        known = {*self.reservations.values(), *self.marked}
+        return known or {Owner(self.container, self.cached.ifname or "eth0")}
+
+    @property
+    def add_is_visible(self) -> bool:
+        """Whether we can tell that its ADD has ended: ours lock, and the cache is written last."""
+        return bool(self.marked or self.cached.has_interface)
+
+
+def read(location: Location) -> list[Holder]:
+    reserved: dict[str, dict[Address, Owner]] = {}
+    marked: dict[str, set[Owner]] = {}
+    if os.path.isdir(location.store):
+        with store.locked(location.store) as held:  # Windows cannot delete a file being read.
+            owners = held.owners()
+            for owner in held.marked(owners.values()):
+                marked.setdefault(owner.container_id, set()).add(owner)
+        for address, owner in owners.items():
+            if not source_vip.is_owner(owner):
+                reserved.setdefault(owner.container_id, {})[address] = owner
+    saved = _saved(location, {*reserved, *marked})
+    cached = runtime_cache.attachments(location.network)
+    return [
+        Holder(
+            container,
+            reserved.get(container, {}),
+            frozenset(marked.get(container, ())),
+            os.path.join(location.saved_directory, container) if container in saved else "",
+            saved.get(container, Field(None)),
+            cached.get(container, Attachment()),
+        )
+        for container in sorted({*reserved, *marked, *saved})
+    ]
+
+
+def saved_locations(saved_directory: str) -> set[Location]:
+    """The stores that the saved configs in this directory name."""
+    records = _records(saved_directory).values()
+    return set(filter(None, (_location(record, saved_directory) for record in records)))
+
+
+def _saved(location: Location, in_store: set[str]) -> dict[str, Field]:
+    """A power cut can tear a saved config, most often to nothing. Its name is still the pod's."""
+    directory = location.saved_directory
+    return {
+        container: record
+        for container, record in _records(directory).items()
+        if _location(record, directory) == location
+        or (not record and (container in in_store or _is_empty(directory, container)))
+    }
+
+
+def _records(directory: str) -> dict[str, Field]:
+    names = files.names_in(directory) if directory else []
+    paths = {name: os.path.join(directory, name) for name in names if not name.startswith(".")}
+    return {name: load_record(path) for name, path in paths.items() if os.path.isfile(path)}
+
+
+def _location(record: Field, saved_directory: str) -> Location | None:
+    """None for another IPAM, whose DEL needs the saved config."""
+    with suppress(CniError):
+        if record["ipam"]["type"].value == "host-local":
+            directory = record["ipam"]["dataDir"].text(store.DEFAULT_DIRECTORY)
+            return Location(record["name"].text(), os.path.abspath(directory), saved_directory)
+    return None
+
+
+def _is_empty(directory: str, name: str) -> bool:
+    return files.read(os.path.join(directory, name)) == b""
