@@ -6,11 +6,10 @@ from typing import Protocol
 
 from cni.cleanup import Step
 from cni.config import Address
-from cni.errors import CniError, Code
 from cni.external import ExternalPlugin
 from cni.ipam import source_vip
 from cni.ipam.host_local import HostLocal
-from cni.ipam.occupancy import Occupancy
+from cni.ipam.occupancy import Occupancy, refuse_if_in_use
 from cni.plugins import WINDOWS_TYPES
 from cni.request import Owner, Plugin, Request
 from cni.result import Result
@@ -37,9 +36,7 @@ class _ExternalIpam(ExternalPlugin):
         taken = {address for address in given if not place.claim(address)} | place.in_use()
         if request.on_windows:
             taken |= source_vip.known_to(request)
-        if clash := next((address for address in given if address in taken), None):
-            message = f"{request.config['ipam']['type'].value} gave {clash}, which is in use"
-            raise CniError(Code.TRY_AGAIN_LATER, f"{message} on this node")
+        refuse_if_in_use(result, taken, request.config["ipam"]["type"].text())
         return result
 
     def gc(self, request: Request, keep: set[Owner], in_use: Collection[Address] = ()) -> None:

@@ -5,7 +5,9 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from cni.config import Address
+from cni.errors import CniError, Code
 from cni.request import Owner, Request
+from cni.result import Result
 
 
 class Occupancy:
@@ -39,3 +41,11 @@ class Occupancy:
 
     def reclaim(self) -> None:
         """Remove dead pods. The caller must not hold the store's lock."""
+
+
+def refuse_if_in_use(result: Result, in_use: Collection[Address], plugin: str) -> None:
+    """For another program's result. The runtime tries again, and most IPAMs then move on."""
+    for ip in result.ips:
+        if ip.address.ip in in_use:
+            message = f"{plugin} gave {ip.address.ip}, which is in use on this node"
+            raise CniError(Code.TRY_AGAIN_LATER, message)

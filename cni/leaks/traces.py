@@ -13,6 +13,8 @@ from cni.request import Owner
 from cni.runtime_cache import Attachment
 from cni.saved_config import load_record
 
+_USUAL_IFNAME = "eth0"  # A saved config does not name the interface.
+
 
 class Holder(NamedTuple):
     """One container's traces on one network. It need not be a pod."""
@@ -31,9 +33,8 @@ class Holder(NamedTuple):
 
     @property
     def owners(self) -> set[Owner]:
-        """A saved config does not name the interface; runtimes call it eth0."""
         known = {*self.reservations.values(), *self.marked}
-        return known or {Owner(self.container, self.cached.ifname or "eth0")}
+        return known or {Owner(self.container, self.cached.ifname or _USUAL_IFNAME)}
 
     @property
     def add_is_visible(self) -> bool:
@@ -47,7 +48,8 @@ def read(location: Location) -> list[Holder]:
     if os.path.isdir(location.store):
         with store.locked(location.store) as held:  # Windows cannot delete a file being read.
             owners = held.owners()
-            for owner in held.marked(owners.values()):
+            guessed = (Owner(name, _USUAL_IFNAME) for name in _names(location.saved_directory))
+            for owner in held.marked([*owners.values(), *guessed]):
                 marked.setdefault(owner.container_id, set()).add(owner)
         for address, owner in owners.items():
             if not source_vip.is_owner(owner):
@@ -85,9 +87,13 @@ def _saved(location: Location, in_store: set[str]) -> dict[str, Field]:
 
 
 def _records(directory: str) -> dict[str, Field]:
-    names = files.names_in(directory) if directory else []
-    paths = {name: os.path.join(directory, name) for name in names if not name.startswith(".")}
+    paths = {name: os.path.join(directory, name) for name in _names(directory)}
     return {name: load_record(path) for name, path in paths.items() if os.path.isfile(path)}
+
+
+def _names(directory: str) -> list[str]:
+    """Without drafts."""
+    return [name for name in files.names_in(directory) if not name.startswith(".")]
 
 
 def _location(record: Field, saved_directory: str) -> Location | None:

@@ -11,8 +11,9 @@ from cni.cleanup import attempt_all, undo_on_failure
 from cni.config import Field
 from cni.errors import CniError, Code, ConfigError
 from cni.external import ExternalPlugin
-from cni.ipam import known_stores, turn
+from cni.ipam import known_stores, source_vip, turn
 from cni.ipam.allocation import RANGE_IS_FULL
+from cni.ipam.occupancy import Occupancy, refuse_if_in_use
 from cni.plugins import bridge, delegate_config
 from cni.request import Owner, Plugin, Request
 from cni.result import Result
@@ -100,23 +101,30 @@ def _add_recorded(request: Request, plugin: Plugin, call: Request) -> Result:
             # Ours undo their own work; the spec asks this for the others.
             if isinstance(plugin, ExternalPlugin) and plugin.find(call):
                 undo.append(partial(plugin.delete, call))
-        if isinstance(plugin, ExternalPlugin) and turn.uses_host_local(call, turn.Layer.INTERFACE):
-            return _add_by_another_program(plugin, call)
+        if isinstance(plugin, ExternalPlugin):
+            return _add_by_another_program(plugin, call, is_repeat=earlier is not None)
         return plugin.add(call)
 
 
-def _add_by_another_program(plugin: Plugin, call: Request) -> Result:
-    """Our own delegates note the store and reclaim for themselves."""
-    known_stores.note(call.subnet_file, call)
+def _add_by_another_program(plugin: Plugin, call: Request, *, is_repeat: bool) -> Result:
+    """Our own delegates do all this for themselves."""
+    in_use = set() if is_repeat else Occupancy(call).in_use()
+    uses_host_local = turn.uses_host_local(call, turn.Layer.INTERFACE)
+    if uses_host_local:
+        known_stores.note(call.subnet_file, call)
     try:
-        return plugin.add(call)
+        result = plugin.add(call)
     except CniError as error:
         from cni import leaks  # Seldom needed.
 
-        if RANGE_IS_FULL not in str(error) or not leaks.reclaim(call):
+        if not (uses_host_local and RANGE_IS_FULL in str(error) and leaks.reclaim(call)):
             raise
-    plugin.delete(call)  # It may have left its interface behind.
-    return plugin.add(call)
+        plugin.delete(call)  # It may have left its interface behind.
+        result = plugin.add(call)
+    if call.on_windows:
+        in_use |= source_vip.known_to(call)
+    refuse_if_in_use(result, in_use, call.config["type"].text())
+    return result
 
 
 @contextmanager

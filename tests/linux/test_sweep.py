@@ -98,3 +98,12 @@ def test_a_full_range_is_reclaimed_for_a_delegate_of_gos(node):
     node.run("ip netns del dead")
     assert node.cnitool("add", config, node.pod("next")).address() == "10.244.1.2"
     assert saved(node) == set(node.reservations().values())
+
+
+def test_an_address_in_use_from_gos_bridge_and_host_local_is_refused(node):
+    node.write_subnet_env()
+    first, pod = node.attach("first", PLUGIN), node.pod("second")
+    config = PLUGIN | {"name": "second", "delegate": {"promiscMode": True}}
+    assert f"{first.address}, which is in use" in node.plugin("ADD", config, pod).error(11)
+    assert (node.reservations("second"), "eth0" in pod.links()) == ({}, False)
+    assert node.plugin("ADD", config, pod).address() == "10.244.1.3"
