@@ -15,23 +15,25 @@ from vxlan.netlink import (
     attributes,
     text_attribute,
 )
+from vxlan.nftables_state import (
+    ChainState,
+    Element,
+    Expression,
+    Snapshot,
+    parse_element,
+    parse_hook,
+)
 
 _GETTABLE, _GETCHAIN, _GETRULE, _GETSET, _GETSETELEM = 0x0A01, 0x0A04, 0x0A07, 0x0A0A, 0x0A0D
 _GETGEN = 0x0A10
 _NFGENMSG_INET = struct.pack("=BBH", 1, 0, 0)
 _TABLE, _TABLE_FLAGS, _DORMANT = 1, 2, 1
-_CHAIN_NAME, _CHAIN_HOOK, _CHAIN_POLICY, _CHAIN_TYPE = 3, 4, 5, 7
-_HOOK_NUMBER, _HOOK_PRIORITY = 1, 2
+_CHAIN_NAME, _CHAIN_POLICY = 3, 5
 _RULE_CHAIN, _RULE_EXPRESSIONS = 2, 4
 _EXPRESSION_NAME, _EXPRESSION_DATA, _LOOKUP_SET = 1, 2, 1
 _SET_NAME, _SET_ELEMENTS = 2, 3
-_ELEMENT_KEY, _ELEMENT_DATA, _ELEMENT_FLAGS, _INTERVAL_END = 1, 2, 3, 1
-_DATA_VALUE, _DATA_VERDICT, _VERDICT_CHAIN = 1, 2, 2
 _GEN_ID = 1
-_HOOKS = ("prerouting", "input", "forward", "output", "postrouting")
 _NO_NFTABLES = (errno.EPROTONOSUPPORT, errno.EINVAL, errno.EOPNOTSUPP)
-
-Expression = tuple[str, object]
 
 
 class Chain(NamedTuple):
@@ -56,29 +58,6 @@ class Set(NamedTuple):
     @property
     def keyword(self) -> str:
         return "map" if " : " in self.definition else "set"
-
-
-class Element(NamedTuple):
-    """In network byte order. Each field of a concatenation is padded to four bytes."""
-
-    key: bytes
-    value: bytes = b""
-    chain: str = ""  # Where a verdict map jumps to.
-    ends_interval: bool = False  # The key is the first one after an interval.
-
-
-class ChainState(NamedTuple):
-    hook: tuple[str, int, str]  # A Chain's hook, priority and kind.
-    policy: int
-    rules: list[tuple[Expression, ...]]
-
-
-class Snapshot(NamedTuple):
-    """What the kernel holds, less handles and counts: equal snapshots treat packets alike."""
-
-    is_active: bool  # The table exists and is not dormant.
-    chains: dict[str, ChainState]
-    sets: dict[str, frozenset[Element]]
 
 
 def find_program(name: str) -> str | None:
@@ -128,7 +107,9 @@ class Table(NamedTuple):
     def elements(self, set_name: str) -> list[Element]:
         """Empty if there is no such set."""
         rows = self._dump(_GETSETELEM, text_attribute(_SET_NAME, set_name))
-        found = (_element(e) for row in rows for e in attribute_list(row.get(_SET_ELEMENTS, b"")))
+        found = (
+            parse_element(e) for row in rows for e in attribute_list(row.get(_SET_ELEMENTS, b""))
+        )
         # Only at times does `nft` close the gap that comes before the first interval.
         return [element for element in found if any(element.key) or not element.ends_interval]
 
@@ -153,7 +134,7 @@ class Table(NamedTuple):
         flags = self._flags()
         chains = {
             name: ChainState(
-                _hook(chain), int.from_bytes(chain.get(_CHAIN_POLICY, b"")), self.rules(name)
+                parse_hook(chain), int.from_bytes(chain.get(_CHAIN_POLICY, b"")), self.rules(name)
             )
             for name, chain in self._chains(chain_names).items()
         }
@@ -179,7 +160,7 @@ class Table(NamedTuple):
         misplaced = [
             name
             for name, found in self._chains(chains).items()
-            if _hook(found) != (chains[name].hook, chains[name].priority, chains[name].kind)
+            if parse_hook(found) != (chains[name].hook, chains[name].priority, chains[name].kind)
         ]
         self.run([*self.deletions(misplaced), *self.definitions(chains, sets or {}), *then])
 
@@ -286,23 +267,3 @@ class Table(NamedTuple):
             raise
         listed = (attributes(row, len(_NFGENMSG_INET)) for row in rows)
         return [fields for fields in listed if as_text(fields.get(_TABLE)) == self.name]
-
-
-def _hook(chain: Mapping[int, bytes]) -> tuple[str, int, str]:
-    if _CHAIN_HOOK not in chain:
-        return "", 0, ""
-    hook = attributes(chain[_CHAIN_HOOK])
-    number, priority = int.from_bytes(hook[_HOOK_NUMBER]), hook[_HOOK_PRIORITY]
-    name = _HOOKS[number] if number < len(_HOOKS) else "ingress"
-    return name, int.from_bytes(priority, signed=True), as_text(chain[_CHAIN_TYPE])
-
-
-def _element(raw: bytes) -> Element:
-    fields = attributes(raw)
-    data = attributes(fields.get(_ELEMENT_DATA, b""))
-    return Element(
-        key=attributes(fields.get(_ELEMENT_KEY, b"")).get(_DATA_VALUE, b""),
-        value=data.get(_DATA_VALUE, b""),
-        chain=as_text(attributes(data.get(_DATA_VERDICT, b"")).get(_VERDICT_CHAIN)),
-        ends_interval=bool(int.from_bytes(fields.get(_ELEMENT_FLAGS, b"")) & _INTERVAL_END),
-    )

@@ -12,7 +12,8 @@ from typing import NamedTuple
 from vxlan import links
 from vxlan.links import Address, InterfaceAddress, Prefix
 from vxlan.netlink import Socket
-from vxlan.nftables import Chain, Element, Set, Table
+from vxlan.nftables import Chain, Set, Table
+from vxlan.nftables_state import Element
 
 POD_TABLE = Table("pyflannel-pods")
 PROTOCOLS = {6: "tcp", 17: "udp", 132: "sctp"}

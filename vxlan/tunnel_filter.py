@@ -10,7 +10,8 @@ from ipaddress import ip_address
 from typing import NamedTuple
 
 from vxlan.links import Address, Prefix
-from vxlan.nftables import Chain, Set, Snapshot, Table
+from vxlan.nftables import Chain, Set, Table
+from vxlan.nftables_state import Snapshot
 
 LIFETIME_SECONDS = 15
 REMEMBERED_MINUTES = 10

@@ -21,7 +21,8 @@ from vxlan import exclusion, flannel_chains, iptables, nat
 from vxlan.flannel_chains import FWD, POSTRTG, SharedChain
 from vxlan.iptables import System
 from vxlan.nat import NODE_TABLE
-from vxlan.nftables import Chain, Snapshot
+from vxlan.nftables import Chain
+from vxlan.nftables_state import Snapshot
 
 log = logging.getLogger(__name__)
 

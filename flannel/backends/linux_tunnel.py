@@ -12,7 +12,7 @@ from cni.endpoint import LinuxLink
 from flannel.netconf import NetConf
 from vxlan import links, vtep
 from vxlan.netlink import Socket
-from vxlan.nftables import Snapshot
+from vxlan.nftables_state import Snapshot
 from vxlan.tunnel_filter import LIFETIME_SECONDS, Policy, TunnelFilter
 
 log = logging.getLogger(__name__)
