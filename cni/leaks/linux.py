@@ -10,7 +10,7 @@ from cni.endpoint import LinuxLink
 from cni.leaks.ledger import State
 from cni.leaks.traces import Holder
 from cni.plugins import WINDOWS_TYPES
-from vxlan import iptables, links, veths
+from vxlan import iptables, links, portmap, veths
 from vxlan.links import Link
 from vxlan.netlink import Socket
 
@@ -20,6 +20,7 @@ _WITH_VETHS = ("bridge", "ptp", *WINDOWS_TYPES)
 class LinuxPods:
     def __init__(self) -> None:
         self._in_use: set[Address] = set()
+        self._host_ports = portmap.HostPorts()
 
     def states(self, network: str, holders: list[Holder]) -> dict[str, State]:
         with Socket() as socket:
@@ -34,6 +35,7 @@ class LinuxPods:
             held = [address for address, its in pod.reservations.items() if its == owner]
             # Another network's pod may have the address by now, and its flows must stay.
             linux_rules.remove(network, owner, set(held) - self._in_use)
+        self._host_ports.remove(network, pod.container)
         if not pod.marked and pod.record["ipMasq"].value:  # Go's plugin may have added it.
             iptables.run(iptables.masquerade_removals(network, pod.container))
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support.calls import stock_conflist
 from tests.support.hosts import source_seen
 from tests.support.tools import GO_PLUGINS, OUR_BIN
 
@@ -107,3 +108,33 @@ def test_an_address_in_use_from_gos_bridge_and_host_local_is_refused(node):
     assert f"{first.address}, which is in use" in node.plugin("ADD", config, pod).error(11)
     assert (node.reservations("second"), "eth0" in pod.links()) == ({}, False)
     assert node.plugin("ADD", config, pod).address() == "10.244.1.3"
+
+
+def release(node):
+    return node.text([OUR_BIN / "pyflannel", "ipam", "release", "--min-age=0"])
+
+
+def test_the_host_port_that_gos_portmap_gave_a_dead_pod_goes_with_it(node, make_host):
+    node.write_subnet_env()
+    live, dead, client = node.pod("live"), node.pod("dead"), make_host("client", 50)
+    for pod, port in ((live, 8080), (dead, 8081)):
+        mapping = {"hostPort": port, "containerPort": 80, "protocol": "tcp"}
+        added = node.cnitool("add", stock_conflist(), pod, {"portMappings": [mapping]})
+        pod.address = added.address()
+    assert "8081" in node.text("iptables-save")
+    node.run("ip -n dead link del eth0")
+    node.run("ip netns del dead")
+    assert release(node).endswith("released 1\n")
+    assert "8081" not in node.text("iptables-save")
+    assert source_seen(client, live, via=(node.address, 8080), port=80) == client.address
+
+
+def test_so_does_one_that_portmap_wrote_with_nftables(node):
+    node.write_subnet_env()
+    node.run("nft 'add table ip cni_hostport; add chain ip cni_hostport hostports'")
+    for name, port in (("live", 8080), ("dead", 8081)):
+        rule = f'tcp dport {port} dnat to {node.attach(name, PLUGIN).address} comment "{name}"'
+        node.run(["nft", f"add rule ip cni_hostport hostports {rule}"])
+    node.run("ip -n dead link del eth0")
+    release(node)
+    assert ("dport 8080" in node.rules(), "dport 8081" in node.rules()) == (True, False)
