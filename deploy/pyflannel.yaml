@@ -102,6 +102,7 @@ spec:
           resources: {requests: {cpu: 100m, memory: 80Mi}}
           volumeMounts:
             - {name: run, mountPath: /run/flannel}
+            # The sweep for dead pods needs this. Mount any other dataDir of the conflist too.
             - {name: state, mountPath: /var/lib/cni}
             - {name: net-conf, mountPath: /etc/kube-flannel}
             - {name: xtables-lock, mountPath: /run/xtables.lock}

@@ -10,13 +10,14 @@ from vxlan.netlink import Socket
 
 # It follows the thread's namespace, and is far cheaper to list than the links themselves.
 _LINK_NAMES = "/proc/sys/net/ipv4/conf"
+_NEVER_VETHS = {"all", "default", "lo"}
 
 
 def addresses_in_use(skipped: Container[str] = ()) -> set[Address]:
     """Each veth costs two requests, so the caller names those whose addresses it already knows."""
     with Socket() as socket:
         found = links.held_addresses(socket)
-        for name in os.listdir(_LINK_NAMES):
+        for name in set(os.listdir(_LINK_NAMES)) - _NEVER_VETHS:
             if name not in skipped and (link := links.find(socket, name)):
                 found |= addresses_behind(socket, link) or _from_peers_mac(socket, link)
     return found
