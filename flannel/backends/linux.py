@@ -25,9 +25,7 @@ log = logging.getLogger(__name__)
 
 def held_peers(config: NetConf) -> set[Peer]:
     """Those that the kernel has a whole path to. One with a plain route has no MAC."""
-    found = set()
-    if config.direct_routing or not config.is_vxlan:
-        found |= gateways.held_peers(config.network)
+    found = gateways.held_peers(config.network)
     with Socket() as socket:
         if config.is_vxlan and (device := links.find(socket, config.name)):
             found |= peers.held_peers(device.ifindex, config.network)
@@ -81,7 +79,8 @@ class LinuxBackend:
         return mac
 
     def held_peers(self) -> set[Peer]:
-        return held_peers(self._config)
+        has_plain_routes = self._config.direct_routing or not self._config.is_vxlan
+        return {peer for peer in held_peers(self._config) if peer.mac or has_plain_routes}
 
     def sync(self, wanted: list[Peer]) -> Mapping[Peer, str]:
         return self._write(wanted, None)
