@@ -62,6 +62,7 @@ class Family:
         peers, before = self.table.peers(own, place.underlay.address), self.backend.writes
         self.table.note_unreachable(self.backend.sync(peers))
         self._log_writes(before)
+        self.backend.retire(own.subnet, self.table.awaited())
 
     def sync_changed_peers(self) -> bool:
         """False if it takes `sync_peers`."""

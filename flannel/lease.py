@@ -134,6 +134,9 @@ class Backend(Protocol):
     def replace(self, old: list[Peer], new: list[Peer]) -> bool:
         """After `sync`, change these peers and look at no others. False if that takes a `sync`."""
 
+    def retire(self, subnet: Prefix, awaited: Set[Prefix]) -> None:
+        """After `sync`, remove what earlier settings left, except the paths to `awaited`."""
+
     def admit(self, senders: Set[bytes]) -> None:
         """After `prepare`, let only these packed addresses send into the tunnel."""
 

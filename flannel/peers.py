@@ -91,6 +91,10 @@ class PeerTable:
             if leased := leases[node]:
                 self._note_addresses(node, leased.claim(self._version))
 
+    def awaited(self) -> set[Prefix]:
+        """The subnets of the nodes whose leases cannot be used as they are now."""
+        return set(filter(None, self._unusable.values()))
+
     def senders(self) -> set[bytes]:
         """Every address that another node is known by, packed."""
         return set(chain.from_iterable(self._addresses.values()))

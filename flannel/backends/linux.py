@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Set
 from typing import Any
 
 from cni.config import Address, Prefix
+from flannel.backends.linux_leftovers import Leftovers
 from flannel.backends.linux_pod_rules import PodRules
 from flannel.backends.linux_rules import Rules, previous_lease
 from flannel.backends.linux_tunnel import TunnelGuard
@@ -43,7 +44,8 @@ class LinuxBackend:
     def __init__(self, config: NetConf, options: Options) -> None:
         self._config, self._options = config, options
         self._rules, self._pod_rules = Rules(config, options), PodRules()
-        self._earlier_subnets = previous_lease(options).subnets
+        previous = previous_lease(options)
+        self._earlier_subnets, self._leftovers = previous.subnets, Leftovers(config, previous)
         self._guard = TunnelGuard(config)
         self._sweeper = Sweeper(options, None)
         self._expected = Expected()
@@ -107,6 +109,9 @@ class LinuxBackend:
         self.writes += writes
         check_writes(writes, [failure for each in outcomes for failure in each.failures])
         return outcomes[0].unreachable
+
+    def retire(self, subnet: Prefix, awaited: Set[Prefix]) -> None:
+        self.writes += self._leftovers.remove(subnet, awaited)
 
     def admit(self, senders: Set[bytes]) -> None:
         if self._config.is_vxlan:

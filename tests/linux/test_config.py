@@ -178,6 +178,5 @@ def test_a_cluster_moves_from_vni_1_to_4096_a_node_at_a_time(cluster, make_host)
         moved = host.flanneld(*flags, net_conf=MIXED_NET_CONF).ready()
         assert unreachable() == []
     moved.until(lambda: all(len(host.peers()[0]) == 2 for host in hosts))
-    for host in hosts:
-        host.run("ip link del flannel.1")
+    moved.until(lambda: all("flannel.1" not in host.links() for host in hosts))
     assert unreachable() == []

@@ -81,6 +81,9 @@ class WindowsBackend:
         """HNS removes a policy only as it spells it, so every change reads the network."""
         return False
 
+    def retire(self, subnet: Prefix, awaited: Set[Prefix]) -> None:
+        """An earlier HNS network is replaced, or named, when the new one is made."""
+
     def admit(self, senders: Set[bytes]) -> None:
         """HNS has no way to filter the tunnel's senders."""
 
