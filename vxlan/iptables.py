@@ -3,6 +3,7 @@
 A verdict in one system does not bind the other, so it matters which one a rule is in.
 """
 
+import copy
 import errno
 import hashlib
 import re
@@ -10,6 +11,7 @@ import shlex
 import subprocess
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import Self
 
 from vxlan import iptables_nft, nftables
 from vxlan.nftables import find_program
@@ -30,6 +32,13 @@ class System:
         self._program, self._version = program, version
         self._is_legacy, self.is_default = is_legacy, is_default
         self._listings: dict[tuple[str, str], tuple[int, list[str] | None]] = {}
+        self._legacy_listings: dict[tuple[str, str], list[str]] = {}
+
+    def afresh(self) -> Self:
+        """A copy for one pass. The legacy system cannot say when a listing has gone stale."""
+        fresh = copy.copy(self)
+        fresh._legacy_listings = {}
+        return fresh
 
     def listing(self, table: str, chain: str) -> list[str] | None:
         """The chain as `iptables -S` prints it: empty if it is absent, None if it is unreadable.
@@ -37,8 +46,11 @@ class System:
         iptables cannot read a chain in which `nft` has written rules in its own terms.
         """
         if self._is_legacy:
-            is_loaded = _is_legacy_table_loaded(self._version, table)
-            return (self._list(table, chain) or []) if is_loaded else []
+            if (table, chain) not in self._legacy_listings:
+                is_loaded = _is_legacy_table_loaded(self._version, table)
+                listed = self._list(table, chain) if is_loaded else None
+                self._legacy_listings[table, chain] = listed or []
+            return self._legacy_listings[table, chain]
         generation = nftables.generation()  # While it stands, no process need be started.
         known = self._listings.get((table, chain))
         if known is None or known[0] != generation:
@@ -52,6 +64,7 @@ class System:
 
     def restore(self, table: str, lines: Iterable[str]) -> None:
         """Make all of these changes or none. What they do not name stays."""
+        self._legacy_listings.clear()
         script = "\n".join([f"*{table}", *lines, "COMMIT", ""])
         _output([f"{self._program}-restore", *_WAIT, "--noflush"], script)
 

@@ -1,6 +1,7 @@
 """Netlink messages for links and their addresses."""
 
 import errno
+import os
 import struct
 from ipaddress import (
     IPv4Address,
@@ -34,7 +35,7 @@ InterfaceAddress = IPv4Interface | IPv6Interface
 
 FAMILIES = {4: 2, 6: 10}  # AF_INET and AF_INET6, by IP version
 
-_NEWLINK, _DELLINK, _GETLINK, _SETLINK, _NEWADDR, _DELADDR, _GETADDR = range(16, 23)
+_NEWLINK, _DELLINK, _GETLINK, _SETLINK, _NEWADDR, _GETADDR = 16, 17, 18, 19, 20, 22
 _IFINFO = struct.Struct("=BxHiII")
 _IFADDR = struct.Struct("=BBBBI")
 _AF_BRIDGE = 7
@@ -173,7 +174,8 @@ def add_veth(
 ) -> Message:
     peer = _header() + _identity(peer_name, peer_mac, mtu)
     peer += u32_attribute(_IFLA_NET_NS_FD, peer_namespace)
-    body = _header(up=True) + _identity(name, b"", mtu)
+    # A bridge with no MAC of its own takes its ports' lowest, so this one is high.
+    body = _header(up=True) + _identity(name, b"\xfe" + os.urandom(5), mtu)
     body += u32_attribute(_IFLA_MASTER, bridge.ifindex)
     body += _link_info("veth", attribute(_VETH_INFO_PEER, peer))
     return Message(_NEWLINK, CREATE | EXCLUSIVE, body, f"create veth pair {name}, {peer_name}")
@@ -226,11 +228,6 @@ def add_address(link: Link, address: InterfaceAddress) -> Message:
         body += attribute(_IFA_BROADCAST, address.network.broadcast_address.packed)
     purpose = f"add {address} to {link.name}"
     return Message(_NEWADDR, CREATE | EXCLUSIVE, body, purpose, (errno.EEXIST,))
-
-
-def delete_address(link: Link, address: InterfaceAddress) -> Message:
-    purpose = f"remove {address} from {link.name}"
-    return Message(_DELADDR, 0, _address(link, address), purpose, (errno.EADDRNOTAVAIL,))
 
 
 def _header(ifindex: int = 0, *, up: bool = False) -> bytes:

@@ -41,7 +41,7 @@ class Rules:
         self._config, self._options, self._network = config, options, config.network
         earlier = [each for each in previous_lease(options).networks if each != config.network]
         self._earlier = [each for each in earlier if each.version == config.network.version]
-        self._refusals: set[tuple[SharedChain, System]] = set()
+        self._refusals: set[tuple[str, str]] = set()
         self._last_in_nftables: tuple[dict[str, Chain], Snapshot] | None = None
         self._subnet: Prefix | None = None
         self._is_suspect = True
@@ -82,9 +82,9 @@ class Rules:
         masquerade, forward = nat.node_chain_names(network)
         in_iptables: dict[SharedChain, list[System]] = {POSTRTG: [], FWD: []}
         in_nftables: dict[str, Chain] = {}
-        home = None
+        every, home = [system.afresh() for system in self._systems], None
         if not self._config.prefers_nftables:
-            home = flannel_chains.system_in_use(self._systems)
+            home = flannel_chains.system_in_use(every)
 
         def place(chain: SharedChain, rules: list[str], systems: list[System]) -> Iterator[Write]:
             for system in systems:
@@ -100,7 +100,7 @@ class Rules:
                 in_nftables[masquerade] = nat.masquerading(network, subnet, is_random)
         if options.iptables_forward_rules:
             # A packet must pass every table, so an accept elsewhere does not undo a DROP policy.
-            systems = [s for s in self._systems if s is home or flannel_chains.drops_by_default(s)]
+            systems = [s for s in every if s is home or flannel_chains.drops_by_default(s)]
             yield from place(FWD, flannel_chains.forwarding(network), systems)
             if home not in in_iptables[FWD]:
                 in_nftables[forward] = nat.forwarding(network)
@@ -108,11 +108,11 @@ class Rules:
             report = f"writing the nftables chains {', '.join(in_nftables)}"
             yield Write(report, partial(self._write_nftables, in_nftables))
         for chain, kept in in_iptables.items():
-            yield from _iptables_removals(chain, [s for s in self._systems if s not in kept], ours)
+            yield from _iptables_removals(chain, [s for s in every if s not in kept], ours)
         yield from _nftables_removals(ours, keep=set(in_nftables))
 
     def _can_hold(self, chain: SharedChain, system: System) -> bool:
-        return (chain, system) not in self._refusals and chain.is_usable(system)
+        return (chain.name, system.name) not in self._refusals and chain.is_usable(system)
 
     def _write_iptables(
         self, chain: SharedChain, system: System, networks: list[Prefix], rules: list[str]
@@ -121,7 +121,7 @@ class Rules:
             chain.write(system, networks, rules)
         except iptables.Refused as error:  # Such as from a kernel without iptables' extensions.
             log.warning("%s; using nftables in place of %s", error.strerror, chain.name)
-            self._refusals.add((chain, system))
+            self._refusals.add((chain.name, system.name))
 
     def _write_nftables(self, chains: dict[str, Chain]) -> None:
         NODE_TABLE.write(chains)

@@ -10,7 +10,7 @@ from flannel import underlay
 from flannel.backends.linux import held_peers
 from flannel.netconf import NetConf
 from flannel.survey.system import End
-from vxlan import links
+from vxlan import addresses, links
 from vxlan.netlink import Socket
 from vxlan.nftables import find_program
 from vxlan.peers import Peer
@@ -49,7 +49,8 @@ class Linux:
 def _end(socket: Socket, link: links.Link, details: Any, version: int) -> End:
     tunnel = details.get(("linkinfo", "data"))
     local = tunnel.get("vxlan_local" if version == 4 else "vxlan_local6")
-    held = (each.ip for each in links.addresses(socket, link) if each.version == version)
+    ours_first = sorted(addresses.held(socket, link), key=lambda each: not each.is_marked)
+    held = [each.address.ip for each in ours_first if each.address.version == version]
     return End(
         name=link.name,
         backend="vxlan",
@@ -57,8 +58,9 @@ def _end(socket: Socket, link: links.Link, details: Any, version: int) -> End:
         port=tunnel.get("vxlan_port"),
         mac=bytes.fromhex(link.mac.replace(":", "")),
         local=ip_address(local) if local else None,
-        subnet_start=next(held, None),
+        subnet_start=held[0] if held else None,
         is_up=link.is_up,
+        other_addresses=tuple(held[1:]),
     )
 
 

@@ -20,6 +20,7 @@ class End(NamedTuple):
     local: Address | None  # The host's address that it sends from.
     subnet_start: Address | None
     is_up: bool
+    other_addresses: tuple[Address, ...] = ()  # A VTEP may have some that are not ours.
 
 
 class System(Protocol):
@@ -40,4 +41,4 @@ class System(Protocol):
 
 
 def holds_subnet(end: End, subnet: Prefix) -> bool:
-    return end.subnet_start == subnet.network_address
+    return subnet.network_address in (end.subnet_start, *end.other_addresses)

@@ -7,6 +7,7 @@ from ipaddress import ip_network
 import pytest
 
 from tests.support.calls import SUBNET_ENV, stock_conflist
+from tests.support.doctor import Report
 from tests.support.hosts import LAN_ADDRESS, MIXED_NET_CONF, source_seen
 from tests.support.tools import GO_PLUGINS, OUR_BIN, eventually
 from vxlan import bridge
@@ -45,10 +46,8 @@ def test_another_address_on_the_vtep_stays(node, make_host, start):
     node.run(f"ip addr del 10.244.1.0/32 dev {VTEP}")
     daemon.says("made to send from 10.244.1.0")
     assert source_seen(node, far) == "10.244.1.0"
-    assert b"subnet.env" in (
-        said := node.run([OUR_BIN / "pyflannel", "doctor"], check=False).stdout
-    )
-    assert b"172.31.9.9" not in said
+    done = node.run([OUR_BIN / "pyflannel", "doctor", "--json"], check=False)
+    assert {"device", "subnet-env"} <= set(Report(done.returncode, done.stdout).codes("ok"))
     daemon.stop()
     daemon = start(node).ready()
     assert f"{VTEP}:" not in daemon.log()
@@ -92,12 +91,14 @@ def bridge_the_lan(node, address):
 
 def test_a_bridge_keeps_the_hosts_addresses(node):
     node.write_subnet_env()
+    node.run(f"ip link set eth0 address {(mac := 'fc:00:00:00:00:01')}")
     bridge_the_lan(node, "10.244.9.1/24")  # It only looks like an earlier gateway.
     before = node.addresses("br0"), node.routes()["default"]
     pod = node.attach("pod", ON_BR0)
     assert (node.addresses("br0") - {"10.244.1.1/24"}, node.routes()["default"]) == before
     assert pod.pings("10.244.1.1")
     assert node.pings(LAN_ADDRESS)
+    assert node.links()["br0"]["address"] == mac
     assert node.text("sysctl -n net.ipv6.conf.br0.accept_ra") == "1\n"
     with node.entered(), Socket() as netlink:
         bridge.give_up(netlink, "br0", [ip_network("10.244.0.0/16")])
