@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple, Protocol
 
 from cni.config import Address, Prefix
-from flannel.leaks import IsLive
 from flannel.netconf import NetConf
 from flannel.underlay import Host
 from vxlan.peers import Peer
@@ -32,9 +31,6 @@ class System(Protocol):
 
     def peers(self, config: NetConf) -> set[Peer]:
         """Those that the OS has a whole path to. One with a plain route has no MAC."""
-
-    def liveness(self, network: str) -> IsLive:
-        """Which of this CNI network's pods are attached now."""
 
     def dump(self) -> dict[str, Any]:
         """Its network state, by file name, for a support bundle."""
