@@ -1,52 +1,84 @@
 """What the daemon and the plugins make in the kernel, for `uninstall`."""
 
+import re
 from collections.abc import Iterator
 from functools import partial
 
-from cni.attach.linux_rules import remove_network
+from cni.attach.linux_pod import Names
+from cni.attach.linux_rules import delete, remove_network
+from cni.attach.linux_table import PodTable
 from cni.endpoint import LinuxLink
+from cni.ipam.known_stores import Location
+from cni.leaks.linux import LinuxPods
+from cni.leaks.traces import Holder
 from flannel.backends import linux_rules
 from flannel.config.documents import LINUX_NETWORK
 from flannel.errors import check_writes
-from flannel.install import Step
+from flannel.install import Step, devices, pods
+from flannel.install.pods import Lease
 from flannel.netconf import NetConf
-from vxlan import bridge, gateways, links, routes, vtep
+from vxlan import gateways, links, routes, veths
 from vxlan.netlink import Socket
 from vxlan.tunnel_filter import TunnelFilter
 
 _BRIDGE = LinuxLink().bridge
+_OUR_ALIAS = r"net[0-9a-f]{11}"  # `Names.mark`, of any network.
 
 
 class LinuxNetwork:
-    def pods(self) -> list[str]:
-        with Socket() as socket:
-            switch = links.find(socket, _BRIDGE)
-            return [v.name for v in links.veths(socket) if switch and v.master == switch.ifindex]
+    """One look at the node's links, and at the pods that are behind them."""
 
-    def name(self, config: NetConf) -> str:
-        return LINUX_NETWORK
+    def __init__(self, stores: list[Location], lease: Lease) -> None:
+        self._stores, self._lease = stores, lease
+        with Socket() as socket:
+            self._veths = {link.name: link for link in links.veths(socket)}
+            self._behind = {
+                name: veths.addresses_behind(socket, link)
+                for name, link in self._veths.items()
+                if link.master and not re.fullmatch(_OUR_ALIAS, link.alias)
+            }
+        self.pods = pods.find(stores, lease.networks, self._has_our_name)
+        # Go's veths have random names.
+        reserved = {a for _, pod in self.pods if not pod.marked for a in pod.reservations}
+        named = {name for _, pod in self.pods for name in pod.cached.host_links}
+        self._own = [
+            link
+            for name, link in self._veths.items()
+            if re.fullmatch(_OUR_ALIAS, link.alias)
+            or name in named
+            or self._behind.get(name, set()) & reserved
+        ]
+
+    def attached(self) -> list[str]:
+        """Also whoever else has an address in the node's subnet, and would be cut off."""
+        guests = (
+            name
+            for name, held in self._behind.items()
+            if any(address in subnet for address in held for subnet in self._lease.subnets)
+        )
+        return sorted({*(link.name for link in self._own), *guests})
 
     def steps(self, configs: list[NetConf]) -> Iterator[Step]:
-        vteps = [c.name for c in configs if c.is_vxlan and vtep.is_flannels(c.name, c.vni)]
-        for name in [*self.pods(), *vteps]:
-            yield Step(f"delete the link {name}", partial(_delete_link, name))
+        yield from (devices.delete_link(link.name) for link in self._own)
+        bridges = {_BRIDGE, *(str(pod.record["bridge"].value) for _, pod in self.pods)}
         with Socket() as socket:
-            has_bridge = links.find(socket, _BRIDGE) is not None
-        if has_bridge:
-            give_up = partial(_give_up_bridge, _BRIDGE, configs)
-            yield Step(f"delete the link {_BRIDGE}, unless the host uses it too", give_up)
+            yield from devices.bridge_steps(socket, self._own, bridges, *self._lease)
+            for config in configs:
+                yield from devices.vtep_steps(socket, config, self._lease.subnets)
+        yield Step("remove the pods' rules", self._remove_pod_rules)
         for config in configs:
             yield Step(f"remove the routes and rules for {config.network}", partial(_clear, config))
 
+    def _has_our_name(self, network: str, holder: Holder) -> bool:
+        return any(Names(network, owner).veth in self._veths for owner in holder.owners)
 
-def _delete_link(name: str) -> None:
-    with Socket() as socket:
-        socket.write(links.delete(name))
-
-
-def _give_up_bridge(name: str, configs: list[NetConf]) -> None:
-    with Socket() as socket:
-        bridge.give_up(socket, name, [config.network for config in configs])
+    def _remove_pod_rules(self) -> None:
+        system = LinuxPods()
+        for location, holder in self.pods:
+            system.clear(location.network, holder)
+        for key in PodTable().pods():  # Their reservations and saved configs may be gone.
+            delete(key)
+        remove_network(LINUX_NETWORK)
 
 
 def _clear(config: NetConf) -> None:
@@ -54,6 +86,5 @@ def _clear(config: NetConf) -> None:
     check_writes(outcome.writes, outcome.failures)
     with Socket() as socket:
         routes.remove_blackholes(socket, config.network)
-    remove_network(LINUX_NETWORK)
     linux_rules.remove(config.network)
     TunnelFilter(config.name).remove()

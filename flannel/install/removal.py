@@ -7,22 +7,25 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from glob import escape, glob
-from pathlib import Path
 from typing import Protocol
 
 import hns
 from cni import daemon_status, files, subnet_env, text
 from cni.config import Field
+from cni.errors import CniError
 from cni.ipam import claims, known_stores, source_vip, store
-from cni.plugins import flannel
+from cni.ipam.known_stores import Location
 from flannel import netconf
 from flannel.cli import secrets
 from flannel.cli.flags import SERVICE_LOG
+from flannel.config.documents import LINUX_NETWORK
 from flannel.errors import FlannelError
-from flannel.install import Step, versions
+from flannel.install import Step, pods, versions
 from flannel.install.ledger import Ledger
+from flannel.install.pods import Lease, Pod
 from flannel.netconf import NetConf
 from flannel.reading import reading
+from flannel.stores.file import copy_path
 
 if sys.platform == "win32":
     from flannel.install import windows as manager
@@ -38,12 +41,11 @@ _BESIDE_SUBNET_FILE = (
 
 
 class Network(Protocol):
-    def pods(self) -> list[str]: ...
+    pods: list[Pod]  # Live and dead.
+
+    def attached(self) -> list[str]: ...
 
     def steps(self, configs: list[NetConf]) -> Iterator[Step]: ...
-
-    def name(self, config: NetConf) -> str:
-        """The CNI network's."""
 
 
 def steps(
@@ -52,14 +54,23 @@ def steps(
     if not ledger.path.exists():
         return
     subnet_file = subnet_env.DEFAULT_PATH if ledger.service else ledger.subnet_file
-    network, settings = _network(client, subnet_file), _settings(subnet_file)
-    if not (keeps_network or is_forced) and (pods := network.pods()):
-        named = ", ".join(pods[:_MOST_NAMED]) + ", ..." * (len(pods) > _MOST_NAMED)
-        remedy = "drain the node, or pass --keep-network to leave them running, or --force"
-        raise FlannelError(f"pods are attached ({named}); {remedy}")
+    settings = _settings(subnet_file)
     # A daemon that failed to start has not said. With neither, the network is another flanneld's.
     net_conf = settings["netConf"] or Field((ledger.service and ledger.service.net_conf) or None)
     removes_network = bool(net_conf) and not keeps_network
+    network_steps: list[Step] = []
+    if not keeps_network:
+        with reading("flanneld's status"):
+            configs = netconf.parse(net_conf, windows=client is not None) if net_conf else []
+            ipam_dir = settings["flags"]["ipam-dir"].text(store.DEFAULT_DIRECTORY)
+        stores, lease = pods.locations(subnet_file, ipam_dir), _lease(subnet_file, configs)
+        network = _network(client, subnet_file, stores, lease)
+        if not is_forced:
+            _refuse_to_cut_off(network.attached())
+        if removes_network:
+            network_steps += network.steps(configs)
+            own = _own_stores(stores, network.pods, configs[0], subnet_file)
+            network_steps.append(_state(subnet_file, ipam_dir, network.pods, own, lease))
     will_run = files.is_locked(daemon_status.lock_beside(subnet_file))
     will_run &= not ledger.service or manager.is_stopped()
     if removes_network and will_run:
@@ -73,24 +84,41 @@ def steps(
     if sys.platform == "win32" and ledger.has_firewall_rule:
         yield Step("remove the firewall's rule for UDP 4789", manager.close_firewall)
     if removes_network:
-        with reading("flanneld's status"):
-            configs = netconf.parse(net_conf, windows=client is not None)
-        yield from network.steps(configs)
-        yield from _state(subnet_file, settings["flags"], network.name(configs[0]))
+        yield from network_steps
     elif settings and not will_run:  # Or the network would pass for ours once it is another's.
         status = daemon_status.path_beside(subnet_file)
         yield Step(f"leave the network, and remove {status}", partial(files.remove, status))
     yield Step(f"remove {ledger.home}", partial(_remove_home, ledger))
 
 
-def _network(client: hns.Client | None, subnet_file: str) -> Network:
+def _refuse_to_cut_off(attached: list[str]) -> None:
+    if attached:
+        named = ", ".join(attached[:_MOST_NAMED])
+        if len(attached) > _MOST_NAMED:
+            named += ", ..."
+        remedy = "drain the node, or pass --keep-network to leave them running, or --force"
+        raise FlannelError(f"pods are attached ({named}); {remedy}")
+
+
+def _lease(subnet_file: str, configs: list[NetConf]) -> Lease:
+    networks = [config.network for config in configs]
+    try:
+        written = subnet_env.load(subnet_file)
+    except (OSError, CniError):
+        return Lease(networks, [])
+    return Lease([*networks, *written.networks], written.subnets)
+
+
+def _network(
+    client: hns.Client | None, subnet_file: str, stores: list[Location], lease: Lease
+) -> Network:
     if client:
         from flannel.install.network_windows import WindowsNetwork
 
-        return WindowsNetwork(client, subnet_file)
+        return WindowsNetwork(client, subnet_file, stores, lease)
     from flannel.install.network_linux import LinuxNetwork
 
-    return LinuxNetwork()
+    return LinuxNetwork(stores, lease)
 
 
 def _settings(subnet_file: str) -> Field:
@@ -112,14 +140,21 @@ def _remove_service(ledger: Ledger) -> None:
     ledger.save()
 
 
-def _state(subnet_file: str, flags: Field, network: str) -> Iterator[Step]:
-    stores = Path(flags["ipam-dir"].text(store.DEFAULT_DIRECTORY))
-    paths = [
-        *flannel.records(flannel.DEFAULT_DIRECTORY, network),
-        *glob(f"{escape(str(stores / network))}/*"),
-    ]
-    if all(each.name == network for each in stores.glob("*") if each.is_dir()):
-        paths.append(str(stores / store.ATTACHMENT_LOCKS))
+def _own_stores(
+    stores: list[Location], found: list[Pod], config: NetConf, subnet_file: str
+) -> list[Location]:
+    """Those that the daemon or a pod's ADD has used."""
+    names = {LINUX_NETWORK, config.name, *(each.network for each in known_stores.read(subnet_file))}
+    names |= {
+        location.network for location, holder in found if holder.reservations or holder.record
+    }
+    return [each for each in stores if each.network in names]
+
+
+def _state(
+    subnet_file: str, ipam_dir: str, found: list[Pod], stores: list[Location], lease: Lease
+) -> Step:
+    paths = []
     if sys.platform == "win32":
         paths += [SERVICE_LOG, *glob(f"{escape(SERVICE_LOG)}.[0-9]")]
     # The status last: it is how a second attempt knows what to remove.
@@ -127,12 +162,16 @@ def _state(subnet_file: str, flags: Field, network: str) -> Iterator[Step]:
     paths += [subnet_file, *(stem + suffix for suffix in reversed(_BESIDE_SUBNET_FILE))]
 
     def remove() -> None:
+        for pod in found:
+            pods.remove_files(pod)
+        files.remove(copy_path(ipam_dir, subnet_file))
+        for location in stores:
+            pods.remove_store(location, lease.networks)
+        pods.remove_locks({ipam_dir, *(each.data_directory for each in stores)})
         for path in paths:
             files.remove(path)
-        with suppress(OSError):
-            (stores / network).rmdir()
 
-    yield Step(f"remove the reservations of {network}, the lease and the daemon's files", remove)
+    return Step("remove our pods' reservations, the lease and the daemon's files", remove)
 
 
 def _remove_home(ledger: Ledger) -> None:

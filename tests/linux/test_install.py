@@ -13,7 +13,7 @@ from tests.support import calls
 from tests.support.hosts import LAN_ADDRESS, MIXED_NET_CONF, http_get
 from tests.support.manifest import DEPLOY, Manifest
 from tests.support.systemd import PLACES, SystemdHost, UnbootedHost
-from tests.support.tools import OUR_BIN, eventually, program
+from tests.support.tools import GO_PLUGINS, OUR_BIN, eventually, program
 
 CONFLIST = "/etc/cni/net.d/10-flannel.conflist"
 UNIT = "/etc/systemd/system/flanneld.service"
@@ -278,3 +278,33 @@ def test_a_secret_is_written_only_where_root_alone_can_read_it(make_host, etcd):
     assert b"pass --kube-subnet-mgr" in node.pyflannel("install", check=False).stderr
     node.pyflannel("uninstall")
     assert node.run(f"test -e {Path(path).parent}", check=False).returncode
+
+
+@pytest.mark.parametrize("kind", ["ours", "gos", "no files"])
+def test_a_pod_is_known_whatever_its_network_and_bridge_are_called(node, kind):
+    node.pyflannel("install", "--plugins-only")
+    node.put(
+        "/etc/nodes", f"nodes: [{{name: n1, podCIDR: 10.244.1.0/24, publicIP: {node.address}}}]"
+    )
+    node.flanneld("--nodes-file=/etc/nodes").ready().stop()
+    stranger = node.pod("stranger")
+    theirs = {"cniVersion": "1.0.0", "name": "podman", "type": "bridge", "bridge": "podman0"}
+    theirs |= {"isGateway": True, "ipam": {"type": "host-local", "subnet": "10.88.0.0/24"}}
+    node.plugin("ADD", theirs, stranger, GO_PLUGINS).ok()
+    # With promiscMode the flannel plugin hands over to Go's bridge.
+    delegate = {"bridge": "br-pods", "promiscMode": kind == "gos"}
+    config = STOCK | {"name": "pods", "delegate": delegate, "ipam": {"dataDir": "/run/ipam"}}
+    pod = node.pod("pod")
+    address = node.plugin("ADD", config, pod, Path(node.bin)).address()
+    if kind == "no files":
+        node.run("rm -r /run/ipam /var/lib/cni/flannel")
+
+    assert b"pods are attached (veth" in node.pyflannel("uninstall", check=False).stderr
+    assert node.pings(address)
+    node.pyflannel("uninstall", "--force")
+
+    assert ("eth0" in pod.links(), "br-pods" in node.links()) == (False, False)
+    assert node.run("find /run/ipam /var/lib/cni/flannel -type f", check=False).stdout == b""
+    assert "10.244." not in node.rules()
+    assert node.pings("10.88.0.2")
+    assert node.reservations("podman") == {"10.88.0.2": "stranger"}
