@@ -69,7 +69,7 @@ def run(node, first, *disturbance):
 
         def backend(*_):
             made = node.backend(lambda: None)
-            made.drift = list  # Its threads would make the order of steps a matter of luck.
+            made.drift = made.keepalives = list  # Threads would shuffle the steps.
             return made
 
         Health.end_pass, daemon.Daemon._backend = stop_when_done, backend
@@ -114,7 +114,8 @@ def test_it_converges(system, backend, fault, request, tmp_path, monkeypatch, re
             found += [node.sim.host.next_hops(), calls.reservations(directory / node.config.name)]
         if has_rules:
             with node.entered(), open(f"/proc/sys/net/ipv6/conf/{nodes.DEVICE}/accept_ra") as ra:
-                found += [ra.read(), node.machine.rules()]
+                # Tables are listed in the order in which they were made.
+                found += [ra.read(), sorted(node.machine.rules().split("table "))]
         return found
 
     start_afresh()
