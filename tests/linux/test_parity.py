@@ -72,7 +72,9 @@ def kernel_state(links, addresses, routes, neighbours, fdb):
             if ours(link["ifname"]) and each["scope"] == "global"
         },
         "routes": sorted(
-            json.dumps(without(route, "flags") | {"onlink": "onlink" in route["flags"]})
+            json.dumps(
+                without(route, "flags") | {"onlink": "onlink" in route["flags"]}, sort_keys=True
+            )
             for route in routes
             if route["dst"].startswith(("10.244", "fd00"))
         ),
@@ -109,8 +111,13 @@ def upstreams(case):
     else:
         keys = recorded(case, "etcd-keys.json")
         leases = {each["key"].rpartition("/")[2]: each["value"] for each in keys if each["lease"]}
-    kernel = kernel_state(links, addresses, routes4 + routes6, neighbours, fdb)
-    state = {"kernel": kernel, "leases": leases, "subnet.env": recorded(case, "subnet.env")}
+    # Our routes to peers have a protocol number, by which we know them.
+    routes = [r | {"protocol": "102"} if "gateway" in r else r for r in routes4 + routes6]
+    kernel = kernel_state(links, addresses, routes, neighbours, fdb)
+    env = recorded(case, "subnet.env")
+    if "vxlan-dualstack" in case:  # Go's figure is 20 bytes more than its own IPv6 VTEP takes.
+        env = env.replace("FLANNEL_MTU=1450", "FLANNEL_MTU=1430")
+    state = {"kernel": kernel, "leases": leases, "subnet.env": env}
     return with_names_for_macs(state, leases)
 
 
