@@ -17,9 +17,7 @@ from flannel.options import Options
 
 log = logging.getLogger(__name__)
 
-IsLive = object
-
-_FAILURES = (hns.HnsError, CniError, OSError)
+_FAILURES = (CniError, OSError)
 
 
 class Sweeper:

@@ -28,25 +28,25 @@ class WindowsAttacher:
 
     @contextmanager
     def site(self, endpoint: Endpoint) -> Iterator["_Site"]:
-        with _hns_errors(), windows_sandbox.opened(self._request, self._client) as sandbox:
+        with hns_errors(), windows_sandbox.opened(self._request, self._client) as sandbox:
             yield _Site(self._request, self._client, endpoint, self._network(endpoint), sandbox)
 
     def status(self, endpoint: Endpoint) -> set[Address]:
-        with _hns_errors():
+        with hns_errors():
             return windows_plan.gateways(endpoint, self._network(endpoint))
 
     def addresses_in_use(self, reserved: Collection[Owner]) -> set[Address]:
-        with _hns_errors():
+        with hns_errors():
             return {a for found in self._client.endpoint_summaries() for a in found.addresses}
 
     def detach(self) -> None:
-        with _hns_errors():
+        with hns_errors():
             windows_sandbox.leave(self._request, self._client, _endpoint_name(self._request))
 
     def sweep(self, keep: set[Owner]) -> set[Address]:
         suffix = f"_{self._request.network}"
         kept = {owner.container_id + suffix for owner in keep}
-        with _hns_errors():
+        with hns_errors():
             networks = {network.id for network in self._client.networks(self._request.network)}
             attempt_all(
                 partial(self._remove, found)
@@ -57,7 +57,7 @@ class WindowsAttacher:
         return self.addresses_in_use(())
 
     def _remove(self, found: hns.EndpointSummary) -> None:
-        with _hns_errors():
+        with hns_errors():
             windows_sandbox.remove(self._client, id_of(found))
 
     def _network(self, endpoint: Endpoint) -> hns.Network:
@@ -182,7 +182,7 @@ class _Site(Site):
 
 
 @contextmanager
-def _hns_errors() -> Iterator[None]:
+def hns_errors() -> Iterator[None]:
     try:
         yield
     except hns.UnavailableError as error:

@@ -52,13 +52,16 @@ class Ledger:
         """
         expected = {pod.container: pod.reservations for pod in pods}
         removed: list[Holder] = []
-        for batch in _batches(list(expected)):
-            with self._held_still(batch) as judged:
+
+        def remove_batch(containers: list[str]) -> None:
+            with self._held_still(containers) as judged:
                 attempt_all(
                     partial(self._remove, pod, removed)
                     for pod, state in judged
                     if state == "leaked" and pod.reservations == expected[pod.container]
                 )
+
+        attempt_all(partial(remove_batch, batch) for batch in _batches(list(expected)))
         return removed
 
     def age(self, pod: Holder) -> float:

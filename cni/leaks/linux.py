@@ -10,6 +10,7 @@ from cni.endpoint import LinuxLink
 from cni.leaks.ledger import State
 from cni.leaks.traces import Holder
 from cni.plugins import WINDOWS_TYPES
+from cni.request import Owner
 from vxlan import iptables, links, portmap, veths
 from vxlan.links import Link
 from vxlan.netlink import Socket
@@ -88,7 +89,10 @@ class _Node:
         if holder.record["type"].value == "ptp":
             master = 0
         reserved = {address for each in self._holders for address in each.reservations}
+        mark = Names(self._network, Owner("", "")).mark
         for link, addresses in self._strays.items():
+            if link.alias == mark and not holder.reservations:  # Its interface may not be eth0.
+                return True
             if link.master == master and link.name.startswith("veth") and not link.alias:
                 is_anothers = addresses if holder.reservations else addresses & reserved
                 if not is_anothers:

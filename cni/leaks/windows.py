@@ -1,6 +1,7 @@
 """Whether pods live, by HNS's endpoints."""
 
 import hns
+from cni.attach.windows import hns_errors
 from cni.leaks.ledger import State
 from cni.leaks.traces import Holder
 from cni.plugins import WINDOWS_TYPES
@@ -11,7 +12,8 @@ class WindowsPods:
         self._client = client
 
     def states(self, network: str, holders: list[Holder]) -> dict[str, State]:
-        endpoints = [each for each in self._client.endpoint_summaries() if not each.is_remote]
+        with hns_errors():
+            endpoints = [each for each in self._client.endpoint_summaries() if not each.is_remote]
         addresses = {address for endpoint in endpoints for address in endpoint.addresses}
         others = (each for each in endpoints if not each.name.endswith(f"_{network}"))
         unnamed = {address for endpoint in others for address in endpoint.addresses}

@@ -77,6 +77,10 @@ def test_pods_that_are_hard_to_see_stay(node, start):
     forgotten = add_as_go(node, "forgotten")
     add_as_go(node, "macvlan", BY_GO | {"type": "macvlan", "master": "eth0"})
     (node.directory / "lib/cni/networks/cbr0" / forgotten.address).unlink()
+    second = node.plugin("ADD", PLUGIN, node.pod("net1"), CNI_IFNAME="net1").address()
+    for path in (node.directory / "lib/cni/networks/cbr0").iterdir():
+        if path.name == second or path.name.startswith("pod."):
+            path.unlink()
     before = node.reservations(), saved(node)
     wait_for_two_sweeps(node, daemon)
     assert (node.reservations(), saved(node)) == before

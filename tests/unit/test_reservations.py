@@ -117,9 +117,10 @@ def test_it_keeps_its_address_if_the_store_is_wiped(start, sim):
     assert reservations(node.store) == {"10.244.1.2": "kube-proxy"}
 
 
-def test_it_follows_the_node_to_another_subnet(start):
+def test_it_follows_the_node_to_another_subnet(start, sim):
     node = start()
     node.reconcile()
+    sim.add_endpoint("", sim.all("Network")[0], "10.244.1.2")  # kube-proxy's, which is no pod.
     node.reconcile(subnet=IPv4Network("10.244.7.0/24"))
     assert reservations(node.store) == {"10.244.7.2": "kube-proxy"}
 

@@ -49,8 +49,11 @@ class WindowsBackend:
         )
         path = host_routes.path_beside(options.subnet_file)
         saved = host_routes.SavedRoutes(path, client.host, self._leased.has)
-        self._network = NodeNetwork(config.name, client, self._datapath, saved, on_link_back)
         self._reservations = Reservations(client, config.name, options)
+        is_kube_proxys = self._reservations.is_kube_proxys
+        self._network = NodeNetwork(
+            config.name, client, self._datapath, saved, on_link_back, is_kube_proxys
+        )
         self._needs_source_vip = config.is_vxlan
         self._current = hns.Network()
 

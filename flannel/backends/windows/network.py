@@ -39,9 +39,11 @@ class NodeNetwork:
         kind: Kind,
         saved_routes: SavedRoutes,
         on_link_back: Callable[[], None],
+        is_kube_proxys: Callable[[hns.EndpointSummary], bool],
     ) -> None:
         self._name, self._client, self._kind = name, client, kind
         self._saved_routes, self._on_link_back = saved_routes, on_link_back
+        self._is_kube_proxys = is_kube_proxys
         self._link: tuple[UUID | None, int] | None = None
         self._was_cut = False
         self._stranded_since: float | None = None
@@ -125,7 +127,7 @@ class NodeNetwork:
         return sum(
             each.network_id == network.id and each.name != gateway_name(self._name)
             for each in self._client.endpoint_summaries()
-            if not each.is_remote
+            if not each.is_remote and not self._is_kube_proxys(each)
         )
 
 

@@ -36,6 +36,12 @@ class Reservations:
             log.info("kube-proxy's source VIP is %s", address)
         self._source_vip = address
 
+    def is_kube_proxys(self, endpoint: hns.EndpointSummary) -> bool:
+        """kube-proxy makes a local endpoint for the source VIP, which no drain removes."""
+        held = store.Store(os.path.join(self._options.ipam_dir, self._network))
+        has_vip = any(source_vip.is_owner(held.owner(each)) for each in endpoint.addresses)
+        return has_vip and not _is_pods(endpoint, self._network)
+
     def forget_source_vip(self) -> None:
         """A node that was once on an overlay would otherwise keep one address from its pods."""
         source_vip.forget(self._options.subnet_file)
@@ -80,7 +86,7 @@ def reserve_source_vip(
 
     def look() -> source_vip.InUse:
         endpoints = client.endpoint_summaries()
-        pods = (each for each in endpoints if each.name.endswith(f"_{network}"))
+        pods = (each for each in endpoints if _is_pods(each, network))
         return source_vip.InUse(
             {address for each in pods for address in each.addresses},
             {address for each in endpoints for address in each.addresses},
@@ -89,14 +95,15 @@ def reserve_source_vip(
     return source_vip.reserve(data_directory, network, subnet_file, subnet, look, earlier)
 
 
+def _is_pods(endpoint: hns.EndpointSummary, network: str) -> bool:
+    return endpoint.name.endswith(f"_{network}")
+
+
 def _first_address(pod: Holder) -> Address:
     return min(pod.reservations, key=lambda address: address.version)
 
 
 def _has_files(location: Location, pod: Holder) -> bool:
     held = store.Store(location.store)
-    return (
-        os.path.exists(pod.record_path)
-        or bool(held.marked(pod.owners) & pod.owners)
-        or any(held.owner(address) == owner for address, owner in pod.reservations.items())
-    )
+    is_reserved = any(held.owner(address) == owner for address, owner in pod.reservations.items())
+    return is_reserved or os.path.exists(pod.record_path)
