@@ -15,11 +15,12 @@ from cni.subnet_env import SubnetEnv
 from flannel.config import conf_dir, daemon_flags, datapath, documents
 from flannel.config.daemon_flags import INTERFACE, KEPT, PUBLIC_IP, Flags, Flanneld
 from flannel.config.datapath import Datapath
-from flannel.config.discover import Fact
+from flannel.config.discover import Fact, Node
 from flannel.config.presets import Layout
 from flannel.config.rehearsal import chain
 from flannel.errors import FlannelError, SetupError
-from flannel.reading import reading
+from flannel.reading import address_or_none, reading
+from flannel.stores.kubernetes import DEFAULT_PREFIX
 from flannel.underlay import Host, Locator
 
 _TUNNEL = {"Type": "backend", "VNI": "vni", "Port": "port"}
@@ -146,6 +147,22 @@ def interface(
             return Interface(kept, wanted, path.source)
         source = source or path.source
     return Interface(kept, address if source else None, source)
+
+
+def with_published_ip(
+    kept: Interface, path: Datapath | None, node: Node | None, given: Flags
+) -> Interface:
+    """Once the daemon has stopped, only its Node shows that it had a public IP behind NAT."""
+    if not (node and path and path.address) or path.address != kept.address:
+        return kept  # The node's address may have changed since it was published.
+    published, *inputs = (
+        node.annotations[f"{DEFAULT_PREFIX}/{name}"].text()
+        for name in ("public-ip", "public-ip-overwrite", "node-public-ip")
+    )
+    is_settled = any(inputs) or {*given, *kept.flags} & {"public-ip"} or given.keys() & INTERFACE
+    if is_settled or address_or_none(published, 4) in (None, path.address):
+        return kept
+    return kept._replace(flags={**kept.flags, "public-ip": [published]})
 
 
 def _located(host: Host, flags: Flags) -> Address | None:

@@ -73,6 +73,9 @@ def generate(target: Target, flags: Mapping[str, str]) -> Generated:
         settings = resolve(facts, cluster.nodes, windows=target.windows)
     except ConfigError as error:
         raise SetupError(str(error)) from error
+    if not node.flanneld:
+        listed = next((each for each in cluster.nodes if each.name == settings.node_name), None)
+        interface = existing.with_published_ip(interface, datapath, listed, given)
     if not target.net_conf:
         backend = settings.net_conf["Backend"]
         has_net_conf = bool(facts.source("net_conf"))

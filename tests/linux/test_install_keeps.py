@@ -128,6 +128,17 @@ def test_the_running_daemons_interface_is_kept_by_every_install(node, arguments,
     assert choosing_the_interface(moved) == ["--iface=eth0"]
 
 
+@pytest.mark.parametrize(
+    ("local", "chosen"), [("192.0.2.11", ["--public-ip=198.51.100.7"]), ("198.51.100.7", [])]
+)
+def test_a_stopped_daemons_public_ip_is_kept_unless_it_is_stale(node, cluster, local, chosen):
+    cluster.add_peer("n1", "10.244.1.0/24", "198.51.100.7", "02:00:00:00:00:01", vni=1)
+    ip(node, vtep(1, f"dev eth0 local {local} dstport 8472"))
+    for _ in range(2):
+        _, flags = installed(node, f"--kubeconfig={cluster.kubeconfig}", "--node-name=n1")
+        assert choosing_the_interface(flags) == chosen
+
+
 def test_another_nodes_daemon_is_not_read_and_one_on_etcd_is_not_moved(node, make_host):
     like_gos_flanneld(make_host("n2", 12), "--iface=eth1")
     assert choosing_the_interface(installed(node)[1]) == []
