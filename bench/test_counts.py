@@ -11,10 +11,10 @@ import pytest
 import cni
 import flannel
 from bench.clusters import NET_CONF, peers
-from flannel import agent
-from flannel.lease import claim_for
-from flannel.netconf import NetConf
-from flannel.reconcile import Reconciler
+from flannel.daemon import loop
+from flannel.daemon.reconcile import Reconciler
+from flannel.model.lease import claim_for
+from flannel.model.netconf import NetConf
 from tests.support.calls import SUBNET_ENV, encode, environment, in_process, stock_conflist
 from tests.support.tools import eventually
 from tests.support.windows_node import OVERLAY, Node, remote_subnets
@@ -91,7 +91,7 @@ def test_netlink_messages_of_a_heartbeat_and_a_new_lease(node, messages, monkeyp
     store = Store({str(peer.subnet): lease(peer) for peer in others} | {"n1": lease(own)})
     passes, reconcile, stop = [], Reconciler.reconcile, threading.Event()
     monkeypatch.setattr(Reconciler, "reconcile", lambda self: passes.append(reconcile(self)))
-    monkeypatch.setattr(agent, "RESYNC_SECONDS", 3600)
+    monkeypatch.setattr(loop, "RESYNC_SECONDS", 3600)
     options = flannel.Options(subnet_file=str(node.subnet_file), iptables_resync=7200)
     with node.entered(), ThreadPoolExecutor() as pool:
         running = pool.submit(flannel.run, store, "n1", NET_CONF, options, stop)

@@ -12,9 +12,9 @@ from cni.attach import windows_plan
 from cni.config import Field
 from cni.result import IpConfig, Result
 from flannel.backends.windows.network import described
-from flannel.lease import Lease, claim_for
-from flannel.netconf import NetConf
-from flannel.peers import PeerTable
+from flannel.model.lease import Lease, claim_for
+from flannel.model.netconf import NetConf
+from flannel.model.peers import PeerTable
 from tests.support.calls import encode, environment, in_process, policies, v2
 from vxlan.peers import changes, entries_of
 

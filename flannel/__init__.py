@@ -4,12 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from flannel.daemon import run
+    from flannel.daemon.lifecycle import run
     from flannel.errors import FatalError, FlannelError, SetupError
-    from flannel.follower import follow
-    from flannel.lease import Claim, Lease, Store, Update
-    from flannel.options import Options
+    from flannel.model.lease import Claim, Lease, Update
+    from flannel.model.options import Options
     from flannel.stores.etcd import EtcdStore
+    from flannel.stores.following import follow
+    from flannel.stores.interface import Store
     from flannel.stores.kubernetes import KubernetesStore
 
 __all__ = [
@@ -27,7 +28,16 @@ __all__ = [
     "run",
 ]
 
-_MODULES = ("errors", "options", "lease", "follower", "daemon", "stores.etcd", "stores.kubernetes")
+_MODULES = (
+    "errors",
+    "model.options",
+    "model.lease",
+    "stores.interface",
+    "stores.following",
+    "daemon.lifecycle",
+    "stores.etcd",
+    "stores.kubernetes",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -11,11 +11,11 @@ from flannel.backends.linux_leftovers import Leftovers
 from flannel.backends.linux_pod_rules import PodRules
 from flannel.backends.linux_rules import Rules, previous_lease
 from flannel.backends.linux_tunnel import TunnelGuard
+from flannel.backends.sweep import Sweeper
+from flannel.backends.underlay import Underlay
 from flannel.errors import check_writes
-from flannel.leaks import Sweeper
-from flannel.netconf import NetConf
-from flannel.options import Options
-from flannel.underlay import Underlay
+from flannel.model.netconf import NetConf
+from flannel.model.options import Options
 from vxlan import gateways, links, peers, routes, vtep
 from vxlan.monitor import Expected, Monitor
 from vxlan.netlink import Socket

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Set
 
 from cni.config import Prefix
 from cni.subnet_env import SubnetEnv
-from flannel.netconf import NetConf
+from flannel.model.netconf import NetConf
 from vxlan import gateways, links, peers, routes, vtep
 from vxlan.links import Link
 from vxlan.netlink import Socket

@@ -15,8 +15,8 @@ from typing import NamedTuple
 from cni import subnet_env
 from cni.config import Prefix
 from cni.errors import CniError
-from flannel.netconf import NetConf
-from flannel.options import Options
+from flannel.model.netconf import NetConf
+from flannel.model.options import Options
 from vxlan import exclusion, flannel_chains, iptables, nat
 from vxlan.flannel_chains import FWD, POSTRTG, SharedChain
 from vxlan.iptables import System

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from cni.config import Address, Prefix
 from cni.endpoint import LinuxLink
-from flannel.netconf import NetConf
+from flannel.model.netconf import NetConf
 from vxlan import links, vtep
 from vxlan.netlink import Socket
 from vxlan.nftables_state import Snapshot

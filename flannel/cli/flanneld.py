@@ -14,13 +14,14 @@ from functools import partial
 from cni import subnet_env
 from cni.config import Field
 from cni.errors import CniError
-from flannel import daemon, netconf
-from flannel.cli import end_on_signals, flags, logs, secrets, stores, use_utf8
-from flannel.daemon import Daemon
+from flannel.cli import end_on_signals, use_utf8
+from flannel.daemon import flags, lifecycle, logs, open_store, secrets
+from flannel.daemon.lifecycle import Daemon
 from flannel.errors import FatalError, SetupError
-from flannel.host_process import in_sandbox
-from flannel.netconf import NetConf
-from flannel.reading import reading
+from flannel.inputs.host_process import in_sandbox
+from flannel.inputs.reading import load_json, reading
+from flannel.model import netconf
+from flannel.model.netconf import NetConf
 
 log = logging.getLogger("flannel")
 
@@ -41,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _as_service(given: argparse.Namespace) -> int:
     if sys.platform == "win32":
-        from flannel.cli import service
+        from flannel.daemon import service
 
         if given.register_service:
             if given.kube_subnet_mgr or given.nodes_file:
@@ -66,7 +67,7 @@ def _serve(given: argparse.Namespace, stop: threading.Event) -> int:
     options, shown = flags.options(given), flags.for_status(given)
     serve = _on_kubernetes if given.kube_subnet_mgr else _on_file if given.nodes_file else _on_etcd
     try:
-        with suppress(KeyboardInterrupt), daemon.started(options, stop, shown) as running:
+        with suppress(KeyboardInterrupt), lifecycle.started(options, stop, shown) as running:
             serve(running, given)
     except Exception as error:
         log.error("%s", error, exc_info=not isinstance(error, SetupError | FatalError))
@@ -80,7 +81,7 @@ def _on_kubernetes(running: Daemon, given: argparse.Namespace) -> None:
     pod = (os.environ.get("POD_NAMESPACE", ""), os.environ.get("POD_NAME", ""))
     if not given.node_name and not all(pod):
         raise SetupError("set NODE_NAME to this machine's Node, or POD_NAME and POD_NAMESPACE")
-    store = stores.kubernetes(given)
+    store = open_store.kubernetes(given)
     node = given.node_name or running.persist(partial(store.node_of_pod, *pod))
     running.serve(store, node, configs)
 
@@ -98,7 +99,7 @@ def _on_file(running: Daemon, given: argparse.Namespace) -> None:
 
 
 def _on_etcd(running: Daemon, given: argparse.Namespace) -> None:
-    store = stores.etcd(given)
+    store = open_store.etcd(given)
     configs = _parsed(Field(running.persist(store.net_conf)), store.config_key)
     public_ips, previous = [running.locate(config).public_ip for config in configs], []
     with suppress(OSError, CniError):
@@ -108,7 +109,7 @@ def _on_etcd(running: Daemon, given: argparse.Namespace) -> None:
 
 def _net_conf_file(given: argparse.Namespace) -> list[NetConf]:
     path = in_sandbox(given.net_config_path)
-    return _parsed(netconf.load(path), path)
+    return _parsed(load_json(path), path)
 
 
 def _parsed(document: Field, source: str) -> list[NetConf]:

@@ -5,7 +5,7 @@ import sys
 import textwrap
 from collections.abc import Iterable
 
-from flannel.findings import Finding
+from flannel.tools.findings import Finding
 
 _COLOURS = {"fail": 31, "warn": 33, "not checked": 36, "ok": 32}
 

@@ -11,13 +11,15 @@ from cni import text
 from cni.config import Address, Field, Prefix
 from cni.endpoint import covers
 from cni.limits import LARGEST_SETTINGS
-from flannel import netconf
+from flannel.clients import http
+from flannel.clients.etcd_client import EtcdClient, decoded, encoded, under
 from flannel.errors import FatalError, FlannelError
-from flannel.lease import Claim, Lease, Store, Update, claim_for
-from flannel.netconf import NetConf
-from flannel.reading import reading
-from flannel.stores import etcd_format, http, pool
-from flannel.stores.etcd_client import EtcdClient, decoded, encoded, under
+from flannel.inputs.reading import reading
+from flannel.model import netconf
+from flannel.model.lease import Claim, Lease, Update, claim_for
+from flannel.model.netconf import NetConf
+from flannel.stores import etcd_format, pool
+from flannel.stores.interface import Store
 from vxlan.peers import Peer
 
 log = logging.getLogger(__name__)

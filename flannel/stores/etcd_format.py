@@ -6,8 +6,8 @@ from contextlib import suppress
 from cni import text
 from cni.config import Field, Prefix
 from cni.errors import CniError
-from flannel.lease import LARGEST_LEASE, Claim, Lease
-from flannel.reading import address_or_none
+from flannel.inputs.reading import address_or_none
+from flannel.model.lease import LARGEST_LEASE, Claim, Lease
 
 _KEYS = {4: ("PublicIP", "BackendData"), 6: ("PublicIPv6", "BackendV6Data")}
 

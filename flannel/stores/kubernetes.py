@@ -13,11 +13,12 @@ import httpx2
 import msgspec
 
 from cni.limits import MOST_ITEMS
+from flannel.clients import http, kubeconfig
+from flannel.clients.kubernetes_types import Condition, Event, Failure, Node, NodeList, Pod
 from flannel.errors import FlannelError, SetupError
-from flannel.lease import LARGEST_LEASE, Claim, Lease, Store, Update
-from flannel.reading import address_or_none
-from flannel.stores import http, kubeconfig
-from flannel.stores.kubernetes_types import Condition, Event, Failure, Node, NodeList, Pod
+from flannel.inputs.reading import address_or_none
+from flannel.model.lease import LARGEST_LEASE, Claim, Lease, Update
+from flannel.stores.interface import Store
 
 DEFAULT_PREFIX = "flannel.alpha.coreos.com"
 

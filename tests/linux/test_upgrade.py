@@ -8,9 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.linux.test_swap import losing_nothing
 from tests.support.calls import keeping, stock_conflist
-from tests.support.hosts import MIXED_NET_CONF, source_seen
+from tests.support.hosts import MIXED_NET_CONF, losing_nothing, source_seen
 from tests.support.tools import eventually
 
 NET_CONF = MIXED_NET_CONF | {"Backend": MIXED_NET_CONF["Backend"] | {"DirectRouting": True}}

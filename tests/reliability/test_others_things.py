@@ -11,15 +11,16 @@ import pytest
 import flannel
 from cni import saved_config
 from cni.ipam import store
-from flannel import agent, settings
-from flannel.family import Family
-from flannel.follower import Follower
-from flannel.health import Health
-from flannel.install import removal
-from flannel.install.ledger import Ledger
-from flannel.reconcile import Reconciler
+from flannel.backends.underlay import Locator
+from flannel.daemon import loop
+from flannel.daemon.family import Family
+from flannel.daemon.health import Health
+from flannel.daemon.reconcile import Reconciler
+from flannel.model import settings
 from flannel.stores.file import FileStore
-from flannel.underlay import Locator
+from flannel.stores.following import Follower
+from flannel.tools.install import removal
+from flannel.tools.install.ledger import Ledger
 from tests.simulator import host
 from tests.support import calls, nodes
 from tests.support.hosts import MIXED_NET_CONF
@@ -194,10 +195,10 @@ def running(node, path):
     health.describe("netConf", settings.net_conf([node.config]))
     follower = Follower(nodes_store, lambda problem: None)
     family = Family(node.config, Locator(node.host, node.options, 4), node.backend(follower.dial))
-    loop = agent.Agent(
+    agent = loop.Agent(
         follower, Reconciler("n1", nodes_store, [family], node.options), health, stop
     )
-    (thread := threading.Thread(target=loop.run, args=(lambda: None,))).start()
+    (thread := threading.Thread(target=agent.run, args=(lambda: None,))).start()
     try:
         yield
     finally:

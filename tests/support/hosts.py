@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shlex
+import signal
 import socket
 import subprocess
 import threading
@@ -26,9 +27,9 @@ MIXED_NET_CONF = {
 DUAL_STACK = {"EnableIPv6": True, "IPv6Network": "fd00:10:244::/48"}
 WITHOUT_TIMER = """
 import sys
-from flannel import agent
 from flannel.cli import flanneld
-agent.RESYNC_SECONDS = 3600
+from flannel.daemon import loop
+loop.RESYNC_SECONDS = 3600
 sys.exit(flanneld.main())
 """
 
@@ -308,6 +309,20 @@ def source_seen(client, server, *, via=None, port=0, kind=socket.SOCK_STREAM):
             listener.sendto(message, source)
         assert caller.recv(5) == b"hello"
         return source[0]
+
+
+@contextmanager
+def losing_nothing(host, client, server):
+    ping = host.daemon(
+        [*client.prefix, "ping", "-n", "-i", "0.01", "-w", "120", server.address], {}
+    )
+    ping.says("icmp_seq=5 ")
+    yield
+    ping.says(f"icmp_seq={ping.log().count('icmp_seq') + 20} ")
+    ping.process.send_signal(signal.SIGINT)
+    ping.until(ping.has_closed_its_output)
+    answered = [int(number) for number in re.findall(r"bytes from .* icmp_seq=(\d+)", ping.log())]
+    assert sorted(answered) == list(range(1, len(answered) + 1))
 
 
 def http_get(host, port, path, loopback="127.0.0.1"):

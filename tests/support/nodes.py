@@ -5,10 +5,11 @@ from contextlib import nullcontext
 from ipaddress import ip_address, ip_network
 
 from cni.config import Field
-from flannel import netconf, underlay
+from flannel.backends import underlay
 from flannel.backends.linux import LinuxBackend
 from flannel.backends.windows import WindowsBackend
-from flannel.options import Options
+from flannel.model import netconf
+from flannel.model.options import Options
 from tests.simulator import documents, host
 from tests.support.hosts import MIXED_NET_CONF, entries
 from tests.support.windows_node import remote_subnets

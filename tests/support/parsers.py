@@ -16,11 +16,11 @@ from cni import subnet_env, text
 from cni.config import Field
 from cni.errors import CniError
 from cni.resident import launcher
-from flannel import netconf
 from flannel.errors import FlannelError
-from flannel.lease import Claim, Lease
-from flannel.peers import peer_of
-from flannel.reading import parse_yaml
+from flannel.inputs.reading import parse_yaml
+from flannel.model import netconf
+from flannel.model.lease import Claim, Lease
+from flannel.model.peers import peer_of
 from flannel.stores import etcd_format, file, pool
 from hns.errors import check
 from tests.simulator.in_process import loader

@@ -2,12 +2,12 @@
 
 from ipaddress import IPv4Address, IPv4Network
 
+from flannel.backends.underlay import Underlay
 from flannel.backends.windows import WindowsBackend
 from flannel.backends.windows.host_routes import SavedRoutes
-from flannel.lease import Lease, claim_for
-from flannel.netconf import NetConf
-from flannel.options import Options
-from flannel.underlay import Underlay
+from flannel.model.lease import Lease, claim_for
+from flannel.model.netconf import NetConf
+from flannel.model.options import Options
 from tests.simulator import documents, model
 from vxlan.peers import Peer
 

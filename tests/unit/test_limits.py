@@ -10,9 +10,9 @@ import pytest
 
 import cni
 from cni import limits
+from flannel.clients import kubeconfig
 from flannel.errors import SetupError
-from flannel.reading import parse_yaml
-from flannel.stores import kubeconfig
+from flannel.inputs.reading import parse_yaml
 from tests.support import capped
 from tests.support.calls import SUBNET_ENV, Answer, encode, environment, keeping, reservations
 from tests.support.hosts import run
@@ -21,19 +21,18 @@ from tests.support.tools import OUR_BIN
 READ = """
 import sys
 from cni import subnet_env
-from flannel import netconf
 from flannel.errors import SetupError
-from flannel.reading import reading
+from flannel.inputs.reading import load_json, reading
 from flannel.stores import file
 from tests.support.windows_node import OVERLAY
 
 def kubeconfig(path):
-    from flannel.stores.kubeconfig import connect
+    from flannel.clients.kubeconfig import connect
     return connect(path)
 
 readers = {
     "subnet.env": subnet_env.load,
-    "net-conf": netconf.load,
+    "net-conf": load_json,
     "nodes": lambda path: len(file.load(path, OVERLAY)),
     "kubeconfig": kubeconfig,
 }

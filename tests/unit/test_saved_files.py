@@ -8,12 +8,13 @@ import yaml
 
 from cni import subnet_env, text
 from cni.config import Field
-from flannel import netconf
-from flannel.config import review
-from flannel.config.rehearsal import rehearse
+from flannel.clients import kubeconfig
 from flannel.errors import SetupError
-from flannel.reading import reading
-from flannel.stores import file, kubeconfig
+from flannel.inputs.reading import load_json, reading
+from flannel.model import netconf
+from flannel.stores import file
+from flannel.tools.config import review
+from flannel.tools.config.rehearsal import rehearse
 from tests.support.calls import SUBNET_ENV, policies, stock_conflist, v2
 from tests.support.hosts import MIXED_NET_CONF
 from tests.support.windows_node import OVERLAY
@@ -71,7 +72,7 @@ def as_env(document):
 
 READERS = {
     "conflist": (read_conflist, as_json, CONFLIST),
-    "net-conf": (lambda p: netconf.parse(netconf.load(p), windows=True), as_json, MIXED_NET_CONF),
+    "net-conf": (lambda p: netconf.parse(load_json(p), windows=True), as_json, MIXED_NET_CONF),
     "subnet.env": (subnet_env.load, as_env, dict(re.findall("(.*)=(.*)", SUBNET_ENV))),
     "kubeconfig": (read_kubeconfig, yaml.safe_dump, KUBECONFIG),
     "node list": (lambda path: file.load(path, OVERLAY), yaml.safe_dump, NODES),

@@ -5,15 +5,15 @@ from typing import Any
 
 import hns
 from cni.config import Prefix
+from flannel.backends.underlay import Underlay
 from flannel.backends.windows import host_routes
 from flannel.backends.windows.bridge import Bridge
 from flannel.backends.windows.leased_subnets import LeasedSubnets
 from flannel.backends.windows.network import NodeNetwork
 from flannel.backends.windows.overlay import Overlay, peer_in
 from flannel.backends.windows.reservations import Reservations
-from flannel.netconf import NetConf
-from flannel.options import Options
-from flannel.underlay import Underlay
+from flannel.model.netconf import NetConf
+from flannel.model.options import Options
 from vxlan.peers import Peer
 
 

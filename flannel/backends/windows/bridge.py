@@ -10,7 +10,7 @@ from cni.config import Address, Prefix
 from flannel.backends.windows.leased_subnets import LeasedSubnets
 from flannel.backends.windows.network import described, gateway_name, id_of
 from flannel.errors import FlannelError, SetupError, check_writes
-from flannel.netconf import NetConf
+from flannel.model.netconf import NetConf
 from vxlan.peers import Peer
 
 log = logging.getLogger(__name__)

@@ -8,9 +8,9 @@ from cni.config import Field, Prefix
 from cni.errors import CniError
 from flannel.backends.windows.network import described, id_of
 from flannel.errors import FlannelError, SetupError, check_writes
-from flannel.lease import parse_mac
-from flannel.netconf import NetConf
-from flannel.reading import ipv4_address
+from flannel.inputs.reading import ipv4_address
+from flannel.model.lease import parse_mac
+from flannel.model.netconf import NetConf
 from hns.client import RequestType
 from vxlan.peers import Peer
 

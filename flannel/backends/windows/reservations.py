@@ -11,8 +11,8 @@ from cni.config import Address, Prefix
 from cni.ipam import source_vip, store
 from cni.ipam.known_stores import Location
 from cni.leaks.traces import Holder
-from flannel.leaks import Sweeper
-from flannel.options import Options
+from flannel.backends.sweep import Sweeper
+from flannel.model.options import Options
 
 log = logging.getLogger(__name__)
 

@@ -13,12 +13,12 @@ from cni import files
 from cni.config import Field
 from flannel.cli.commands import Commands, add_json
 from flannel.cli.terminal import note, plain, print_findings
-from flannel.config.presets import PRESETS
-from flannel.findings import exit_code
-from flannel.host_process import in_sandbox
+from flannel.inputs.host_process import in_sandbox
+from flannel.tools.config.presets import PRESETS
+from flannel.tools.findings import exit_code
 
 if TYPE_CHECKING:
-    from flannel.config.generate import Generated
+    from flannel.tools.config.generate import Generated
 
 _SETTINGS = {
     "--backend": ("NAME", "vxlan (or overlay), or host-gw (or bridge)"),
@@ -105,8 +105,8 @@ def generate(
     service_flags: Sequence[str] | None = None,
     earlier_flags: Sequence[str] = (),
 ) -> "Generated":
-    from flannel import underlay
-    from flannel.config import generate
+    from flannel.backends import underlay
+    from flannel.tools.config import generate
 
     system, host = options.os or _host_system(options), None
     if not options.os:
@@ -158,13 +158,13 @@ def _config(options: argparse.Namespace) -> int:
 
 
 def _check(options: argparse.Namespace) -> int:
-    from flannel.config import review
-    from flannel.reading import subnets
+    from flannel.inputs.reading import subnets
+    from flannel.tools.config import review
 
     services = subnets(Field(options.service_cidr, "--service-cidr"))
     if options.kubeconfig and not services:
-        from flannel.config import discover
-        from flannel.stores import kubeconfig
+        from flannel.clients import kubeconfig
+        from flannel.tools.config import discover
 
         with kubeconfig.connect(options.kubeconfig) as api:
             services = discover.service_cidrs(api)

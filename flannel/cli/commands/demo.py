@@ -12,6 +12,6 @@ def register(commands: Commands) -> None:
 
 
 def _demo(options: argparse.Namespace) -> int:
-    from flannel.demo import launch
+    from flannel.tools.demo import launch
 
     return launch.run(keep=options.keep)

@@ -9,11 +9,11 @@ from cni.config import Field
 from flannel.cli.commands import Commands, surveying
 from flannel.cli.terminal import note, print_findings
 from flannel.errors import MAY_PASS
-from flannel.findings import Finding, exit_code, worst_first
+from flannel.tools.findings import Finding, exit_code, worst_first
 
 if TYPE_CHECKING:
-    from flannel.doctor.probe import Path
-    from flannel.survey.node import Node
+    from flannel.tools.doctor.probe import Path
+    from flannel.tools.survey.node import Node
 
 _EXAMPLES = (
     "",
@@ -44,9 +44,9 @@ def register(commands: Commands) -> None:
 
 
 def _doctor(options: argparse.Namespace) -> int:
-    from flannel import doctor
-    from flannel.doctor import bundle
-    from flannel.reading import subnets
+    from flannel.inputs.reading import subnets
+    from flannel.tools import doctor
+    from flannel.tools.doctor import bundle
 
     service_cidrs = subnets(Field(options.service_cidr, "--service-cidr"))
     if options.bundle is not None:
@@ -71,7 +71,7 @@ def _doctor(options: argparse.Namespace) -> int:
 
 
 def _probe(node: "Node", wanted: list[str]) -> "tuple[list[Path], list[Finding]]":
-    from flannel.doctor import probe
+    from flannel.tools.doctor import probe
 
     try:
         paths, left_out = probe.plan(node, wanted)

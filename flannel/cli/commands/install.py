@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 from cni import subnet_env
 from flannel.cli.commands import Commands, config
 from flannel.cli.terminal import note, plain
-from flannel.config.presets import PRESETS
 from flannel.errors import SetupError
-from flannel.install import HOME, Step
+from flannel.tools.config.presets import PRESETS
+from flannel.tools.install import HOME, Step
 
 if TYPE_CHECKING:
-    from flannel.install.ledger import Ledger
-    from flannel.install.plan import Wanted
+    from flannel.tools.install.ledger import Ledger
+    from flannel.tools.install.plan import Wanted
 
 _IS_WINDOWS = sys.platform == "win32"
 
@@ -55,7 +55,7 @@ def register(commands: Commands) -> None:
 
 
 def _install(options: argparse.Namespace) -> int:
-    from flannel.install import plan
+    from flannel.tools.install import plan
 
     if options.daemon_flags and (options.plugins_only or options.no_service or options.rollback):
         flag = options.daemon_flags[0].partition("=")[0]
@@ -73,9 +73,9 @@ def _install(options: argparse.Namespace) -> int:
 
 
 def _wanted(options: argparse.Namespace, ledger: "Ledger") -> "Wanted":
-    from flannel.cli import flags
-    from flannel.install.plan import Wanted, shadowing_defaults
-    from flannel.install.versions import Version
+    from flannel.daemon import flags
+    from flannel.tools.install.plan import Wanted, shadowing_defaults
+    from flannel.tools.install.versions import Version
 
     placed: dict[str, bytes | None] = {}
     daemon_flags, opens_firewall, net_conf = None, False, {}
@@ -129,7 +129,7 @@ def _wanted(options: argparse.Namespace, ledger: "Ledger") -> "Wanted":
 
 
 def _uninstall(options: argparse.Namespace) -> int:
-    from flannel.install import removal
+    from flannel.tools.install import removal
 
     how = {"keeps_network": options.keep_network, "is_forced": options.force}
     bin_dir = _installed(options)
@@ -148,7 +148,7 @@ def _installed(options: argparse.Namespace) -> str:
 def _carry_out(
     bin_dir: str, plan: Callable[["Ledger"], Iterable[Step]], options: argparse.Namespace
 ) -> None:
-    from flannel.install.ledger import Ledger
+    from flannel.tools.install.ledger import Ledger
 
     ledger = Ledger.load(bin_dir)
     steps = list(plan(ledger))  # Whole, so that whatever is refused is refused before any change.

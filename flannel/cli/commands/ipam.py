@@ -10,7 +10,7 @@ from flannel.cli.terminal import note
 from flannel.errors import FlannelError
 
 if TYPE_CHECKING:
-    from flannel.survey.addresses import Reservation
+    from flannel.tools.survey.addresses import Reservation
 
 
 def register(commands: Commands) -> None:
@@ -30,7 +30,7 @@ def register(commands: Commands) -> None:
 
 
 def _ipam(options: argparse.Namespace) -> int:
-    from flannel.survey.addresses import Addresses
+    from flannel.tools.survey.addresses import Addresses
 
     if options.dry_run and options.action != "release":
         raise FlannelError("--dry-run is for `pyflannel ipam release`")

@@ -19,7 +19,7 @@ def register(commands: Commands) -> None:
 
 
 def _selftest(options: argparse.Namespace) -> int:
-    from flannel.selftest import suite
+    from flannel.tools.selftest import suite
 
     client, findings = on_windows(options, "selftest"), []
     hns_version = client.version()

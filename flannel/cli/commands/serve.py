@@ -4,8 +4,9 @@ import argparse
 import threading
 from contextlib import suppress
 
-from flannel.cli import end_on_signals, logs
+from flannel.cli import end_on_signals
 from flannel.cli.commands import Commands, add_subnet_file
+from flannel.daemon import logs
 
 
 def register(commands: Commands) -> None:

@@ -15,11 +15,10 @@ def register(commands: Commands) -> None:
 
 
 def _status(options: argparse.Namespace) -> int:
-    from flannel import status
+    from flannel.cli.status_text import describe
+    from flannel.tools import status
 
     node = surveying.node(options)
     report = status.report(node)
-    print(
-        json.dumps(report, indent=1) if options.json else "\n".join(status.describe(node, report))
-    )
+    print(json.dumps(report, indent=1) if options.json else "\n".join(describe(node, report)))
     return int(not report["ready"])

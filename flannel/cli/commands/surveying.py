@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from flannel.cli.commands import add_json, add_subnet_file
 
 if TYPE_CHECKING:
-    from flannel.survey.node import Node
+    from flannel.tools.survey.node import Node
 
 _STORES = {
     "kubeconfig-file": ("PATH", "leases are in Kubernetes"),
@@ -40,7 +40,7 @@ def add_daemon_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def node(options: argparse.Namespace) -> "Node":
-    from flannel.survey.node import Node
+    from flannel.tools.survey.node import Node
 
     # The daemon's parts would log what the command is about to report.
     logging.getLogger("flannel").addHandler(logging.NullHandler())

@@ -5,10 +5,10 @@ from functools import partial
 
 from cni import files
 from cni.ipam import store
-from flannel import kube_proxy, readiness
 from flannel.cli.commands import Commands, add_path, add_subnet_file, on_windows, seconds
 from flannel.cli.terminal import note
 from flannel.errors import FlannelError
+from flannel.tools import kube_proxy, readiness
 
 
 def register(commands: Commands) -> None:

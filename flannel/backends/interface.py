@@ -1,0 +1,48 @@
+"""What the daemon asks of a backend."""
+
+from collections.abc import Iterator, Mapping, Set
+from typing import Any, Protocol
+
+from cni.config import Prefix
+from flannel.backends.underlay import Underlay
+from vxlan.peers import Peer
+
+
+class Backend(Protocol):
+    """One address family on one system."""
+
+    @property
+    def writes(self) -> int:
+        """To the OS, so far."""
+
+    def prepare(
+        self, underlay: Underlay, subnet: Prefix, mac: bytes | None, *, force_mac: bool
+    ) -> bytes:
+        """Create, adopt or repair this end, with `mac` if it can. Returns its MAC, if any."""
+
+    def held_peers(self) -> set[Peer]:
+        """After `prepare`, the peers that the OS has a path to, as an earlier daemon left them."""
+
+    def sync(self, peers: list[Peer], /) -> Mapping[Peer, str]:
+        """After `prepare`, make the OS hold exactly these peers. Returns why any cannot work."""
+
+    def replace(self, old: list[Peer], new: list[Peer]) -> bool:
+        """After `sync`, change these peers and look at no others. False if that takes a `sync`."""
+
+    def retire(self, subnet: Prefix, awaited: Set[Prefix]) -> None:
+        """After `sync`, remove what earlier settings left, except the paths to `awaited`."""
+
+    def admit(self, senders: Set[bytes]) -> None:
+        """After `prepare`, let only these packed addresses send into the tunnel."""
+
+    def prepare_for_pods(self, subnet: Prefix) -> None:
+        """After `prepare`, whatever else must hold before subnet.env lets pods start."""
+
+    def drift(self) -> list[Iterator[bool]]:
+        """Watches, each of which yields now and then, and True when the OS may need repair."""
+
+    def keepalives(self) -> list[Iterator[bool]]:
+        """Like `drift`, but for work that must go on while there is no listing yet."""
+
+    def status(self) -> dict[str, Any]:
+        """More keys for the status document."""

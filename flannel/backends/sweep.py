@@ -1,0 +1,93 @@
+"""The daemon's sweep for pods that ended with no DEL, since containerd never sends GC."""
+
+import logging
+import os
+import time
+from collections.abc import Collection, Iterator
+
+import hns
+from cni import leaks, saved_config
+from cni.errors import CniError
+from cni.ipam import known_stores
+from cni.ipam.known_stores import Location
+from cni.leaks import traces
+from cni.leaks.ledger import Ledger
+from cni.leaks.traces import Holder
+from flannel.model.options import Options
+
+log = logging.getLogger(__name__)
+
+_FAILURES = (CniError, OSError)
+
+
+class Sweeper:
+    """Removes a pod after two sweeps in a row have found it dead.
+
+    One sweep would do for our plugins, which hold the attachment's lock. Go's take no lock.
+    """
+
+    def __init__(self, options: Options, client: hns.Client | None, *networks: str) -> None:
+        self._options, self._networks, self._system = options, networks, leaks.system(client)
+        self._swept_at: float | None = None
+        self._dead_since: dict[tuple[Location, str, frozenset[object]], float] = {}
+
+    def is_due(self) -> bool:
+        seconds = self._options.sweep_interval
+        if not seconds:
+            return False
+        return self._swept_at is None or time.monotonic() - self._swept_at >= seconds
+
+    def sweep_forever(self) -> Iterator[bool]:
+        """For a thread of its own, where a slow sweep holds up no repair. It reports no drift."""
+        while True:
+            if self.is_due():
+                self.sweep()
+            time.sleep(min(self._options.sweep_interval or 1, 1))
+            yield False
+
+    def sweep(self) -> list[tuple[Location, Holder]] | None:
+        """Returns the dead pods that it found, removed or not. None if it could not look."""
+        self._swept_at = now = time.monotonic()
+        earlier, self._dead_since = self._dead_since, {}
+        found, is_complete = [], True
+        try:
+            options = self._options
+            every = locations(options.subnet_file, options.ipam_dir, self._networks)
+        except _FAILURES as error:
+            log.warning("cannot look for leaked addresses: %s", error)
+            return None
+        for location in every:
+            ledger, due = Ledger(location, self._system), []
+            try:
+                for pod in ledger.leaked():
+                    found.append((location, pod))
+                    key = (location, pod.container, frozenset[object](pod.reservations))
+                    since = self._dead_since[key] = earlier.get(key, now)
+                    if now - since >= self._options.sweep_interval:
+                        due.append(pod)
+                for pod in ledger.remove(due):
+                    freed = " and ".join(map(str, pod.reservations)) or "the files"
+                    log.info("freed %s, which %s held", freed, pod.container)
+            except _FAILURES as error:
+                log.warning("cannot look for leaked addresses in %s: %s", location.store, error)
+                is_complete = False
+        return found if is_complete else None
+
+
+def locations(subnet_file: str, data_directory: str, networks: Collection[str]) -> list[Location]:
+    """The stores whose pods this process can see: these networks', and those that ADDs named."""
+    default = os.path.abspath(saved_config.DEFAULT_DIRECTORY)
+    noted = known_stores.read(subnet_file)
+    found = {each._replace(saved_directory=each.saved_directory or default) for each in noted}
+    found |= {Location(name, os.path.abspath(data_directory), default) for name in networks}
+    for directory in {default, *(each.saved_directory for each in found)}:
+        found |= traces.saved_locations(directory)
+    hidden = hidden_stores(subnet_file)
+    # A container may have the saved configs and not the store.
+    return sorted(e for e in found if e.store not in hidden and os.path.isdir(e.data_directory))
+
+
+def hidden_stores(subnet_file: str) -> set[str]:
+    """Those whose pods are attached in another network namespace, and so would all look dead."""
+    here = known_stores.network_namespace()
+    return {each.store for each, where in known_stores.read(subnet_file).items() if where != here}

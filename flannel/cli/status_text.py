@@ -1,0 +1,63 @@
+"""The report of `pyflannel status`, as text for people."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from cni.config import Field
+from flannel.cli.tables import table
+from flannel.cli.terminal import plain
+from flannel.tools.survey.facts import if_known
+from flannel.tools.survey.node import Node
+
+
+def describe(node: Node, status: dict[str, Any]) -> Iterator[str]:
+    yield from map(plain, _summary(node, status))
+    peer_columns = {"PEER": "name", "SUBNET": "subnet", "ADDRESS": "publicIP", "STATE": "state"}
+    pod_columns = {"POD": "pod", "ADDRESS": "address", "CONTAINER": "container"}
+    for rows, columns in ((status["peerList"], peer_columns), (status["pods"], pod_columns)):
+        if rows:
+            yield "\n" + table(columns, [[row[key] for key in columns.values()] for row in rows])
+
+
+def _summary(node: Node, status: dict[str, Any]) -> Iterator[str]:
+    document, listed = Field(status), status["peerList"]
+    yield f"flanneld    {node.daemon.summary}"
+    if (last := document["lastError"]) and last["text"].text() != node.daemon.error:
+        yield f"last error  {last['time'].text()}: {last['text'].text()}"
+    lease = status["lease"] or {}
+    if name := lease.get("node") or node.daemon.node:
+        yield f"node        {name}"
+    subnets = lease.get("subnets") or document["subnets"].texts()
+    yield f"subnet      {', '.join(subnets) or 'none yet'}"
+    if lease:
+        yield f"interface   {lease['interface']} ({lease['address']})" + (
+            f", reached at {lease['publicIP']}" if lease["publicIP"] != lease["address"] else ""
+        )
+    if status["netConf"]:
+        yield f"backend     {_backend(node)}"
+    if listed is not None:
+        counts = Counter(dict.fromkeys(("programmed", "pending", "faulty"), 0))
+        counts.update(peer["state"] for peer in listed)
+        yield f"peers       {', '.join(f'{count} {state}' for state, count in counts.items())}"
+        yield from (f"  faulty    {p['name']}: {p['reason']}" for p in listed if p["reason"])
+    if status["pods"] is not None:
+        yield f"pods        {len({pod['container'] or pod['address'] for pod in status['pods']})}"
+    if address := document["sourceVip"].text():
+        yield f"source VIP  {address}"
+    for pod, address in node.daemon.lost_pods.items():
+        yield f"lost pod    {pod} ({address}) has no endpoint; delete it"
+    by_reason: dict[str, list[str]] = {}
+    for what, reason in status["unknown"].items():
+        by_reason.setdefault(reason, []).append(what)
+    yield from (f"unknown     {', '.join(what)}: {why}" for why, what in by_reason.items())
+
+
+def _backend(node: Node) -> str:
+    config = node.configs[0]
+    networks = " and ".join(str(each.network) for each in node.configs)
+    if not config.is_vxlan:
+        return f"host-gw, for {networks}"
+    end = if_known(lambda: node.end(config))
+    port = (end.port if end else config.port) or "the kernel's default"
+    return f"vxlan, for {networks}: {config.name}, VNI {config.vni}, port {port}"

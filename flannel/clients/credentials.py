@@ -1,0 +1,120 @@
+"""Credentials that change while the daemon runs: rotated files, and exec plugins' tokens."""
+
+import json
+import os
+import ssl
+import subprocess
+from collections.abc import Callable, Generator
+from datetime import UTC, datetime
+from typing import Any
+
+import httpx2
+
+from cni import text
+from cni.config import Field
+from cni.errors import CniError
+from cni.limits import LARGEST_SETTINGS
+from flannel.clients import http
+from flannel.errors import FlannelError
+
+_EXEC_SECONDS = 60
+
+
+class Certificate:
+    """A request hook that keeps the TLS context's client certificate as `read` gives it now."""
+
+    def __init__(self, tls: ssl.SSLContext, read: Callable[[], bytes]) -> None:
+        self._tls, self._read = tls, read
+        self._presented = b""
+        self._refresh()
+
+    def __call__(self, request: httpx2.Request) -> None:
+        try:
+            self._refresh()
+        except OSError as error:  # Half way through a rotation, perhaps.
+            raise FlannelError(f"cannot use the client certificate: {error}") from error
+
+    def _refresh(self) -> None:
+        if (current := self._read()).strip() and current != self._presented:
+            http.present(self._tls, current)
+            self._presented = current
+
+
+class TokenFile(httpx2.Auth):
+    """Read for each request: a replaced token stays valid, so no 401 says that it is stale."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def auth_flow(
+        self, request: httpx2.Request
+    ) -> Generator[httpx2.Request, httpx2.Response, None]:
+        try:
+            token = text.read(self._path, LARGEST_SETTINGS).strip()
+        except (OSError, CniError) as error:
+            raise FlannelError(f"cannot read the token: {error}") from error
+        request.headers["Authorization"] = f"Bearer {token}"
+        yield request
+
+
+class ExecPlugin(httpx2.Auth):
+    """lightkube's own lacks the v1 API, KUBERNETES_EXEC_INFO, expiry and certificates."""
+
+    def __init__(self, tls: ssl.SSLContext, plugin: Any, directory: str) -> None:
+        self._tls = tls
+        has_path = os.path.dirname(plugin.command)
+        program = os.path.join(directory, plugin.command) if has_path else plugin.command
+        self._command = [program, *(plugin.args or [])]
+        info = {
+            "apiVersion": plugin.apiVersion,
+            "kind": "ExecCredential",
+            "spec": {"interactive": False},
+        }
+        self._env = {each.name: each.value for each in plugin.env or []}
+        self._env["KUBERNETES_EXEC_INFO"] = json.dumps(info)
+        self._token, self._expiry = "", datetime.min.replace(tzinfo=UTC)
+
+    def auth_flow(
+        self, request: httpx2.Request
+    ) -> Generator[httpx2.Request, httpx2.Response, None]:
+        if datetime.now(UTC) < self._expiry and (yield self._signed(request)).status_code != 401:
+            return
+        self._renew()
+        yield self._signed(request)
+
+    def _signed(self, request: httpx2.Request) -> httpx2.Request:
+        if self._token:
+            request.headers["Authorization"] = f"Bearer {self._token}"
+        return request
+
+    def _renew(self) -> None:
+        try:
+            status = Field(text.parse_json(self._run(), "it"))["status"].required()
+            if certificate := status["clientCertificateData"].text():
+                http.present(self._tls, f"{certificate}\n{status['clientKeyData'].text()}".encode())
+            else:
+                status["token"].required()
+            expiry = status["expirationTimestamp"].text("9999-01-01T00:00:00Z")
+            self._token = status["token"].text()
+            self._expiry = datetime.fromisoformat(expiry).astimezone(UTC)
+        except (CniError, ValueError, ssl.SSLError):
+            # Not the error's own text, which can quote the token.
+            raise FlannelError(f"the output of {self._command[0]} is malformed") from None
+
+    def _run(self) -> bytes:
+        try:
+            done = subprocess.run(
+                self._command,
+                env={**os.environ, **self._env},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_EXEC_SECONDS,
+            )
+        except subprocess.TimeoutExpired:  # Its text has the arguments, which may be secret.
+            raise FlannelError(f"{self._command[0]} gave no answer in {_EXEC_SECONDS} s") from None
+        except OSError as error:
+            raise FlannelError(f"cannot run {self._command[0]}: {error.strerror}") from error
+        if done.returncode:
+            said = done.stderr.decode(errors="replace").strip()[-300:]
+            raise FlannelError(f"{self._command[0]} exited with {done.returncode}: {said}")
+        return done.stdout

@@ -1,0 +1,1 @@
+"""flanneld itself: its life cycle, its loop, its flags and what it reports."""

@@ -1,0 +1,86 @@
+"""One address family of this node: its own claim, its interface, its backend and its peers."""
+
+import logging
+from typing import NamedTuple
+
+from cni.config import Prefix
+from cni.endpoint import covers
+from flannel.backends.interface import Backend
+from flannel.backends.underlay import Locator, Underlay
+from flannel.errors import FlannelError, SetupError
+from flannel.inputs.reading import has_room
+from flannel.model.lease import Claim, Lease, claim_for, published_mac
+from flannel.model.netconf import NetConf
+from flannel.model.peers import PeerTable
+from vxlan.peers import Peer
+
+log = logging.getLogger(__name__)
+
+
+class Place(NamedTuple):
+    subnet: Prefix
+    underlay: Underlay
+
+
+class Family:
+    def __init__(self, config: NetConf, locator: Locator, backend: Backend) -> None:
+        self.config, self.backend, self.table = config, backend, PeerTable(config)
+        self.version, self._locator = config.network.version, locator
+        self._has_adopted = False
+        self._own_addresses: set[bytes] = set()
+
+    def place(self, node: str, lease: Lease) -> Place:
+        """Where this node is to be. Raises, before anything has changed, if that cannot work."""
+        claim, network = lease.claim(self.version), self.config.network
+        if (subnet := claim.subnet) is None:
+            hint = "kube-controller-manager needs --allocate-node-cidrs and --cluster-cidr"
+            wanted = f"an IPv{self.version} podCIDR"
+            raise FlannelError(f"waiting for the node {node} to get {wanted}; {hint}")
+        if not covers(network, subnet):
+            raise SetupError(f"{node}'s podCIDR {subnet} is outside the Network {network}")
+        if not has_room(subnet):
+            raise SetupError(f"{node}'s podCIDR {subnet} is too small for a gateway and a pod")
+        underlay = self._locator.locate(claim.preferred_ip)
+        if (address := underlay.address) in subnet:
+            raise SetupError(f"{node}'s podCIDR {subnet} holds the host's address {address}")
+        if not self.config.is_vxlan and underlay.public_ip != address:
+            raise SetupError(f"host-gw cannot cross NAT, and {underlay.public_ip} is not {address}")
+        return Place(subnet, underlay)
+
+    def set_up(self, place: Place, lease: Lease, *, is_fixed: bool) -> Peer:
+        """Returns this node, as its peers are to see it."""
+        claim, (subnet, underlay) = lease.claim(self.version), place
+        mac = self.backend.prepare(underlay, subnet, published_mac(claim), force_mac=is_fixed)
+        own = Peer(subnet, claim.overwrite_ip or underlay.public_ip, mac)
+        known = (own.public_ip, underlay.address, *claim.other_addresses)
+        self._own_addresses = {address.packed for address in known}
+        return own
+
+    def sync_peers(self, place: Place, own: Peer) -> None:
+        if not self._has_adopted:
+            self.table.adopt(self.backend.held_peers)
+            self._has_adopted = True
+        peers, before = self.table.peers(own, place.underlay.address), self.backend.writes
+        self.table.note_unreachable(self.backend.sync(peers))
+        self._log_writes(before)
+        self.backend.retire(own.subnet, self.table.awaited())
+
+    def sync_changed_peers(self) -> bool:
+        """False if it takes `sync_peers`."""
+        changes, before = self.table.changes(), self.backend.writes
+        if changes is None or (any(changes) and not self.backend.replace(*changes)):
+            return False
+        self._log_writes(before)
+        self.admit_senders()
+        return True
+
+    def admit_senders(self) -> None:
+        self.backend.admit(self.table.senders() | self._own_addresses)
+
+    def _log_writes(self, before: int) -> None:
+        if writes := self.backend.writes - before:
+            log.info("peers programmed: %d, writes made: %d", len(self.table.programmed), writes)
+
+    def published(self, own: Peer, stored: Claim) -> Claim:
+        claim = claim_for(own, self.config)
+        return stored._replace(public_ip=claim.public_ip, backend_data=claim.backend_data)

@@ -1,0 +1,210 @@
+"""A node's daemon, from its lock to its last pass, for flanneld and for other agents."""
+
+import logging
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from cni import daemon_status, files
+from cni.config import Field
+from flannel.backends import underlay
+from flannel.backends.interface import Backend
+from flannel.build import build_id
+from flannel.clients.retries import Retries
+from flannel.daemon.family import Family
+from flannel.daemon.health import Health
+from flannel.daemon.loop import Agent
+from flannel.daemon.reconcile import Reconciler
+from flannel.errors import MAY_PASS, FatalError, SetupError
+from flannel.inputs.reading import reading
+from flannel.model import netconf, settings
+from flannel.model.netconf import NetConf
+from flannel.model.options import Options
+from flannel.stores.following import Follower
+from flannel.stores.interface import Store
+from vxlan import exclusion
+
+log = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
+_LOCK_SECONDS = 1  # `pyflannel status` takes the lock for an instant.
+_LINK_SECONDS = 60
+
+
+class _Stopped(Exception):
+    pass
+
+
+def run(
+    store: Store,
+    node: str,
+    net_conf: Mapping[str, Any],
+    options: Options | None = None,
+    stop: threading.Event | None = None,
+) -> None:
+    """Do all that flanneld does, with this store, until `stop` is set. That removes nothing."""
+    with reading("net_conf"):
+        configs = netconf.parse(Field(dict(net_conf)), windows=sys.platform == "win32")
+    with started(options or Options(), stop or threading.Event()) as daemon:
+        daemon.serve(store, node, configs)
+
+
+@contextmanager
+def started(
+    options: Options, stop: threading.Event, flags: Mapping[str, Any] | None = None
+) -> Iterator["Daemon"]:
+    """Holds the node's lock, answers probes, and leaves the reason for ending in the status.
+
+    `flags` go into the status too, for `pyflannel doctor`.
+    """
+    with ExitStack() as stack:
+        _lock(stack, options.subnet_file)
+        metrics = None
+        if options.healthz_port:  # Otherwise nobody could read them, and they take 4 MiB.
+            from flannel.daemon.metrics import Metrics
+
+            metrics = Metrics(options.ipam_dir)
+        health = Health(daemon_status.path_beside(options.subnet_file), metrics)
+        ending = "stopped"
+        try:
+            health.describe("flags", flags or {"ipam-dir": os.path.abspath(options.ipam_dir)})
+            if metrics:
+                from flannel.daemon import health_port
+
+                where = (options.healthz_ip, options.healthz_port)
+                stack.enter_context(health_port.serving(health, metrics, *where))
+            if options.serve_cni:
+                _serve_plugins(stack, options.subnet_file)
+            with suppress(_Stopped):
+                yield Daemon(options, stop, health)
+        except Exception as error:
+            ending = (
+                f"exited: {error if isinstance(error, SetupError | FatalError) else repr(error)}"
+            )
+            raise
+        finally:
+            health.report("exit", ending)
+
+
+class Daemon:
+    def __init__(self, options: Options, stop: threading.Event, health: Health) -> None:
+        self._options, self._stop, self._health = options, stop, health
+        self._on_store_problem = partial(health.report, "store")
+        self._locators = {v: underlay.Locator(underlay.this_host(), options, v) for v in (4, 6)}
+        if sys.platform == "win32":
+            self._finish_restoring_routes()
+
+    def locate(self, config: NetConf) -> underlay.Underlay:
+        return self._locators[config.network.version].locate()
+
+    def persist(self, ask: Callable[[], _T]) -> _T:
+        """Ask the store something until it answers."""
+        retries = Retries(self._on_store_problem)
+        while True:
+            try:
+                answer = ask()
+            except SetupError:
+                raise
+            except MAY_PASS as error:
+                if self._stop.wait(retries.failed(error)):
+                    raise _Stopped from error
+            else:
+                retries.succeeded()
+                return answer
+
+    def serve(self, store: Store, node: str, configs: list[NetConf]) -> None:
+        self._health.describe("netConf", settings.net_conf(configs))
+        follower = Follower(store, self._on_store_problem)
+        families = [
+            Family(each, self._locators[each.network.version], self._backend(each, follower))
+            for each in configs
+        ]
+        first, networks = configs[0], " and ".join(str(each.network) for each in configs)
+        log.info(
+            "%s: %s by %s", node, networks, f"VNI {first.vni}" if first.is_vxlan else "host-gw"
+        )
+        reconciler = Reconciler(node, store, families, self._options)
+        with _alone_with(configs):
+            Agent(follower, reconciler, self._health, self._stop).run(_tell_systemd)
+
+    def _backend(self, config: NetConf, follower: Follower) -> Backend:
+        options = self._options
+        if sys.platform == "win32":
+            import hns
+            from flannel.backends.windows import WindowsBackend
+
+            trace = log.info if options.hns_debug else None
+            client = hns.Client(trace=trace, timer=self._health.hns_call_returned)
+            return WindowsBackend(config, client, options, follower.dial)
+        else:  # noqa: RET505  # mypy follows a platform check only through if and else.
+            from flannel.backends.linux import LinuxBackend
+
+            return LinuxBackend(config, options)
+
+    def _finish_restoring_routes(self) -> None:
+        """After a restart during an outage, the host may lack the route to its store."""
+        import hns
+        from flannel.backends.windows import host_routes
+
+        saved = host_routes.SavedRoutes(
+            host_routes.path_beside(self._options.subnet_file), hns.IpHelper()
+        )
+        deadline = time.monotonic() + _LINK_SECONDS
+        while not saved.restore() and time.monotonic() < deadline and not self._stop.wait(0.5):
+            pass
+
+
+def _serve_plugins(stack: ExitStack, subnet_file: str) -> None:
+    from cni.resident.server import serving
+
+    try:
+        stack.enter_context(serving(subnet_file, build_id()))
+    except OSError as error:
+        raise SetupError(str(error)) from error
+
+
+def _lock(stack: ExitStack, subnet_file: str) -> None:
+    path, deadline = daemon_status.lock_beside(subnet_file), time.monotonic() + _LOCK_SECONDS
+    while True:
+        try:
+            files.make_directories(os.path.dirname(path))
+            stack.enter_context(files.locked(path, wait=False))
+            return
+        except BlockingIOError as error:
+            if time.monotonic() > deadline:
+                raise SetupError(
+                    f"another flanneld is running on this node: it holds {path}"
+                ) from error
+            time.sleep(0.05)
+        except OSError as error:
+            raise SetupError(f"cannot lock {path}: {error.strerror}") from error
+
+
+@contextmanager
+def _alone_with(configs: list[NetConf]) -> Iterator[None]:
+    """Another --subnet-file is for another network, and no way to run two daemons on one."""
+    names = [str(each.network) for each in configs] + [c.name for c in configs if c.is_vxlan]
+    with ExitStack() as stack:
+        for name in names if sys.platform == "linux" else ():
+            try:
+                stack.enter_context(exclusion.held(name))
+            except BlockingIOError as error:
+                raise SetupError(
+                    f"another flanneld is running on this node: it has {name}"
+                ) from error
+        yield
+
+
+def _tell_systemd() -> None:
+    if sys.platform == "linux" and (address := os.environ.get("NOTIFY_SOCKET")):
+        try:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notifier:
+                notifier.sendto(b"READY=1", "\0" + address[1:] if address[0] == "@" else address)
+        except OSError as error:
+            log.warning("cannot tell systemd at %s: %s", address, error)

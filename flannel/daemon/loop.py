@@ -1,0 +1,134 @@
+"""The daemon's loop. Passes run on a thread of their own, so one that hangs holds up nothing."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import NoReturn
+
+from flannel.clients.retries import Retries
+from flannel.daemon.health import Health
+from flannel.daemon.reconcile import Reconciler
+from flannel.errors import MAY_PASS, SetupError
+from flannel.model.lease import Update
+from flannel.stores.following import Follower
+
+log = logging.getLogger(__name__)
+
+RESYNC_SECONDS = 10.0
+_TICK_SECONDS = 0.5
+_LAST_PASS_SECONDS = 3
+# Another program may undo our writes as fast as we make them.
+_SECONDS_BETWEEN_REPAIRS = 0.25
+
+
+class _Stopped(Exception):
+    pass
+
+
+class Agent:
+    def __init__(
+        self, follower: Follower, reconciler: Reconciler, health: Health, stop: threading.Event
+    ) -> None:
+        self._follower, self._inbox = follower, follower.inbox
+        self._reconciler, self._health, self._stop = reconciler, health, stop
+        self._has_drifted, self._has_ended = threading.Event(), threading.Event()
+        self._retries = Retries()
+        self._has_been_ready = False
+        self._failures: list[BaseException] = []
+
+    def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
+        """Reconcile on every change, and on a timer, until told to stop, which removes nothing."""
+        self._follower.dial()
+        for family in self._reconciler.families:
+            for keepalive in family.backend.keepalives():
+                self._start("keepalive", partial(self._relay, keepalive))
+        worker = self._start("reconcile", partial(self._reconcile_forever, on_ready))
+        try:
+            while not self._failures and not self._stop.wait(_TICK_SECONDS):
+                self._health.publish()
+        finally:
+            self._has_ended.set()
+            self._follower.hang_up()
+            self._inbox.interrupt(_Stopped())
+            worker.join(_LAST_PASS_SECONDS)
+            if worker.is_alive():
+                log.warning("not waiting for the pass that is still running")
+        if self._failures and not self._stop.is_set():
+            raise self._failures[0]
+
+    def _start(self, name: str, work: Callable[[], None]) -> threading.Thread:
+        def guarded() -> None:
+            try:
+                with suppress(_Stopped):
+                    work()
+            except BaseException as error:
+                self._failures.append(error)
+
+        thread = threading.Thread(target=guarded, name=name, daemon=True)
+        thread.start()
+        return thread
+
+    def _relay(self, drift: Iterator[bool]) -> None:
+        for has_drifted in drift:
+            if self._has_ended.is_set():
+                return
+            if has_drifted:
+                self._has_drifted.set()
+                self._inbox.wake()
+
+    def _reconcile_forever(self, on_ready: Callable[[], None]) -> NoReturn:
+        update = Update({})
+        while not update.is_complete:
+            update = self._inbox.take(None)
+        due = last = 0.0
+        while True:
+            has_news = self._reconciler.observe(update)
+            if self._has_drifted.is_set():
+                due = min(due, last + _SECONDS_BETWEEN_REPAIRS)
+            if has_news and last and not self._retries.problem:
+                has_news = not self._pass_over_changes()
+            if has_news or time.monotonic() >= due:
+                self._has_drifted.clear()
+                delay = self._pass(is_repair=self._has_been_ready and not has_news)
+                if not last:  # Only now, since the first pass's own events would slow it.
+                    self._watch_for_drift()
+                last = time.monotonic()
+                due = last + delay
+                if not self._has_been_ready and not self._retries.problem:
+                    log.info("ready")
+                    self._has_been_ready = True
+                    on_ready()
+            update = self._inbox.take(due - time.monotonic())
+
+    def _watch_for_drift(self) -> None:
+        for family in self._reconciler.families:
+            for watch in family.backend.drift():
+                self._start("drift", partial(self._relay, watch))
+
+    def _pass_over_changes(self) -> bool:
+        """False if it takes a whole pass, which will also meet and report any failure."""
+        self._health.begin_pass()
+        with suppress(*MAY_PASS):
+            if self._reconciler.reconcile_changes():
+                self._health.end_pass("", self._reconciler.status(), 0)
+                return True
+        return False
+
+    def _pass(self, *, is_repair: bool) -> float:
+        """Returns the seconds until the next one."""
+        writes, delay = self._reconciler.writes, RESYNC_SECONDS
+        self._health.begin_pass()
+        try:
+            self._reconciler.reconcile()
+        except MAY_PASS as error:
+            if isinstance(error, SetupError) and not self._has_been_ready:
+                raise
+            delay = self._retries.failed(error)
+        else:
+            self._retries.succeeded()
+        repairs = (self._reconciler.writes - writes) * is_repair
+        self._health.end_pass(self._retries.problem, self._reconciler.status(), repairs)
+        return delay

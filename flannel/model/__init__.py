@@ -1,0 +1,1 @@
+"""Leases, settings and peers, and the rules between them. Nothing here does I/O."""

@@ -1,0 +1,1 @@
+"""What the pyflannel commands do. Each returns values, and cli prints them."""

@@ -1,0 +1,62 @@
+"""What `pyflannel doctor` checks. In each list a cause comes before what it can bring about."""
+
+from cni.config import Prefix
+from flannel.tools.doctor import cluster, local, plugins
+from flannel.tools.doctor.check import Check
+from flannel.tools.findings import Finding
+from flannel.tools.survey.node import Node
+
+_NETWORK = (
+    Check("lease", cluster.lease, "this node has a subnet, and has published how to reach it"),
+    Check("daemon", local.daemon, "flanneld is ready"),
+    Check("interface", local.interface, "flanneld uses the interface that leads to other nodes"),
+    Check("linux-defaults", cluster.linux_defaults, "the VNI and the port suit Windows"),
+    Check("peer-backend", cluster.backends, "no peer has another backend"),
+    Check("peer-vni", cluster.vnis, "no peer has another VNI"),
+    Check("peer-cidr", cluster.cidrs, "every peer's subnet is its own, and inside the network"),
+    Check("peer-lease", cluster.peer_leases, "every peer has published how to reach it"),
+    Check("device", local.device, "the VTEP or HNS network is as the lease says"),
+    Check("peer-entries", cluster.peer_entries, "the OS has a path to every usable peer"),
+    Check("subnet-env", local.subnet_env, "subnet.env is up to date"),
+)
+_PODS = (
+    Check("launcher", plugins.launchers, "the plugins that we installed are still ours"),
+    Check("plugin-missing", plugins.missing, "every plugin that the CNI config needs is there"),
+    Check("leaked-addresses", local.leaked_addresses, "no address has leaked"),
+)
+
+
+def examine(node: Node, service_cidrs: list[Prefix]) -> list[Finding]:
+    network = _on_windows() if node.client else _on_linux()
+    return [
+        *(finding for check in network for finding in check.run(node)),
+        *plugins.config_findings(node, service_cidrs),
+        *(finding for check in _PODS for finding in check.run(node)),
+    ]
+
+
+def _on_linux() -> tuple[Check, ...]:
+    from flannel.tools.doctor import linux, tunnel
+
+    return (
+        *_NETWORK,
+        Check("forwarding", linux.forwarding, "the kernel forwards"),
+        Check("br-netfilter", linux.br_netfilter, "bridged packets pass through netfilter"),
+        Check("firewall", linux.firewall, "this host's rules let pod traffic through"),
+        Check("tunnel-senders", tunnel.senders, "the tunnel admits only nodes, and refused none"),
+        Check("masquerade", linux.masquerade, "the masquerade rules are in place"),
+        Check("pod-rules", linux.pod_rules, "every pod has the NAT rules that it was given"),
+        Check("checksum-offload", linux.checksum_offload, "the VTEP does not offload checksums"),
+    )
+
+
+def _on_windows() -> tuple[Check, ...]:
+    from flannel.tools.doctor import windows
+
+    return (
+        Check("hns-version", windows.hns_version, "HNS is 9.2 or later"),
+        *_NETWORK,
+        Check("forwarding", windows.forwarding, "the node's and the gateway's adapters forward"),
+        Check("firewall", windows.firewall, "Windows Firewall admits UDP 4789"),
+        Check("lost-pods", windows.lost_pods, "no pod has lost its endpoint"),
+    )

@@ -1,0 +1,44 @@
+"""A check, and how its findings come about."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from flannel.errors import MAY_PASS
+from flannel.tools.findings import Finding, Verdict
+from flannel.tools.survey.node import Node
+
+START_FLANNELD = "flanneld repairs this; start it, or see `pyflannel status` for its error"
+
+_MOST_NAMED = 10
+
+
+class Problem(NamedTuple):
+    verdict: Verdict
+    cause: str
+    remedy: str = ""
+
+
+class Check(NamedTuple):
+    """`find` raises when it cannot tell, and yields nothing when all is as `fine` says."""
+
+    code: str
+    find: Callable[[Node], Iterable[Problem]]
+    fine: str
+
+    def run(self, node: Node) -> list[Finding]:
+        problems = []
+        try:
+            for problem in self.find(node):
+                problems.append(problem)
+        except MAY_PASS as error:
+            problems.append(Problem("not checked", str(error)))
+        return [
+            Finding(verdict, self.code, cause, remedy)
+            for verdict, cause, remedy in dict.fromkeys(problems or [Problem("ok", self.fine)])
+        ]
+
+
+def some(names: Sequence[str], separator: str = ", ") -> str:
+    """A whole cluster can have one fault, and the report must stay readable."""
+    more = len(names) - _MOST_NAMED
+    return separator.join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")

@@ -1,0 +1,195 @@
+"""Checks of a Linux node's kernel."""
+
+import os
+import platform
+import re
+from collections.abc import Iterator
+from ipaddress import ip_interface
+
+from pyroute2.ethtool.ioctl import EthtoolError, IoctlEthtool
+
+from cni import files, plugins
+from cni.attach import InterfacePlugin, linux_plan
+from cni.attach.linux_pod import Names
+from cni.attach.linux_rules import are_in_place
+from cni.config import Address, Prefix
+from cni.endpoint import LinuxLink
+from cni.request import Request
+from cni.result import IpConfig, Result
+from flannel.backends import linux_rules
+from flannel.errors import FlannelError
+from flannel.model.netconf import NetConf
+from flannel.tools.doctor.check import Problem, some
+from flannel.tools.doctor.netfilter.host import Firewall
+from flannel.tools.doctor.netfilter.walk import Packet
+from flannel.tools.findings import Verdict
+from flannel.tools.survey import peers
+from flannel.tools.survey.addresses import Addresses, Reservation, record_of
+from flannel.tools.survey.facts import if_known
+from flannel.tools.survey.node import Node
+from vxlan import links
+from vxlan.netlink import Socket
+
+_OFFLOAD = "tx-checksum-ip-generic"
+_FIRST_GOOD_KERNEL = (5, 7)  # Earlier ones can spoil a UDP checksum in NAT.
+
+
+def forwarding(node: Node) -> Iterator[Problem]:
+    for version in _versions(node):
+        settings = ["ipv6/conf/all/forwarding"]
+        if version == 4:
+            config = if_known(lambda: node.configs[0])
+            own = if_known(lambda: node.underlay(node.configs[0]))
+            names = (*(each.name for each in (own, config) if each), _bridge(node))
+            settings = ["ipv4/ip_forward", *(f"ipv4/conf/{name}/forwarding" for name in names)]
+        if off := next((each for each in settings if _sysctl(each) == "0"), None):
+            # The first pod's ADD turns it on.
+            has_pods = any(each.state == "live" for each in Addresses(node).listed())
+            cause = f"net/{off} is 0" + ("" if has_pods else ", which no pod minds yet")
+            remedy = f"run `sysctl -w net/{off}=1`, and set it in /etc/sysctl.d"
+            yield Problem("fail" if has_pods else "warn", cause, remedy)
+
+
+def br_netfilter(node: Node) -> Iterator[Problem]:
+    for version in _versions(node):
+        setting = f"bridge/bridge-nf-call-{'ip' if version == 4 else 'ip6'}tables"
+        if (value := _sysctl(setting)) != "1":
+            state = f"net/{setting} is {value}" if value else "br_netfilter is not loaded"
+            cause = f"{state}, so a pod cannot reach a Service's pods on its own node"
+            remedy = f"run `modprobe br_netfilter` and `sysctl -w net/{setting}=1`, at each boot"
+            # Only Kubernetes has Services.
+            is_moot = node.has_store and not node.flags.kube_subnet_mgr
+            yield Problem("warn" if is_moot else "fail", cause, remedy)
+
+
+def firewall(node: Node) -> Iterator[Problem]:
+    for config in node.configs:
+        version = config.network.version
+        known = (
+            (peer.subnet, peer.public_ip)
+            for peer in peers.of(node)
+            if peer.state == "programmed" and peer.public_ip
+            if peer.subnet and peer.subnet.version == version
+        )
+        # A node that is alone has no traffic to lose, but may get a peer next door.
+        rules, peer = Firewall(version), next(known, None)
+        neighbour = (config.network, node.underlay(config).address + 1)
+        verdict: Verdict = "fail" if peer else "warn"
+        for packet, traffic in _traffic(node, config, *(peer or neighbour)):
+            for chain, drops in rules.drops(packet).items():
+                if drops:
+                    yield Problem(verdict, f"{chain} drops {traffic}", "accept it in that chain")
+                elif drops is None:
+                    cause = f"{chain} may drop {traffic}, by a rule that we cannot follow"
+                    yield Problem("not checked", cause, "try --probe")
+
+
+def masquerade(node: Node) -> Iterator[Problem]:
+    if not node.env.ip_masq:
+        yield Problem("ok", "flanneld is not asked to masquerade")
+        return
+    for config in node.configs:
+        if linux_rules.masquerades(config.network, node.subnet(config)):
+            continue
+        if not node.daemon.is_running:
+            raise FlannelError("our flanneld is not running, and Go's may have other rules")
+        cause = f"the masquerade rules of {config.network} are gone or wrong, and pods need them"
+        yield Problem("fail", cause, "flanneld restores them; find what rewrites the firewall")
+
+
+def pod_rules(node: Node) -> Iterator[Problem]:
+    with Socket() as socket:
+        veths = {link.name for link in links.veths(socket)}
+    by_veth: dict[str, list[Reservation]] = {}
+    for each in Addresses(node).listed():
+        # A pod that Go's plugins attached has another veth, and its rules in iptables.
+        if (veth := Names(each.network, each.owner).veth) in veths:
+            by_veth.setdefault(veth, []).append(each)
+    lost = [
+        f"{held[0].pod or held[0].owner.container_id} ({held[0].address})"
+        for held in by_veth.values()
+        if not _has_its_rules(node, held)
+    ]
+    if lost:
+        remedy = "flanneld restores them; find what changes nftables"
+        yield Problem("fail", f"the NAT rules of {some(lost)} are gone or changed", remedy)
+
+
+def checksum_offload(node: Node) -> Iterator[Problem]:
+    """It is on by default and mostly right, so it is named only where it is known to do harm."""
+    for config in node.configs:
+        if not config.is_vxlan:
+            yield Problem("ok", "host-gw has no VTEP")
+        elif not _offloads_checksums(config.name):
+            continue
+        elif risk := _offload_risk(node, config):
+            cause = f"{config.name} offloads checksums {risk}, where pings pass and TCP may not"
+            yield Problem("warn", cause, f"if so, run `ethtool -K {config.name} {_OFFLOAD} off`")
+        else:
+            yield Problem(
+                "ok", f"{config.name} offloads checksums, with no known risk on this host"
+            )
+
+
+def _traffic(
+    node: Node, config: NetConf, subnet: Prefix, host: Address
+) -> Iterator[tuple[Packet, str]]:
+    """Packets that must pass, to and from the peer with this subnet."""
+    own, end = node.underlay(config), node.end(config)
+    if end:
+        tunnel = f"VXLAN (UDP {end.port})"
+        yield Packet("input", host, own.address, "udp", end.port, own.name), f"{tunnel} coming in"
+        outgoing = Packet("output", own.address, host, "udp", end.port, "", own.name)
+        yield outgoing, f"{tunnel} going out"
+    # The last addresses, since a live pod's may have a network policy.
+    near, far = node.subnet(config)[-2], subnet[-2]
+    bridge, way = _bridge(node), end.name if end else own.name
+    traffic = f"what is forwarded between pods in {config.network}"
+    yield Packet("forward", near, far, "tcp", 80, bridge, way), traffic
+    yield Packet("forward", far, near, "tcp", 80, way, bridge), traffic
+
+
+def _has_its_rules(node: Node, held: list[Reservation]) -> bool:
+    network, owner = held[0].network, held[0].owner
+    config = record_of(node, network, owner) or node.plugin
+    plugin = plugins.built_in(config["type"].text())
+    if not isinstance(plugin, InterfacePlugin):
+        raise FlannelError(f"nothing records which rules {owner.container_id} was given")
+    request = Request("CHECK", "1.0.0", network, owner, "", config, {}, [], None)
+    # The pod's record has its real prefix, so any prefix will do that leaves room for a gateway.
+    ips = [IpConfig(ip_interface((each.address, each.address.max_prefixlen - 2))) for each in held]
+    plan = linux_plan.make(Names(network, owner).key, plugin.read_config(request), Result(ips=ips))
+    return not plan.nat or are_in_place(plan.nat)
+
+
+def _offloads_checksums(name: str) -> bool:
+    ethtool = IoctlEthtool(name)
+    try:
+        return bool(ethtool.get_features().is_active(_OFFLOAD))
+    except EthtoolError as error:
+        raise FlannelError(f"cannot read the features of {name}") from error
+    finally:
+        ethtool.close()
+
+
+def _offload_risk(node: Node, config: NetConf) -> str:
+    own = node.underlay(config)
+    if os.path.realpath(f"/sys/class/net/{own.name}/device/driver").endswith("/vmxnet3"):
+        return "over VMware's vmxnet3"
+    if own.public_ip != own.address:
+        return "behind NAT"
+    release = platform.release()
+    is_old = tuple(map(int, re.findall(r"\d+", release)[:2])) < _FIRST_GOOD_KERNEL
+    return f"on Linux {release}" if is_old else ""
+
+
+def _versions(node: Node) -> list[int]:
+    return if_known(lambda: [each.network.version for each in node.configs]) or [4]
+
+
+def _bridge(node: Node) -> str:
+    return (node.plugin["delegate"] or node.plugin)["bridge"].text(LinuxLink().bridge)
+
+
+def _sysctl(setting: str) -> str:
+    return (files.read(f"/proc/sys/net/{setting}") or b"").decode().strip()

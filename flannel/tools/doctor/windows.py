@@ -1,0 +1,61 @@
+"""Checks of a Windows node's HNS, adapters and firewall."""
+
+from collections.abc import Iterator
+
+import hns
+from flannel.errors import FlannelError
+from flannel.model.netconf import WINDOWS_PORT
+from flannel.tools.doctor.check import START_FLANNELD, Problem, some
+from flannel.tools.survey.node import Node
+from hns import firewall as windows_firewall
+
+_OPEN_THE_PORT = (
+    'run `netsh advfirewall firewall add rule name="pyflannel VXLAN" dir=in action=allow '
+    f"protocol=UDP localport={WINDOWS_PORT}`, and remove any rule that blocks the port"
+)
+
+
+def hns_version(node: Node) -> Iterator[Problem]:
+    try:
+        version = _client(node).version()
+    except hns.UnavailableError as error:
+        remedy = "install the Containers feature, and run `Start-Service hns`"
+        yield Problem("fail", f"HNS does not answer: {error}", remedy)
+        return
+    if not version.supports("RemoteSubnetRoute"):
+        cause = f"HNS is {version}, and flannel needs 9.2"
+        yield Problem("fail", cause, "use Windows Server 2019 or later, with its updates")
+
+
+def forwarding(node: Node) -> Iterator[Problem]:
+    config, host = node.configs[0], _client(node).host
+    if config.is_vxlan:
+        yield Problem("ok", "an overlay needs none")
+        return
+    for address in (node.underlay(config).address, node.subnet(config)[2]):
+        if (adapter := host.adapter_with(address)) is None:
+            yield Problem("fail", f"no adapter has {address}, the pods' gateway", START_FLANNELD)
+        elif not host.is_forwarding(adapter.ifindex):
+            yield Problem("fail", f"{adapter.name} does not forward", START_FLANNELD)
+
+
+def firewall(node: Node) -> Iterator[Problem]:
+    if not node.configs[0].is_vxlan:
+        yield Problem("ok", "host-gw needs no port")
+        return
+    profiles = windows_firewall.profiles()
+    if shut := [name for name, on in profiles.items() if on and not on.admits_udp(WINDOWS_PORT)]:
+        cause = f"Windows Firewall does not admit UDP {WINDOWS_PORT} in: {', '.join(shut)}"
+        yield Problem("fail" if len(shut) == len(profiles) else "warn", cause, _OPEN_THE_PORT)
+
+
+def lost_pods(node: Node) -> Iterator[Problem]:
+    if not node.daemon.is_running:
+        raise FlannelError("only a running flanneld of ours keeps track of them")
+    if lost := [f"{pod} ({address})" for pod, address in node.daemon.lost_pods.items()]:
+        yield Problem("fail", f"HNS has no endpoint for {some(lost)}", "delete the pods")
+
+
+def _client(node: Node) -> hns.Client:
+    assert node.client is not None
+    return node.client

@@ -1,0 +1,149 @@
+"""The steps from what a node has to what is wanted. A node that is right needs none."""
+
+import hashlib
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cni.ipam import store
+from cni.plugins import flannel
+from flannel.daemon import secrets
+from flannel.daemon.flags import SERVICE_LOG
+from flannel.errors import SetupError
+from flannel.model import settings
+from flannel.tools.install import Step, interpreter, launchers, versions
+from flannel.tools.install.ledger import Ledger, Service, holds
+from flannel.tools.install.versions import Version
+
+if sys.platform == "win32":
+    from flannel.tools.install import windows as manager
+else:
+    from flannel.tools.install import systemd as manager
+
+
+class Wanted(NamedTuple):
+    version: Version
+    subnet_file: str
+    files: Mapping[str, bytes | None] = {}  # None sets a file aside.
+    daemon_flags: list[str] | None = None
+    opens_firewall: bool = False
+    net_conf: Mapping[str, Any] = {}
+    is_rollback: bool = False
+    secret_flags: Mapping[str, str] = {}
+
+
+def shadowing_defaults(conflist: str) -> list[str]:
+    """containerd's installers for Windows leave a NAT config, which would come before ours."""
+    return sorted(map(str, Path(conflist).parent.glob("0-containerd-nat.*")))
+
+
+def previous(ledger: Ledger) -> Wanted:
+    """The same settings, with the version before this one."""
+    if len(ledger.versions) < 2:
+        raise SetupError(f"{ledger.home} has no earlier version to go back to")
+    version = Version.installed(ledger.home, ledger.versions[1])
+    flags = ledger.service.flags if ledger.service and version.has_daemon else None
+    version.try_out(flags or ())
+    return Wanted(version, ledger.subnet_file, daemon_flags=flags, is_rollback=True)
+
+
+def steps(ledger: Ledger, wanted: Wanted) -> Iterator[Step]:
+    version = wanted.version
+    if not version.is_staged:
+        if version.has_own_python:
+            interpreter.check_copyable()
+        yield Step(f"copy pyflannel to {version.directory}", version.stage)
+    # Another build is a better way back than this one in another wrapping.
+    others = [name for name in ledger.versions if name != version.directory.name]
+    others.sort(key=lambda name: name.startswith(version.build))
+    order = [version.directory.name, *others[:1]]
+    switch = Step(f"switch to {version.build}", partial(_switch, ledger, order, wanted.subnet_file))
+    is_switched = order == ledger.versions and wanted.subnet_file == ledger.subnet_file
+    if not (wanted.is_rollback or is_switched):
+        yield switch
+    for plugin, path in launchers.paths(ledger.bin_dir).items():
+        yield from _file(ledger, path, launchers.render(plugin, version, wanted.subnet_file), 0o755)
+    # Made here so that `uninstall` knows them for ours.
+    for directory, mode in _state_directories(wanted).items():
+        if not directory.exists():
+            yield Step(f"make {directory}", partial(ledger.make_directories, directory, mode))
+    for path, content in wanted.files.items():
+        yield from _file(ledger, path, content, 0o644)
+    if sys.platform == "win32" and wanted.opens_firewall and not ledger.has_firewall_rule:
+        yield Step("open UDP 4789 in the firewall", partial(_open_firewall, ledger))
+    if wanted.daemon_flags is not None:
+        yield from _service(ledger, wanted, wanted.daemon_flags)
+    if wanted.is_rollback:  # Last, so that one which failed can be repeated.
+        yield switch
+    in_use = [ledger.service.version] if ledger.service and wanted.daemon_flags is None else []
+    for directory in versions.unused(ledger.home, order + in_use):
+        yield Step(f"remove {directory}", partial(versions.remove, directory))
+
+
+def _state_directories(wanted: Wanted) -> dict[Path, int]:
+    if wanted.daemon_flags is None:
+        return {}
+    modes = {
+        os.path.dirname(wanted.subnet_file): 0o755,
+        store.DEFAULT_DIRECTORY: 0o755,
+        flannel.DEFAULT_DIRECTORY: 0o700,
+        **({os.path.dirname(SERVICE_LOG): 0o755} if sys.platform == "win32" else {}),
+    }
+    return {Path(os.path.abspath(path)): mode for path, mode in modes.items()}
+
+
+def _switch(ledger: Ledger, order: list[str], subnet_file: str) -> None:
+    ledger.versions, ledger.subnet_file = order, subnet_file
+    ledger.save()
+
+
+def _file(ledger: Ledger, path: str, content: bytes | None, mode: int) -> Iterator[Step]:
+    if os.path.isdir(path):
+        raise SetupError(f"{path} is a directory")
+    if not holds(path, content):
+        keeping = ", keeping the old one" * (os.path.lexists(path) and not ledger.is_ours(path))
+        text = f"set {path} aside" if content is None else f"write {path}{keeping}"
+        yield Step(text, partial(ledger.place, path, content, mode))
+
+
+def _service(ledger: Ledger, wanted: Wanted, flags: list[str]) -> Iterator[Step]:
+    command = [*wanted.version.command("flanneld"), *flags]
+    applied = hashlib.sha256(
+        repr((command, [c for c in wanted.files.values() if c])).encode()
+    ).hexdigest()
+
+    def start() -> None:
+        ledger.service = ledger.service or Service()
+        ledger.service.flags, ledger.service.version = flags, wanted.version.directory.name
+        ledger.service.net_conf = dict(wanted.net_conf) or ledger.service.net_conf
+        ledger.service.applied = ""
+        ledger.save()
+        if has_new_secrets:
+            secrets.save(wanted.secret_flags)
+        manager.start(command, ledger)
+        ledger.service.applied = applied
+        ledger.save()
+
+    manager.check()
+    # Not part of the digest, against which any user could try passwords.
+    has_new_secrets = not (wanted.is_rollback or secrets.are_saved(wanted.secret_flags))
+    is_current = ledger.service and ledger.service.applied == applied and not has_new_secrets
+    if not is_current or manager.is_stopped():
+        shown = " ".join(map(_without_credentials, flags))
+        yield Step(f"register and start {manager.NAME}: {shown}", start)
+
+
+def _without_credentials(flag: str) -> str:
+    name, equals, value = flag.partition("=")
+    return name + equals + (settings.without_credentials(value) if "@" in value else value)
+
+
+if sys.platform == "win32":
+
+    def _open_firewall(ledger: Ledger) -> None:
+        manager.open_firewall()
+        ledger.has_firewall_rule = True
+        ledger.save()
