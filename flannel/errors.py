@@ -18,7 +18,7 @@ class FatalError(Exception):
     """Something after which the daemon must not go on."""
 
 
-MAY_PASS = (FlannelError, HnsError, CniError, OSError)
+TRANSIENT_ERRORS = (FlannelError, HnsError, CniError, OSError)
 
 
 def check_writes(writes: int, failures: Sequence[object]) -> None:

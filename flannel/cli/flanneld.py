@@ -82,7 +82,7 @@ def _on_kubernetes(running: Daemon, given: argparse.Namespace) -> None:
     if not given.node_name and not all(pod):
         raise SetupError("set NODE_NAME to this machine's Node, or POD_NAME and POD_NAMESPACE")
     store = open_store.kubernetes(given)
-    node = given.node_name or running.persist(partial(store.node_of_pod, *pod))
+    node = given.node_name or running.retry_until_answered(partial(store.node_of_pod, *pod))
     running.serve(store, node, configs)
 
 
@@ -100,11 +100,13 @@ def _on_file(running: Daemon, given: argparse.Namespace) -> None:
 
 def _on_etcd(running: Daemon, given: argparse.Namespace) -> None:
     store = open_store.etcd(given)
-    configs = _parsed(Field(running.persist(store.net_conf)), store.config_key)
+    configs = _parsed(Field(running.retry_until_answered(store.net_conf)), store.config_key)
     public_ips, previous = [running.locate(config).public_ip for config in configs], []
     with suppress(OSError, CniError):
         previous = subnet_env.load(given.subnet_file).subnets
-    running.serve(store, running.persist(partial(store.acquire, public_ips, previous)), configs)
+    running.serve(
+        store, running.retry_until_answered(partial(store.acquire, public_ips, previous)), configs
+    )
 
 
 def _net_conf_file(given: argparse.Namespace) -> list[NetConf]:

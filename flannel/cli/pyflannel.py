@@ -19,7 +19,7 @@ from flannel.cli.commands import (
     status,
     wait,
 )
-from flannel.errors import MAY_PASS
+from flannel.errors import TRANSIENT_ERRORS
 
 _MODULES = (demo, config, install, serve, status, doctor, ipam, wait, selftest)
 
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None, *, client: hns.Client | None = None)
     options.client = client or (hns.Client() if sys.platform == "win32" else None)
     try:
         return int(options.run(options))
-    except MAY_PASS as error:
+    except TRANSIENT_ERRORS as error:
         print(f"pyflannel: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -21,7 +21,7 @@ from flannel.daemon.family import Family
 from flannel.daemon.health import Health
 from flannel.daemon.loop import Agent
 from flannel.daemon.reconcile import Reconciler
-from flannel.errors import MAY_PASS, FatalError, SetupError
+from flannel.errors import TRANSIENT_ERRORS, FatalError, SetupError
 from flannel.inputs.reading import reading
 from flannel.model import netconf, settings
 from flannel.model.netconf import NetConf
@@ -103,7 +103,7 @@ class Daemon:
     def locate(self, config: NetConf) -> underlay.Underlay:
         return self._locators[config.network.version].locate()
 
-    def persist(self, ask: Callable[[], _T]) -> _T:
+    def retry_until_answered(self, ask: Callable[[], _T]) -> _T:
         """Ask the store something until it answers."""
         retries = Retries(self._on_store_problem)
         while True:
@@ -111,7 +111,7 @@ class Daemon:
                 answer = ask()
             except SetupError:
                 raise
-            except MAY_PASS as error:
+            except TRANSIENT_ERRORS as error:
                 if self._stop.wait(retries.failed(error)):
                     raise _Stopped from error
             else:
@@ -141,7 +141,7 @@ class Daemon:
 
             trace = log.info if options.hns_debug else None
             client = hns.Client(trace=trace, timer=self._health.hns_call_returned)
-            return WindowsBackend(config, client, options, follower.dial)
+            return WindowsBackend(config, client, options, follower.start)
         else:  # noqa: RET505  # mypy follows a platform check only through if and else.
             from flannel.backends.linux import LinuxBackend
 

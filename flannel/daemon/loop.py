@@ -11,7 +11,7 @@ from typing import NoReturn
 from flannel.clients.retries import Retries
 from flannel.daemon.health import Health
 from flannel.daemon.reconcile import Reconciler
-from flannel.errors import MAY_PASS, SetupError
+from flannel.errors import TRANSIENT_ERRORS, SetupError
 from flannel.model.lease import Update
 from flannel.stores.following import Follower
 
@@ -41,7 +41,7 @@ class Agent:
 
     def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
         """Reconcile on every change, and on a timer, until told to stop, which removes nothing."""
-        self._follower.dial()
+        self._follower.start()
         for family in self._reconciler.families:
             for keepalive in family.backend.keepalives():
                 self._start("keepalive", partial(self._relay, keepalive))
@@ -51,7 +51,7 @@ class Agent:
                 self._health.publish()
         finally:
             self._has_ended.set()
-            self._follower.hang_up()
+            self._follower.stop()
             self._inbox.interrupt(_Stopped())
             worker.join(_LAST_PASS_SECONDS)
             if worker.is_alive():
@@ -89,7 +89,7 @@ class Agent:
             if self._has_drifted.is_set():
                 due = min(due, last + _SECONDS_BETWEEN_REPAIRS)
             if has_news and last and not self._retries.problem:
-                has_news = not self._pass_over_changes()
+                has_news = not self._reconcile_changed_peers()
             if has_news or time.monotonic() >= due:
                 self._has_drifted.clear()
                 delay = self._pass(is_repair=self._has_been_ready and not has_news)
@@ -108,10 +108,10 @@ class Agent:
             for watch in family.backend.drift():
                 self._start("drift", partial(self._relay, watch))
 
-    def _pass_over_changes(self) -> bool:
+    def _reconcile_changed_peers(self) -> bool:
         """False if it takes a whole pass, which will also meet and report any failure."""
         self._health.begin_pass()
-        with suppress(*MAY_PASS):
+        with suppress(*TRANSIENT_ERRORS):
             if self._reconciler.reconcile_changes():
                 self._health.end_pass("", self._reconciler.status(), 0)
                 return True
@@ -123,7 +123,7 @@ class Agent:
         self._health.begin_pass()
         try:
             self._reconciler.reconcile()
-        except MAY_PASS as error:
+        except TRANSIENT_ERRORS as error:
             if isinstance(error, SetupError) and not self._has_been_ready:
                 raise
             delay = self._retries.failed(error)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from flannel.clients.retries import Retries
-from flannel.errors import MAY_PASS
+from flannel.errors import TRANSIENT_ERRORS
 from flannel.model.lease import Lease, Update
 from flannel.stores.interface import Store
 
@@ -85,13 +85,13 @@ class Follower:
         self._turn = threading.Lock()
         self._current: threading.Thread | None = None
 
-    def dial(self) -> None:
+    def start(self) -> None:
         """List and watch afresh. An earlier watch may hang on a dead link, so it is abandoned."""
         with self._turn:
             self._current = threading.Thread(target=self._follow, name="store", daemon=True)
             self._current.start()
 
-    def hang_up(self) -> None:
+    def stop(self) -> None:
         """The thread ends when its watch next yields or fails."""
         with self._turn:
             self._current = None
@@ -103,7 +103,7 @@ class Follower:
                 try:
                     self._watch()
                     delay = began + _SHORTEST_WATCH_SECONDS - time.monotonic()
-                except MAY_PASS as error:
+                except TRANSIENT_ERRORS as error:
                     with self._turn:
                         delay = self._retries.failed(error) if self._is_current() else 0
                 time.sleep(max(delay, 0))
@@ -130,9 +130,9 @@ def follow(store: Store) -> Iterator[tuple[str, Lease | None]]:
     It retries for ever, and a caller that falls behind gets only each node's latest.
     """
     follower, table = Follower(store, lambda problem: None), LeaseTable()
-    follower.dial()
+    follower.start()
     try:
         while True:
             yield from table.apply(follower.inbox.take(1)).items()
     finally:
-        follower.hang_up()
+        follower.stop()

@@ -9,7 +9,7 @@ from cni import daemon_status, subnet_env
 from cni.config import Prefix
 from cni.errors import CniError
 from flannel.backends.windows.network import gateway_name
-from flannel.errors import MAY_PASS, FlannelError
+from flannel.errors import TRANSIENT_ERRORS, FlannelError
 
 _POLL_SECONDS = 0.5
 
@@ -24,7 +24,7 @@ def check(subnet_file: str, client: hns.Client | None, name: str | None = None) 
     try:
         subnet = _leased(subnet_file)
         return Ready(subnet, _live_network(client, subnet, name) if client else None)
-    except MAY_PASS as error:
+    except TRANSIENT_ERRORS as error:
         reasons = (str(error), daemon_status.last_error(subnet_file))
         raise FlannelError("; ".join(filter(None, reasons))) from error
 

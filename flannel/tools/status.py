@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from flannel.errors import MAY_PASS
+from flannel.errors import TRANSIENT_ERRORS
 from flannel.model import settings
 from flannel.tools.survey import peers
 from flannel.tools.survey.addresses import Addresses
@@ -18,7 +18,7 @@ def report(node: Node) -> dict[str, Any]:
     def attempt(what: str, find: Callable[[], Any]) -> Any:
         try:
             return find()
-        except MAY_PASS as error:
+        except TRANSIENT_ERRORS as error:
             unknown[what] = str(error)
             return None
 

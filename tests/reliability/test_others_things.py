@@ -194,7 +194,7 @@ def running(node, path):
     health.describe("flags", {"ipam-dir": node.options.ipam_dir})
     health.describe("netConf", settings.net_conf([node.config]))
     follower = Follower(nodes_store, lambda problem: None)
-    family = Family(node.config, Locator(node.host, node.options, 4), node.backend(follower.dial))
+    family = Family(node.config, Locator(node.host, node.options, 4), node.backend(follower.start))
     agent = loop.Agent(
         follower, Reconciler("n1", nodes_store, [family], node.options), health, stop
     )

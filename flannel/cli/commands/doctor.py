@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from cni.config import Field
 from flannel.cli.commands import Commands, surveying
 from flannel.cli.terminal import note, print_findings
-from flannel.errors import MAY_PASS
+from flannel.errors import TRANSIENT_ERRORS
 from flannel.tools.findings import Finding, exit_code, worst_first
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ def _probe(node: "Node", wanted: list[str]) -> "tuple[list[Path], list[Finding]]
         if paths:
             note(f"probing for up to {probe.SECONDS:g} s")
             probe.send(paths)
-    except MAY_PASS as error:
+    except TRANSIENT_ERRORS as error:
         if wanted:  # A name that was mistyped must not pass for success.
             raise
         return [], [Finding("not checked", "probe", str(error))]

@@ -10,7 +10,7 @@ from typing import Any
 
 from cni import files, text
 from flannel.build import build_id
-from flannel.errors import MAY_PASS, FlannelError
+from flannel.errors import TRANSIENT_ERRORS, FlannelError
 from flannel.tools import status
 from flannel.tools.config.conf_dir import SUFFIXES
 from flannel.tools.doctor import redaction
@@ -59,7 +59,7 @@ def _parts(node: Node) -> dict[str, Any]:
     for name, gather in sources.items():
         try:
             parts |= gather()
-        except MAY_PASS as error:
+        except TRANSIENT_ERRORS as error:
             missing[name] = str(error)
     return parts | {"missing.json": missing}
 
@@ -71,7 +71,7 @@ def _cni_configs(directory: str) -> dict[str, Any]:
         try:
             content = files.read(os.path.join(directory, name)) or b""
             found[name] = redaction.cni_config(text.parse_json(content, name))
-        except MAY_PASS as error:
+        except TRANSIENT_ERRORS as error:
             found[name] = str(error)
     return found
 

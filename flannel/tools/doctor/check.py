@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from flannel.errors import MAY_PASS
+from flannel.errors import TRANSIENT_ERRORS
 from flannel.tools.findings import Finding, Verdict
 from flannel.tools.survey.node import Node
 
@@ -30,7 +30,7 @@ class Check(NamedTuple):
         try:
             for problem in self.find(node):
                 problems.append(problem)
-        except MAY_PASS as error:
+        except TRANSIENT_ERRORS as error:
             problems.append(Problem("not checked", str(error)))
         return [
             Finding(verdict, self.code, cause, remedy)

@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import Any
 
 from cni import text
-from flannel.errors import MAY_PASS
+from flannel.errors import TRANSIENT_ERRORS
 from flannel.inputs.reading import load_yaml
 
 MARK = "[removed]"
@@ -70,7 +70,7 @@ def cni_config(value: Any, key: str = "") -> Any:
 
 def in_kubeconfig(path: str) -> Iterator[str]:
     """Every user's secrets, since an exec plugin's complaint may quote them."""
-    with suppress(*MAY_PASS, AttributeError, TypeError):
+    with suppress(*TRANSIENT_ERRORS, AttributeError, TypeError):
         for entry in load_yaml(path, as_text=True).get("users") or []:
             user = entry.get("user") or {}
             plugin = user.get("exec") or {}
@@ -86,7 +86,7 @@ def in_kubeconfig(path: str) -> Iterator[str]:
                 yield (data := user.get("client-key-data") or "")
                 yield from base64.b64decode(data).decode().splitlines()[1:-1]
             if name := user.get("tokenFile"):
-                with suppress(*MAY_PASS):
+                with suppress(*TRANSIENT_ERRORS):
                     yield text.read(os.path.join(os.path.dirname(path), name)).strip()
 
 

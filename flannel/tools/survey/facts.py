@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from flannel.errors import MAY_PASS
+from flannel.errors import TRANSIENT_ERRORS
 
 _T = TypeVar("_T")
 
@@ -19,7 +19,7 @@ class fact(Generic[_T]):
         if self._key not in known:
             try:
                 known[self._key] = self._find(instance)
-            except MAY_PASS as error:
+            except TRANSIENT_ERRORS as error:
                 known[self._key] = error
         outcome: _T | Exception = known[self._key]
         if isinstance(outcome, Exception):
@@ -30,5 +30,5 @@ class fact(Generic[_T]):
 def if_known(find: Callable[[], _T]) -> _T | None:
     try:
         return find()
-    except MAY_PASS:
+    except TRANSIENT_ERRORS:
         return None

@@ -26,7 +26,7 @@ from flannel.tools.survey.system import End, System, holds_subnet
 
 
 class Node:
-    """Whatever cannot be found out raises one of MAY_PASS, with the reason.
+    """Whatever cannot be found out raises one of TRANSIENT_ERRORS, with the reason.
 
     `overrides` are flanneld's flags by name, and take the place of those that the daemon has.
     """

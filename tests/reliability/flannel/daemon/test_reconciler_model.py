@@ -151,7 +151,7 @@ class Machine(RuleBasedStateMachine):
         self.family = family = Family(node.config, Locator(node.host, node.options, 4), backend)
         self.reconciler = Reconciler("n1", self.cluster, [family], node.options)
         self.health = Health(str(node.directory / "status.json"), None)
-        follower = SimpleNamespace(inbox=self.inbox, dial=lambda: None, hang_up=lambda: None)
+        follower = SimpleNamespace(inbox=self.inbox, start=lambda: None, stop=lambda: None)
         self.pool = ThreadPoolExecutor(1)
         with node.entered():
             running = loop.Agent(follower, self.reconciler, self.health, self.stop)

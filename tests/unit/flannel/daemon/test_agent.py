@@ -136,7 +136,7 @@ def test_hns_errors_are_reported_and_retried(daemon, sim):
 
 def test_a_watch_that_was_abandoned_is_not_heard(daemon, sim):
     daemon.run()
-    daemon.follower.dial()
+    daemon.follower.start()
     eventually(lambda: len(daemon.store.watches) == 2)
     old, new = daemon.store.watches
     old.put({"n2": lease_for(peer(2), OVERLAY)})
