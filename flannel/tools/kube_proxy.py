@@ -73,7 +73,8 @@ def _with_value(content: str, node: Any, keys: list[str], value: str) -> str:
     is_filled_mapping = isinstance(node, yaml.MappingNode) and node.value
     if not keys or not is_filled_mapping:
         start, end = node.start_mark.index, node.end_mark.index
-        return f"{content[:start]}{' ' * (start == end)}{_nested(keys, value)}{content[end:]}"
+        space = " " if start == end else ""
+        return f"{content[:start]}{space}{_nested(keys, value)}{content[end:]}"
     for key, child in reversed(node.value):
         if key.value == keys[0]:
             return _with_value(content, child, keys[1:], value)

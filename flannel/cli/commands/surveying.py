@@ -35,7 +35,9 @@ def add_daemon_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("flanneld's flags", _ABOUT)
     stores = group.add_mutually_exclusive_group()
     for name, (value, text) in (_STORES | _OTHERS).items():
-        spellings = [f"--{name}", *["--kubeconfig"] * (name == "kubeconfig-file")]
+        spellings = [f"--{name}"]
+        if name == "kubeconfig-file":
+            spellings.append("--kubeconfig")
         (stores if name in _STORES else group).add_argument(*spellings, metavar=value, help=text)
 
 

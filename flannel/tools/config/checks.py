@@ -83,7 +83,9 @@ def _version(document: Field) -> Iterator[Finding]:
 def _unread(plugin: Field, trial: Rehearsal) -> Iterator[Finding]:
     for warning in trial.warnings:
         yield Finding("warn", "unread-key", warning, "move or remove it")
-    for key in _DELEGATE_KEYS if plugin["type"].text() == "flannel" else ():
+    if plugin["type"].text() != "flannel":
+        return
+    for key in _DELEGATE_KEYS:
         if plugin[key].value not in (None, {}, []):
             cause = f"{plugin[key].path} is not read"
             yield Finding("warn", "unread-key", cause, 'move it into "delegate"')
@@ -150,7 +152,9 @@ def _node(endpoint: Endpoint, node: Address | None) -> Iterator[Finding]:
             cause = f"its ProviderAddress is {address}, and this node's address is {node}"
             yield Finding("warn", "provider-address", cause, "correct it, or remove the policy")
     # On a bridge network that is the custom, since the LAN's hosts are the other nodes.
-    for spared in endpoint.nat.exceptions if endpoint.nat and endpoint.kind == "overlay" else ():
+    if not endpoint.nat or endpoint.kind != "overlay":
+        return
+    for spared in endpoint.nat.exceptions:
         if node in spared and spared.num_addresses > 1:
             cause = f"NAT spares {spared}, which holds the node's LAN"
             yield Finding(

@@ -21,6 +21,11 @@ def candidates(directory: str) -> list[str]:
         return sorted(e.path for e in entries if e.name.endswith(SUFFIXES) and e.is_file())
 
 
+def candidates_if_any(directory: str) -> list[str]:
+    """A node that is not set up yet may lack the directory."""
+    return candidates(directory) if os.path.isdir(directory) else []
+
+
 def check_directory(directory: str) -> tuple[str | None, list[Finding]]:
     """The path of the config in use, unless it is unreadable or not for one of our plugins."""
     install = "`pyflannel install` writes one"

@@ -1,6 +1,5 @@
 """What a node that already runs flannel must keep: its datapath, interface and conflist."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -53,7 +52,7 @@ def read(layout: Layout, host: Host, client: hns.Client | None, notes: list[str]
         )
     else:
         found, flanneld = datapath.on_linux(lease), daemon_flags.of_linux_process()
-    for path in conf_dir.candidates(layout.conf_dir) if os.path.isdir(layout.conf_dir) else ():
+    for path in conf_dir.candidates_if_any(layout.conf_dir):
         try:
             with reading(path):
                 document = Field(text.parse_json(text.read(path).encode(), path))

@@ -258,7 +258,7 @@ def _cautions(
         yield f"the daemon needs {layout.kubeconfig}: join the cluster first, or pass --kubeconfig"
     elif not target.preset.runs_daemon and target.discovers and not cluster.nodes:
         yield "no Node could be listed, and the daemon must; docs/joining.md has the role for that"
-    for path in conf_dir.candidates(layout.conf_dir) if os.path.isdir(layout.conf_dir) else ():
+    for path in conf_dir.candidates_if_any(layout.conf_dir):
         if os.path.basename(path) < layout.conflist_name:
             yield f"move {path} away: the runtime uses only the first file by name"
 

@@ -17,7 +17,7 @@ from flannel.errors import SetupError
 from flannel.tools.install import HOME
 
 FORMAT = 1
-_IN_USE_SECONDS = 30
+_IN_USE_SECONDS = 30 if sys.platform == "win32" else 0
 
 
 class Placed(msgspec.Struct):
@@ -35,6 +35,8 @@ class Service(msgspec.Struct):
 
 
 class Ledger(msgspec.Struct):
+    """installed.json: what `install` has put on this node, and what was there before."""
+
     bin_dir: str
     format: int = FORMAT
     subnet_file: str = ""
@@ -171,7 +173,7 @@ def _copy(source: str, target: str) -> None:
 
 def _switch(draft: str | None, path: str) -> None:
     """Windows will not replace a running program. Moving it aside first would leave a gap."""
-    deadline = time.monotonic() + _IN_USE_SECONDS * (sys.platform == "win32")
+    deadline = time.monotonic() + _IN_USE_SECONDS
     while True:
         try:
             return os.replace(draft, path) if draft else files.remove(path)

@@ -23,6 +23,8 @@ _OUTAGE_SECONDS = 60
 
 
 class WindowsNetwork:
+    """The node's HNS network with its pods and routes, and the steps that remove them."""
+
     def __init__(
         self, client: hns.Client, subnet_file: str, stores: list[Location], lease: Lease
     ) -> None:

@@ -104,8 +104,11 @@ def _file(ledger: Ledger, path: str, content: bytes | None, mode: int) -> Iterat
     if os.path.isdir(path):
         raise SetupError(f"{path} is a directory")
     if not holds(path, content):
-        keeping = ", keeping the old one" * (os.path.lexists(path) and not ledger.is_ours(path))
-        text = f"set {path} aside" if content is None else f"write {path}{keeping}"
+        text = f"write {path}"
+        if content is None:
+            text = f"set {path} aside"
+        elif os.path.lexists(path) and not ledger.is_ours(path):
+            text += ", keeping the old one"
         yield Step(text, partial(ledger.place, path, content, mode))
 
 

@@ -33,7 +33,7 @@ else:
     from flannel.tools.install import systemd as manager
 
 _MOST_NAMED = 3
-_IN_USE_SECONDS = 10
+_IN_USE_SECONDS = 10 if sys.platform == "win32" else 0
 _BESIDE_SUBNET_FILE = (
     *(".status.json", ".routes.json", ".sock", ".serve.lock", ".lock"),
     *(claims.SUFFIX, known_stores.SUFFIX, source_vip.SUFFIX),
@@ -176,7 +176,7 @@ def _state(
 
 def _remove_home(ledger: Ledger) -> None:
     # Windows holds a program's files for a moment after it has ended.
-    deadline = time.monotonic() + _IN_USE_SECONDS * (sys.platform == "win32")
+    deadline = time.monotonic() + _IN_USE_SECONDS
     while left := [each for each in versions.unused(ledger.home, ()) if not versions.remove(each)]:
         if time.monotonic() >= deadline:
             raise FlannelError(f"cannot remove {left[0]}; uninstall again once nothing uses it")

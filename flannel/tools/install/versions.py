@@ -30,6 +30,8 @@ _MARK = "version.json"  # Written last.
 
 
 class Version(NamedTuple):
+    """One copy of pyflannel on the node, and the Python that runs it."""
+
     directory: Path
     build: str
     python: str
@@ -39,7 +41,8 @@ class Version(NamedTuple):
     def of_this_program(cls, home: Path, *, with_python: bool, with_daemon: bool) -> "Version":
         name, python = build.build_id(), interpreter.executable()
         contents = [sys.version, with_python or python]
-        contents += sorted(f"{d.name} {d.version}" for d in _dependencies()) if with_daemon else []
+        if with_daemon:
+            contents += sorted(f"{d.name} {d.version}" for d in _dependencies())
         directory = (
             home / "versions" / f"{name}-{hashlib.sha256(repr(contents).encode()).hexdigest()[:6]}"
         )
@@ -86,7 +89,8 @@ class Version(NamedTuple):
 
     def _copy(self) -> None:
         sources = {path: build.ROOT / path for path in build.sources()}
-        for distribution in _dependencies() if self.has_daemon else ():
+        distributions = _dependencies() if self.has_daemon else []
+        for distribution in distributions:
             listed = (each for each in distribution.files or () if ".." not in each.parts)
             sources |= {Path(each): Path(each.locate()) for each in listed if each.suffix != ".pyc"}
         interpreter.copy_files(sources, self.lib)

@@ -45,6 +45,8 @@ def id_of(found: hns.Network | hns.Endpoint | hns.Namespace | hns.LoadBalancer) 
 
 
 class Scratch:
+    """The HNS objects of one selftest run, under a name of their own."""
+
     def __init__(self, client: hns.Client, patience: float) -> None:
         self.client, self._patience = client, patience
         self.name = f"{PREFIX}{uuid4().hex[:8]}"
