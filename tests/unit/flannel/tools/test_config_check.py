@@ -185,7 +185,7 @@ def test_shipped_conflists_do_not_fail(check, path):
 
 
 def test_every_code_is_documented():
-    sources = "".join(path.read_text() for path in (ROOT / "flannel/config").glob("*.py"))
+    sources = "".join(path.read_text() for path in (ROOT / "flannel/tools/config").glob("*.py"))
     codes = set(re.findall(r'(?:Finding\([^,]+, |code, \w+ = )"([a-z-]+)"', sources))
     assert "dns-range" in codes
     page = (ROOT / "docs/configuration.md").read_text()
