@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from cni.config import Address, InterfaceAddress, Prefix
 from cni.result import Dns
+from vxlan.port_mapping import PortMapping
 
 if TYPE_CHECKING:
     import hns
@@ -28,13 +29,6 @@ class RoutePolicy(NamedTuple):
     destination: Prefix
     next_hop: Address | None
     need_encap: bool
-
-
-class PortMapping(NamedTuple):
-    protocol: int
-    host_port: int
-    pod_port: int
-    host_ip: Address | None
 
 
 class LinuxLink(NamedTuple):

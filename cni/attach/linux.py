@@ -12,10 +12,11 @@ from cni.endpoint import Endpoint, LinuxLink
 from cni.errors import CniError, Code, ConfigError
 from cni.request import Owner, Request
 from cni.result import Interface, Result, Route
-from vxlan import bridge, links, netns, nftables, routes, sysctl, veths
+from vxlan import bridge, links, netns, routes, sysctl, veths
+from vxlan.firewall import nftables
+from vxlan.firewall.pod_nat import POD_TABLE, PodNat
 from vxlan.links import Link
 from vxlan.netlink import Message, Socket
-from vxlan.pod_nat import POD_TABLE, PodNat
 
 
 class LinuxAttacher:
@@ -75,7 +76,7 @@ class LinuxAttacher:
     def _delete_upstream_rules(self) -> None:
         request = self._request
         if request.config["type"].value == "bridge" and request.config["ipMasq"].value is not False:
-            from vxlan import iptables  # Slow to import, and seldom needed.
+            from vxlan.firewall import iptables  # Slow to import, and seldom needed.
 
             iptables.run(iptables.masquerade_removals(request.network, request.owner.container_id))
 

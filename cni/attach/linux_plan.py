@@ -8,7 +8,7 @@ from cni.endpoint import Endpoint
 from cni.errors import CniError, Code, ConfigError
 from cni.request import Request
 from cni.result import IpConfig, Result, Route
-from vxlan.pod_nat import PROTOCOLS, Forward, PodNat
+from vxlan.firewall.pod_nat import PROTOCOLS, PodNat
 
 _EVERYWHERE = {4: ip_network("0.0.0.0/0"), 6: ip_network("::/0")}
 
@@ -55,7 +55,7 @@ def make(key: str, endpoint: Endpoint, addresses: Result) -> Plan:
         ips.append(IpConfig(address, gateway))
     own = [ip.address for ip in ips]
     exceptions = endpoint.nat.exceptions_for(own) if endpoint.nat else None
-    forwards = [Forward(*mapping) for mapping in endpoint.port_mappings]
+    forwards = list(endpoint.port_mappings)
     mac = endpoint.link.mac or endpoint.mac_for(own[0].ip)
     nat = PodNat(key, own, exceptions, forwards, mac)
     return Plan(

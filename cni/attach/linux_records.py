@@ -10,7 +10,8 @@ from typing import NamedTuple
 from cni import files
 from cni.config import Address
 from vxlan import netns
-from vxlan.pod_nat import Forward, PodNat
+from vxlan.firewall.pod_nat import PodNat
+from vxlan.port_mapping import PortMapping
 
 DIRECTORY = "/run/flannel/pods"  # The daemon's container has /run/flannel.
 _SUFFIX = ".json"
@@ -49,7 +50,7 @@ class Records:
                 [ip_interface(each) for each in saved["addresses"]],
                 None if exceptions is None else [ip_network(each) for each in exceptions],
                 [
-                    Forward(int(protocol), int(port), int(pod_port), host and ip_address(host))
+                    PortMapping(int(protocol), int(port), int(pod_port), host and ip_address(host))
                     for protocol, port, pod_port, host in saved["forwards"]
                 ],
                 bytes.fromhex(saved["mac"]),

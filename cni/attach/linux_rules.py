@@ -12,9 +12,11 @@ from cni.attach.linux_table import PodTable
 from cni.config import Address
 from cni.errors import CniError, Code
 from cni.request import Owner
-from vxlan import conntrack, links, pod_nat
+from vxlan import links
+from vxlan.firewall import conntrack, pod_nat
+from vxlan.firewall.pod_nat import POD_TABLE, PodNat
 from vxlan.netlink import Socket
-from vxlan.pod_nat import POD_TABLE, PodNat
+from vxlan.port_mapping import PortMapping
 
 UDP = 17
 
@@ -122,7 +124,7 @@ def are_in_place(pod: PodNat) -> bool:
     return not table.damaged([record]) and not table.stale_shared_chains()
 
 
-def _forwarded(pod: PodNat) -> set[tuple[Address, pod_nat.Forward]]:
+def _forwarded(pod: PodNat) -> set[tuple[Address, PortMapping]]:
     return {(address.ip, each._replace(host_ip=each.bound_to)) for address, each in pod.served()}
 
 

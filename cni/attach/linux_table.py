@@ -8,10 +8,11 @@ from functools import cached_property
 from cni import files
 from cni.attach.linux_pod import veth_of
 from cni.attach.linux_records import Record, Records
-from vxlan import links, pod_base_chains, pod_nat
+from vxlan import links
+from vxlan.firewall import pod_base_chains, pod_nat
+from vxlan.firewall.nftables import Chain
+from vxlan.firewall.pod_nat import POD_TABLE, Entry, PodNat
 from vxlan.netlink import Socket
-from vxlan.nftables import Chain
-from vxlan.pod_nat import POD_TABLE, Entry, PodNat
 
 
 class PodTable:

@@ -10,7 +10,7 @@ from cni.external import ExternalPlugin
 from cni.ipam import source_vip
 from cni.ipam.host_local import HostLocal
 from cni.ipam.occupancy import Occupancy, refuse_if_in_use
-from cni.plugins import WINDOWS_TYPES
+from cni.plugin_types import WINDOWS_TYPES
 from cni.request import Owner, Plugin, Request
 from cni.result import Result
 

@@ -9,7 +9,7 @@ from cni.cleanup import Step, attempt_all, undo_on_failure
 from cni.config import Address, Field
 from cni.errors import CniError, Code, ConfigError
 from cni.files import SHORTAGES, names_in
-from cni.ipam import ranges, source_vip, store, turn
+from cni.ipam import locking, ranges, source_vip, store
 from cni.ipam.allocation import Allocation, Unavailable
 from cni.ipam.occupancy import Occupancy
 from cni.ipam.ranges import RangeSet
@@ -23,7 +23,10 @@ _KNOWN_ARGS = {"IP", "MAC", "IgnoreUnknown"}
 class HostLocal:
     def add(self, request: Request) -> Result:
         _requested(request, _range_sets(request))  # Refuses a bad call before the lock has a file.
-        with turn.taken(request, turn.Layer.IPAM), undo_on_failure(request) as undo:
+        with (
+            locking.attachment_locked(request, locking.Layer.IPAM),
+            undo_on_failure(request) as undo,
+        ):
             return self.allocate(request, Occupancy(request), undo)
 
     def allocate(self, request: Request, place: Occupancy, undo: list[Step]) -> Result:
@@ -56,7 +59,7 @@ class HostLocal:
 
     def delete(self, request: Request) -> None:
         directory = _directory(request)
-        with turn.taken(request, turn.Layer.IPAM):
+        with locking.attachment_locked(request, locking.Layer.IPAM):
             if not names_in(directory):
                 return
             try:

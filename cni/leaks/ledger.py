@@ -9,7 +9,7 @@ from typing import Literal, Protocol
 
 from cni import files
 from cni.cleanup import attempt_all
-from cni.ipam import store, turn
+from cni.ipam import locking, store
 from cni.ipam.known_stores import Location
 from cni.leaks import traces
 from cni.leaks.traces import Holder
@@ -111,7 +111,7 @@ class Ledger:
     def _try_to_lock(self, locks: ExitStack, container: str) -> bool:
         where = (self.location.data_directory, self.location.network, container)
         try:
-            for layer in turn.Layer:
+            for layer in locking.Layer:
                 locks.enter_context(store.attachment_lock(*where, wait=False, layer=layer))
         except BlockingIOError:
             return False

@@ -9,9 +9,10 @@ from cni.config import Address
 from cni.endpoint import LinuxLink
 from cni.leaks.ledger import State
 from cni.leaks.traces import Holder
-from cni.plugins import WINDOWS_TYPES
+from cni.plugin_types import WINDOWS_TYPES
 from cni.request import Owner
-from vxlan import iptables, links, portmap, veths
+from vxlan import links, veths
+from vxlan.firewall import iptables, portmap
 from vxlan.links import Link
 from vxlan.netlink import Socket
 

@@ -4,7 +4,7 @@ import hns
 from cni.attach.windows import hns_errors
 from cni.leaks.ledger import State
 from cni.leaks.traces import Holder
-from cni.plugins import WINDOWS_TYPES
+from cni.plugin_types import WINDOWS_TYPES
 
 
 class WindowsPods:

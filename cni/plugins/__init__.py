@@ -1,8 +1,8 @@
 """The plugins that run in this process."""
 
+from cni.plugin_types import WINDOWS_TYPES
 from cni.request import Plugin
 
-WINDOWS_TYPES = ("win-bridge", "win-l2bridge", "win-overlay", "sdnbridge", "sdnoverlay")
 EXECUTABLES = ("flannel", "host-local", "sdnbridge", "sdnoverlay", "win-bridge", "win-overlay")
 
 

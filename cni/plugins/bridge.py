@@ -2,9 +2,9 @@
 
 from functools import lru_cache
 
-from cni.attach import InterfacePlugin
 from cni.config import Field
 from cni.endpoint import Endpoint, Nat
+from cni.plugins.interface import InterfacePlugin
 from cni.plugins.link import read_link, read_mac
 from cni.request import Request
 from cni.result import parse_dns

@@ -5,7 +5,7 @@ from typing import Any
 
 from cni.config import Field
 from cni.errors import CniError, Code
-from cni.plugins import WINDOWS_TYPES
+from cni.plugin_types import WINDOWS_TYPES
 from cni.request import Request
 from cni.subnet_env import SubnetEnv
 

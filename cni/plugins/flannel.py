@@ -6,14 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from cni import daemon_status, files, plugins, subnet_env
+from cni import daemon_status, files, subnet_env
 from cni.cleanup import attempt_all, undo_on_failure
 from cni.config import Field
 from cni.errors import CniError, Code, ConfigError
 from cni.external import ExternalPlugin
-from cni.ipam import known_stores, source_vip, turn
+from cni.ipam import known_stores, locking, source_vip
 from cni.ipam.allocation import RANGE_IS_FULL
 from cni.ipam.occupancy import Occupancy, refuse_if_in_use
+from cni.plugin_types import WINDOWS_TYPES
 from cni.plugins import bridge, delegate_config
 from cni.request import Owner, Plugin, Request
 from cni.result import Result
@@ -25,14 +26,14 @@ class Flannel:
     def add(self, request: Request) -> Result:
         with _explained(request):
             plugin, call = _current_delegate(request)
-            with turn.taken(request, turn.Layer.DELEGATOR):
+            with locking.attachment_locked(request, locking.Layer.DELEGATOR):
                 # The record is the sandbox's, and its other containers leave it alone.
                 if request.is_workload:
                     return plugin.add(call)
                 return _add_recorded(request, plugin, call)
 
     def delete(self, request: Request) -> None:
-        with turn.taken(request, turn.Layer.DELEGATOR):
+        with locking.attachment_locked(request, locking.Layer.DELEGATOR):
             self._delete(request)
 
     def _delete(self, request: Request) -> None:
@@ -109,7 +110,7 @@ def _add_recorded(request: Request, plugin: Plugin, call: Request) -> Result:
 def _add_by_another_program(plugin: Plugin, call: Request, *, is_repeat: bool) -> Result:
     """Our own delegates do all this for themselves."""
     in_use = set() if is_repeat else Occupancy(call).in_use()
-    uses_host_local = turn.uses_host_local(call, turn.Layer.INTERFACE)
+    uses_host_local = locking.uses_host_local(call, locking.Layer.INTERFACE)
     if uses_host_local:
         known_stores.note(call.subnet_file, call)
     try:
@@ -157,11 +158,13 @@ def _current_delegate(request: Request) -> tuple[Plugin, Request]:
 
 def _delegate(request: Request, field: Field) -> tuple[Plugin, Request]:
     name = field["type"].text()
-    plugin = None
-    if name in plugins.WINDOWS_TYPES or (
-        name == "bridge" and not request.on_windows and bridge.can_serve(field)
-    ):
-        plugin = plugins.built_in(name)
+    plugin: Plugin | None = None
+    if name in WINDOWS_TYPES:
+        from cni.plugins import win  # A Linux node's plugin process seldom needs it.
+
+        plugin = win.plugin(name)
+    elif name == "bridge" and not request.on_windows and bridge.can_serve(field):
+        plugin = bridge.BRIDGE
     call = request._replace(
         config=field, subnet_file=_subnet_file(request), saved_directory=_record_path(request, "")
     )

@@ -1,9 +1,10 @@
 """A config's HNS policies, sorted into those that both systems understand and the rest."""
 
 from cni.config import Field, Prefix
-from cni.endpoint import Endpoint, Nat, PortMapping, RoutePolicy
+from cni.endpoint import Endpoint, Nat, RoutePolicy
 from hns import Policy
 from hns.policies import protocol_number, to_v2
+from vxlan.port_mapping import PortMapping
 
 # A policy with any other setting goes to HNS whole, and Linux refuses it.
 _UNDERSTOOD = {

@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from cni.attach import InterfacePlugin
 from cni.config import Address, Field
 from cni.endpoint import Endpoint, HnsPort, Kind, Nat, sparing
+from cni.plugins.interface import InterfacePlugin
 from cni.plugins.link import read_link, read_mac
 from cni.plugins.policies import read_port_mapping, with_policies
 from cni.request import Request

@@ -7,7 +7,7 @@ from cni import request
 from cni.errors import CniError
 from cni.external import ExternalPlugin
 from cni.ipam import claims, host_local
-from cni.ipam.turn import Layer, uses_host_local
+from cni.ipam.locking import Layer, uses_host_local
 from cni.plugins import flannel
 from cni.request import Request
 from cni.resident.launcher import SERVED

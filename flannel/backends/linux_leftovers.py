@@ -13,9 +13,9 @@ from cni.config import Prefix
 from cni.subnet_env import SubnetEnv
 from flannel.model.netconf import NetConf
 from vxlan import gateways, links, peers, routes, vtep
+from vxlan.firewall.tunnel_filter import TunnelFilter
 from vxlan.links import Link
 from vxlan.netlink import Socket
-from vxlan.tunnel_filter import TunnelFilter
 
 log = logging.getLogger(__name__)
 

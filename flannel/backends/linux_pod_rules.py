@@ -8,9 +8,9 @@ from typing import NamedTuple
 from cni.attach import linux_rules, linux_table
 from cni.attach.linux_records import Record
 from cni.attach.linux_table import PodTable
-from vxlan import nftables, pod_nat
+from vxlan.firewall import nftables, pod_nat
+from vxlan.firewall.pod_nat import Entry
 from vxlan.netlink import Socket
-from vxlan.pod_nat import Entry
 
 log = logging.getLogger(__name__)
 

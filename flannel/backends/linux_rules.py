@@ -17,12 +17,13 @@ from cni.config import Prefix
 from cni.errors import CniError
 from flannel.model.netconf import NetConf
 from flannel.model.options import Options
-from vxlan import exclusion, flannel_chains, iptables, nat
-from vxlan.flannel_chains import FWD, POSTRTG, SharedChain
-from vxlan.iptables import System
-from vxlan.nat import NODE_TABLE
-from vxlan.nftables import Chain
-from vxlan.nftables_state import Snapshot
+from vxlan import exclusion
+from vxlan.firewall import flannel_chains, iptables, nat
+from vxlan.firewall.flannel_chains import FWD, POSTRTG, SharedChain
+from vxlan.firewall.iptables import System
+from vxlan.firewall.nat import NODE_TABLE
+from vxlan.firewall.nftables import Chain
+from vxlan.firewall.nftables_state import Snapshot
 
 log = logging.getLogger(__name__)
 

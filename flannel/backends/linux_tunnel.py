@@ -11,9 +11,9 @@ from cni.config import Address, Prefix
 from cni.endpoint import LinuxLink
 from flannel.model.netconf import NetConf
 from vxlan import links, vtep
+from vxlan.firewall.nftables_state import Snapshot
+from vxlan.firewall.tunnel_filter import LIFETIME_SECONDS, Policy, TunnelFilter
 from vxlan.netlink import Socket
-from vxlan.nftables_state import Snapshot
-from vxlan.tunnel_filter import LIFETIME_SECONDS, Policy, TunnelFilter
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ import cni
 from tests.simulator import documents
 from tests.support import calls
 from tests.support.hosts import source_seen
-from vxlan.pod_nat import POD_TABLE
+from vxlan.firewall.pod_nat import POD_TABLE
 
 
 class Pods:

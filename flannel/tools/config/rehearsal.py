@@ -4,17 +4,19 @@ from ipaddress import ip_network
 from typing import NamedTuple
 
 from cni import ipam, plugins, request
-from cni.attach import InterfacePlugin, linux_plan
+from cni.attach import linux_plan
 from cni.config import Field, Prefix
 from cni.endpoint import Endpoint
 from cni.external import ExternalPlugin
 from cni.ipam import ranges
+from cni.plugin_types import WINDOWS_TYPES
 from cni.plugins import delegate_config
+from cni.plugins.interface import InterfacePlugin
 from cni.request import Request
 from cni.result import parse_routes
 from cni.subnet_env import SubnetEnv
 
-OUR_TYPES = ("flannel", *plugins.WINDOWS_TYPES)
+OUR_TYPES = ("flannel", *WINDOWS_TYPES)
 _ANY_NETWORK = ip_network("198.18.0.0/24")
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from cni import text
 from cni.config import Address, Field, Prefix
 from cni.errors import CniError
-from cni.plugins import WINDOWS_TYPES
+from cni.plugin_types import WINDOWS_TYPES
 from flannel.errors import SetupError
 from flannel.inputs.reading import read_yaml, reading
 from flannel.tools.config import conf_dir, manifest, net_conf_checks

@@ -9,11 +9,12 @@ from ipaddress import ip_interface
 from pyroute2.ethtool.ioctl import EthtoolError, IoctlEthtool
 
 from cni import files, plugins
-from cni.attach import InterfacePlugin, linux_plan
+from cni.attach import linux_plan
 from cni.attach.linux_pod import Names
 from cni.attach.linux_rules import are_in_place
 from cni.config import Address, Prefix
 from cni.endpoint import LinuxLink
+from cni.plugins.interface import InterfacePlugin
 from cni.request import Request
 from cni.result import IpConfig, Result
 from flannel.backends import linux_rules

@@ -5,8 +5,9 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
 
-from cni import files, plugins
+from cni import files
 from cni.config import Prefix
+from cni.plugin_types import WINDOWS_TYPES
 from cni.plugins import bridge
 from flannel.clients import kubeconfig
 from flannel.tools.config import checks, conf_dir, discover
@@ -80,7 +81,7 @@ def _needed(node: Node) -> list[str]:
     is_ours = _is_ours(_executable(node, name))
     if name == "flannel":
         delegate = first["delegate"]["type"].text("win-bridge" if node.client else "bridge")
-        is_ours &= delegate in plugins.WINDOWS_TYPES or (
+        is_ours &= delegate in WINDOWS_TYPES or (
             delegate == "bridge" and bridge.can_serve(first["delegate"])
         )
         started += [] if is_ours else [delegate]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from flannel.tools.doctor.check import Problem, some
 from flannel.tools.survey.node import Node
-from vxlan.tunnel_filter import REMEMBERED_MINUTES, TunnelFilter
+from vxlan.firewall.tunnel_filter import REMEMBERED_MINUTES, TunnelFilter
 
 
 def senders(node: Node) -> Iterator[Problem]:

@@ -18,8 +18,8 @@ from flannel.tools.config.documents import LINUX_NETWORK
 from flannel.tools.install import Step, devices, pods
 from flannel.tools.install.pods import Lease
 from vxlan import gateways, links, routes, veths
+from vxlan.firewall.tunnel_filter import TunnelFilter
 from vxlan.netlink import Socket
-from vxlan.tunnel_filter import TunnelFilter
 
 _BRIDGE = LinuxLink().bridge
 _OUR_ALIAS = r"net[0-9a-f]{11}"  # `Names.mark`, of any network.

@@ -11,8 +11,8 @@ from flannel.backends.linux import held_peers
 from flannel.model.netconf import NetConf
 from flannel.tools.survey.system import End
 from vxlan import addresses, links
+from vxlan.firewall.nftables import find_program
 from vxlan.netlink import Socket
-from vxlan.nftables import find_program
 from vxlan.peers import Peer
 
 _DEVICE_STEMS = {4: "flannel.", 6: "flannel-v6."}

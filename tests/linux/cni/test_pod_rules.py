@@ -18,8 +18,9 @@ from tests.support import calls
 from tests.support.calls import policies, v2
 from tests.support.hosts import source_seen
 from tests.support.tools import GO_PLUGINS, OUR_BIN, eventually, program
-from vxlan import conntrack
-from vxlan.pod_nat import Forward, PodNat
+from vxlan.firewall import conntrack
+from vxlan.firewall.pod_nat import PodNat
+from vxlan.port_mapping import PortMapping
 
 UDP = socket.SOCK_DGRAM
 FIRST = "10.244.1.2"
@@ -354,7 +355,7 @@ def test_a_repair_never_brings_a_deleted_pod_back(node, tmp_path, monkeypatch):
 def test_over_1024_pods_have_rules(node, outside):
     def record(number):
         address = ip_interface((ip_address("10.244.16.2") + number, 20))
-        nat = PodNat(f"other-{number}", [address], [], [Forward(6, 10000 + number, 80, None)])
+        nat = PodNat(f"other-{number}", [address], [], [PortMapping(6, 10000 + number, 80, None)])
         return Record(nat, f"pod{number}")
 
     with node.entered(), locked() as table:

@@ -13,7 +13,7 @@ import pytest
 
 from cni import files
 from cni.ipam import store
-from cni.ipam.turn import Layer
+from cni.ipam.locking import Layer
 from cni.resident import launcher
 from flannel.build import build_id
 from tests.support import calls

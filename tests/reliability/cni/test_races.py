@@ -12,7 +12,7 @@ from tests.support.hosts import run
 from tests.support.pods import LinuxPods
 from tests.support.steps import Process
 from tests.support.tools import GO_PLUGINS, PATH, eventually, program
-from vxlan.nftables import Chain, Table
+from vxlan.firewall.nftables import Chain, Table
 
 # What Go's flannel plugin saves for the stock conflist, when flanneld does not masquerade.
 SAVED_BY_GO = {

@@ -9,7 +9,7 @@ from typing import Any
 
 from flannel.tools.doctor.netfilter import walk
 from flannel.tools.doctor.netfilter.walk import Match, Packet, Step
-from vxlan.tunnel_filter import is_filter_table
+from vxlan.firewall.tunnel_filter import is_filter_table
 
 _FAMILIES = {4: "ip", 6: "ip6"}
 _VERDICTS = {"accept": "accept", "drop": "drop", "reject": "drop", "return": "return"}

@@ -14,7 +14,7 @@ import pytest
 from pyroute2.ethtool import Ethtool
 
 from cni.ipam import store
-from cni.ipam.turn import Layer
+from cni.ipam.locking import Layer
 from tests.support import calls
 from tests.support.doctor import Report
 from tests.support.hosts import DUAL_STACK, MIXED_NET_CONF, Host, end, run

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 from ipaddress import ip_address
 from typing import NamedTuple
 
+from vxlan.firewall.nftables import Chain, Set, Table
+from vxlan.firewall.nftables_state import Snapshot
 from vxlan.links import Address, Prefix
-from vxlan.nftables import Chain, Set, Table
-from vxlan.nftables_state import Snapshot
 
 LIFETIME_SECONDS = 15
 REMEMBERED_MINUTES = 10

@@ -13,8 +13,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Self
 
-from vxlan import iptables_nft, nftables
-from vxlan.nftables import find_program
+from vxlan.firewall import iptables_nft, nftables
+from vxlan.firewall.nftables import find_program
 
 _WAIT = ["-w", "5"]
 _STEMS = {4: "ip", 6: "ip6"}

@@ -10,10 +10,11 @@ from ipaddress import ip_address
 from typing import NamedTuple
 
 from vxlan import links
+from vxlan.firewall.nftables import Chain, Set, Table
+from vxlan.firewall.nftables_state import Element
 from vxlan.links import Address, InterfaceAddress, Prefix
 from vxlan.netlink import Socket
-from vxlan.nftables import Chain, Set, Table
-from vxlan.nftables_state import Element
+from vxlan.port_mapping import PortMapping
 
 POD_TABLE = Table("pyflannel-pods")
 PROTOCOLS = {6: "tcp", 17: "udp", 132: "sctp"}
@@ -38,18 +39,6 @@ MAPS = {
 }
 
 
-class Forward(NamedTuple):
-    protocol: int
-    host_port: int
-    pod_port: int
-    host_ip: Address | None
-
-    @property
-    def bound_to(self) -> Address | None:
-        """None if the port is open on every address."""
-        return None if self.host_ip is None or self.host_ip.is_unspecified else self.host_ip
-
-
 class Entry(NamedTuple):
     """A key in one of the maps."""
 
@@ -63,17 +52,17 @@ class PodNat(NamedTuple):
     key: str  # Unique on the node, and fit for a chain's name.
     addresses: Sequence[InterfaceAddress]
     exceptions: Sequence[Prefix] | None  # None if the pod is not masqueraded.
-    forwards: Sequence[Forward]
+    forwards: Sequence[PortMapping]
     mac: bytes = b""
 
-    def served(self) -> Iterator[tuple[InterfaceAddress, Forward]]:
+    def served(self) -> Iterator[tuple[InterfaceAddress, PortMapping]]:
         """Each host port, with the first of the pod's addresses in each family that it serves."""
         for address in {each.version: each for each in reversed(self.addresses)}.values():
             for forward in self.forwards:
                 if forward.host_ip is None or forward.host_ip.version == address.version:
                     yield address, forward
 
-    def clash(self, other: "PodNat") -> Forward | None:
+    def clash(self, other: "PodNat") -> PortMapping | None:
         """One of this pod's host ports that the other has too, on some address."""
         theirs: dict[tuple[int, int, int], set[Address | None]] = {}
         for address, forward in other.served():
@@ -181,7 +170,7 @@ def _entry(map_name: str, element: Element) -> Entry:
     return Entry(map_name, " . ".join(fields))
 
 
-def _forward(address: InterfaceAddress, forward: Forward) -> str:
+def _forward(address: InterfaceAddress, forward: PortMapping) -> str:
     ip = _IP[address.version]
     host = f"meta nfproto ipv{address.version}"
     if forward.bound_to:
@@ -191,7 +180,7 @@ def _forward(address: InterfaceAddress, forward: Forward) -> str:
     return f"{host} {port} dnat {ip} to {pod}:{forward.pod_port}"
 
 
-def _hairpin(address: InterfaceAddress, forward: Forward) -> str:
+def _hairpin(address: InterfaceAddress, forward: PortMapping) -> str:
     """Without it the pod would answer a client on its own bridge directly, from the wrong port."""
     ip = _IP[address.version]
     port = f"meta l4proto {forward.protocol} ct original proto-dst {forward.host_port}"

@@ -7,9 +7,10 @@ import re
 from collections.abc import Collection, Iterable
 from ipaddress import ip_address, ip_interface, ip_network
 
+from vxlan.firewall.nftables import Table
+from vxlan.firewall.pod_nat import PROTOCOLS, PodNat
 from vxlan.links import Prefix
-from vxlan.nftables import Table
-from vxlan.pod_nat import PROTOCOLS, Forward, PodNat
+from vxlan.port_mapping import PortMapping
 
 _NAME = r"(net[0-9a-f]{11}-[0-9a-f]{11})-(?:prerouting|output|postrouting)"
 _FORWARD = (
@@ -50,7 +51,7 @@ def _parse(key: str, inbound: str, outbound: str) -> PodNat:
         any_address = "::" if ":" in rule["pod"] else "0.0.0.0"
         protocol = int(rule["number"] or _NUMBERS[rule["name"]])
         host_ip = ip_address(rule["host"] or any_address)
-        forwards.append(Forward(protocol, int(rule["port"]), int(rule["pod_port"]), host_ip))
+        forwards.append(PortMapping(protocol, int(rule["port"]), int(rule["pod_port"]), host_ip))
     exceptions: list[Prefix] = [ip_network(each) for each in re.findall(_EXCEPTION, outbound)]
     addresses = [ip_interface((pod, subnet.prefixlen)) for pod, subnet in subnets.items()]
     return PodNat(key, addresses, exceptions if masqueraded else None, forwards)

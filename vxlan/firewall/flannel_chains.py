@@ -10,7 +10,7 @@ from contextlib import suppress
 from ipaddress import ip_network
 from typing import NamedTuple
 
-from vxlan.iptables import Refused, System
+from vxlan.firewall.iptables import Refused, System
 from vxlan.links import Prefix
 
 _MULTICAST = {4: "224.0.0.0/4", 6: "ff00::/8"}

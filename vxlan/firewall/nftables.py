@@ -6,6 +6,14 @@ import struct
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from vxlan.firewall.nftables_state import (
+    ChainState,
+    Element,
+    Expression,
+    Snapshot,
+    parse_element,
+    parse_hook,
+)
 from vxlan.netlink import (
     NETFILTER,
     Message,
@@ -14,14 +22,6 @@ from vxlan.netlink import (
     attribute_list,
     attributes,
     text_attribute,
-)
-from vxlan.nftables_state import (
-    ChainState,
-    Element,
-    Expression,
-    Snapshot,
-    parse_element,
-    parse_hook,
 )
 
 _GETTABLE, _GETCHAIN, _GETRULE, _GETSET, _GETSETELEM = 0x0A01, 0x0A04, 0x0A07, 0x0A0A, 0x0A0D

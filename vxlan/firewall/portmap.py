@@ -5,7 +5,7 @@ import json
 import subprocess
 from functools import cached_property
 
-from vxlan import iptables, iptables_nft, nftables
+from vxlan.firewall import iptables, iptables_nft, nftables
 
 _JUMPS = "CNI-HOSTPORT-DNAT"
 _NFT_TABLE = "cni_hostport"

@@ -1,7 +1,7 @@
 """The node's masquerade and forward rules in nftables, for where they are not in iptables."""
 
+from vxlan.firewall.nftables import Chain, Table
 from vxlan.links import Prefix
-from vxlan.nftables import Chain, Table
 
 NODE_TABLE = Table("pyflannel")
 

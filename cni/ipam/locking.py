@@ -19,7 +19,7 @@ class Layer(IntEnum):
 
 
 @contextmanager
-def taken(request: Request, layer: Layer) -> Iterator[list[int]]:
+def attachment_locked(request: Request, layer: Layer) -> Iterator[list[int]]:
     """Yields the lock's descriptor. It is beside host-local's stores; another IPAM has none."""
     held = []
     with ExitStack() as stack:

@@ -1,0 +1,116 @@
+"""ADD, DEL, CHECK, GC and STATUS, the same for every interface plugin on both systems."""
+
+from collections.abc import Callable, Collection, Sequence
+
+from cni import ipam
+from cni.attach import Attacher
+from cni.cleanup import undo_on_failure
+from cni.config import Address
+from cni.endpoint import Endpoint
+from cni.ipam import claims, known_stores, locking
+from cni.ipam.claims import Claims
+from cni.ipam.occupancy import Occupancy
+from cni.request import Owner, Request
+from cni.result import Result
+
+
+class InterfacePlugin:
+    """Plugins differ only in how they read their config."""
+
+    def __init__(self, read_config: Callable[[Request], Endpoint]) -> None:
+        self.read_config = read_config
+
+    def add(self, request: Request) -> Result:
+        endpoint, allocator = self.read_config(request), ipam.for_request(request)
+        with (
+            locking.attachment_locked(request, locking.Layer.INTERFACE) as locks,
+            _attacher(request, locks).site(endpoint) as site,
+            Claims(subnet_file := claims.shared_subnet_file(request)) as claimed,
+            undo_on_failure(request) as undo,
+        ):
+            if adopted := site.adopt():
+                return adopted
+            if subnet_file and locking.uses_host_local(request, locking.Layer.INTERFACE):
+                known_stores.note(subnet_file, request)
+            look = site.addresses_of_others
+            place = _NodeOccupancy(request, look, claimed, is_attached=site.is_attached)
+            addresses = allocator.allocate(request, place, undo) if allocator else Result()
+            return site.attach(addresses, undo)
+
+    def delete(self, request: Request) -> None:
+        # DEL follows a failed ADD too, so it reads no more of the config than it must.
+        with locking.attachment_locked(request, locking.Layer.INTERFACE) as locks:
+            _attacher(request, locks).detach()
+            if allocator := _own_allocator(request):
+                allocator.delete(request)
+
+    def check(self, request: Request) -> None:
+        with _attacher(request).site(self.read_config(request)) as site:
+            site.check(request.previous_result())
+        if allocator := _own_allocator(request):
+            allocator.check(request)
+
+    def gc(self, request: Request, keep: set[Owner]) -> None:
+        # If an endpoint cannot be removed, no address is released: it might be that one's.
+        in_use = _attacher(request).sweep(keep)
+        if allocator := ipam.for_request(request):
+            allocator.gc(request, keep, in_use)
+
+    def status(self, request: Request) -> None:
+        attacher = _attacher(request)
+        gateways = attacher.status(self.read_config(request))
+
+        def look(reserved: Collection[Owner]) -> set[Address]:
+            return gateways | attacher.addresses_in_use(reserved)
+
+        if allocator := ipam.for_request(request):
+            allocator.status(request, _NodeOccupancy(request, look, Claims(None)))
+
+
+class _NodeOccupancy(Occupancy):
+    """The addresses in use as an interface plugin sees them: it knows which are its pod's own."""
+
+    knows_own_addresses = True
+
+    def __init__(
+        self,
+        request: Request,
+        look: Callable[[Collection[Owner]], set[Address]],
+        claims: Claims,
+        *,
+        is_attached: bool = False,
+    ) -> None:
+        super().__init__(request)
+        self._look, self._claims, self.is_attached = look, claims, is_attached
+
+    def in_use(self, reserved: Collection[Owner] = ()) -> set[Address]:
+        return self._look(reserved)
+
+    def claim(self, address: Address) -> bool:
+        return self._claims.take(address)
+
+    def reclaimable(self) -> Collection[Address]:
+        from cni import leaks  # Seldom needed.
+
+        return leaks.reclaimable(self._request)
+
+    def reclaim(self) -> None:
+        from cni import leaks
+
+        leaks.reclaim(self._request)
+
+
+def _own_allocator(request: Request) -> ipam.Ipam | None:
+    """A workload container shares its sandbox's address."""
+    return None if request.is_workload else ipam.for_request(request)
+
+
+def _attacher(request: Request, locks: Sequence[int] = ()) -> Attacher:
+    # A call may be a new process, so it imports only its own system's code.
+    if request.on_windows:
+        from cni.attach.windows import WindowsAttacher
+
+        return WindowsAttacher(request)
+    from cni.attach.linux import LinuxAttacher
+
+    return LinuxAttacher(request, locks)
