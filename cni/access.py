@@ -31,7 +31,10 @@ def attributes(sddl: str) -> SecurityAttributes:
 
 
 def make_directory(path: str, mode: int) -> None:
-    security = attributes(_PRIVATE_DIRECTORY + _USERS_MAY_READ * bool(mode & 0o004))
+    sddl = _PRIVATE_DIRECTORY
+    if mode & 0o004:
+        sddl += _USERS_MAY_READ
+    security = attributes(sddl)
     kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
     if not kernel32.CreateDirectoryW(path, ctypes.byref(security)):
         code = ctypes.get_last_error()

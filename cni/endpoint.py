@@ -17,12 +17,12 @@ class Nat(NamedTuple):
     """Masquerade everything but the exceptions."""
 
     exceptions: Sequence[Prefix] = ()
-    spare_own_subnet: bool = False
+    excepts_own_subnet: bool = False
     hns_settings: Mapping[str, Any] = {}
 
     def exceptions_for(self, addresses: Sequence[InterfaceAddress]) -> list[Prefix]:
-        own = [address.network for address in addresses] if self.spare_own_subnet else []
-        return sparing(self.exceptions, own)
+        own = [address.network for address in addresses] if self.excepts_own_subnet else []
+        return add_exceptions(self.exceptions, own)
 
 
 class RoutePolicy(NamedTuple):
@@ -69,7 +69,7 @@ class Endpoint(NamedTuple):
         return self.mac_prefix + address.packed[-4:]
 
 
-def sparing(exceptions: Sequence[Prefix], more: Sequence[Prefix]) -> list[Prefix]:
+def add_exceptions(exceptions: Sequence[Prefix], more: Sequence[Prefix]) -> list[Prefix]:
     """The exceptions as written, and then those of `more` that they do not cover."""
     return [*exceptions, *(p for p in more if not any(covers(e, p) for e in exceptions))]
 

@@ -23,9 +23,10 @@ if sys.platform == "win32":
         kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
         handle = ctypes.c_void_p(msvcrt.get_osfhandle(descriptor))
         span = (0, 1, 0, _Overlapped(0, 0, byte or 0))
+        flags = _EXCLUSIVE if wait else _EXCLUSIVE | _FAIL_IMMEDIATELY
         if release:  # Closing the file unlocks it too, but only when Windows gets round to it.
             kernel32.UnlockFileEx(handle, *span)
-        elif not kernel32.LockFileEx(handle, _EXCLUSIVE | _FAIL_IMMEDIATELY * (not wait), *span):
+        elif not kernel32.LockFileEx(handle, flags, *span):
             code = ctypes.get_last_error()
             is_held = code == _ERROR_LOCK_VIOLATION
             raise BlockingIOError(errno.EAGAIN, "locked") if is_held else ctypes.WinError(code)
@@ -40,7 +41,7 @@ else:
     def _lock(descriptor: int, byte: int | None, *, wait: bool, release: bool = False) -> None:
         if byte is None:
             operation = fcntl.LOCK_UN if release else fcntl.LOCK_EX
-            fcntl.flock(descriptor, operation | fcntl.LOCK_NB * (not wait))
+            fcntl.flock(descriptor, operation if wait else operation | fcntl.LOCK_NB)
         else:  # Unlike POSIX's own record locks, these hold between threads too.
             kind = fcntl.F_UNLCK if release else fcntl.F_WRLCK
             span = struct.pack("hhqqi4x", kind, os.SEEK_SET, byte, 1, 0)

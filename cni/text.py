@@ -1,6 +1,5 @@
 """Text and JSON as people's editors save them. Every file that we read comes through here."""
 
-import codecs
 import json
 import re
 from typing import Any
@@ -27,11 +26,8 @@ def decode(data: bytes, source: str, limit: int = LARGEST_FILE) -> str:
     """UTF-8 with or without a byte-order mark, or UTF-16 as Windows PowerShell writes it."""
     if len(data) > limit:
         raise CniError(Code.DECODING_FAILURE, too_large(source, limit))
-    encoding = "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8"
-    if encoding == "utf-8" and data[:2].count(0) == 1:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
     try:
-        return data.decode(encoding).lstrip("\ufeff")
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         message = f"{source} is not valid text at byte {error.start}; save it as UTF-8"
         raise CniError(Code.DECODING_FAILURE, message) from error
@@ -77,9 +73,10 @@ def _finite(written: str) -> float:
 
 def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     document = dict(pairs)
-    for key, value in pairs if len(document) < len(pairs) else ():
-        if value != document[key]:
-            raise ValueError(f"{key!r:.100} is given twice in one object; keep one")
+    if len(document) < len(pairs):
+        for key, value in pairs:
+            if value != document[key]:
+                raise ValueError(f"{key!r:.100} is given twice in one object; keep one")
     return document
 
 

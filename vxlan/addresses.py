@@ -4,7 +4,6 @@ import errno
 import struct
 from collections.abc import Collection
 from contextlib import nullcontext
-from ipaddress import ip_interface
 from typing import NamedTuple
 
 from vxlan import links, sysctl
@@ -15,11 +14,10 @@ from vxlan.netlink import (
     Message,
     Socket,
     attribute,
-    attributes,
     u32_attribute,
 )
 
-_NEWADDR, _DELADDR, _GETADDR = 20, 21, 22
+_NEWADDR, _DELADDR = 20, 21
 _IFADDR = struct.Struct("=BBBBI")
 _IFA_ADDRESS, _IFA_LOCAL, _IFA_FLAGS, _IFA_PROTO = 1, 2, 8, 11
 _IFA_F_NOPREFIXROUTE = 0x200
@@ -36,19 +34,15 @@ class Held(NamedTuple):
 
 def held(socket: Socket, link: Link) -> list[Held]:
     """Those of global scope, in the order in which the kernel prefers them."""
-    request = _IFADDR.pack(0, 0, 0, 0, link.ifindex)
-    with socket.strict():
-        rows = socket.dump(Message(_GETADDR, 0, request, "list addresses", (errno.ENODEV,)))
-    found = []
-    for row in rows:
-        _, prefix_length, _, scope, ifindex = _IFADDR.unpack_from(row)
-        if (scope, ifindex) == (_SCOPE_GLOBAL, link.ifindex):
-            fields = attributes(row, _IFADDR.size)
-            local = fields.get(_IFA_LOCAL) or fields[_IFA_ADDRESS]
-            is_marked = fields.get(_IFA_PROTO) == _OUR_PROTOCOL
-            has_peer = fields.get(_IFA_ADDRESS, local) != local
-            found.append(Held(ip_interface((local, prefix_length)), is_marked, has_peer, row))
-    return found
+    return [
+        Held(
+            entry.address,
+            is_marked=entry.fields.get(_IFA_PROTO) == _OUR_PROTOCOL,
+            has_peer=entry.fields.get(_IFA_ADDRESS, entry.packed) != entry.packed,
+            row=entry.row,
+        )
+        for entry in links.address_entries(socket, link)
+    ]
 
 
 def add(link: Link, address: InterfaceAddress) -> Message:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Collection
 from typing import NamedTuple
 
-from vxlan import addresses, links, routes, sysctl
+from vxlan import addresses, links, routes, sysctl, veths
 from vxlan.addresses import Held
 from vxlan.links import InterfaceAddress, Link, Prefix
 from vxlan.netlink import Socket
@@ -109,7 +109,7 @@ def _earlier_gateways(
             return True
         # An earlier Network's, or that of a second network on this bridge, whose pods need it.
         is_in_the_way = any(subnet.overlaps(each.network) for each in gateways.wanted)
-        return is_in_the_way or all(a.network != subnet for a in links.addresses_behind_veths())
+        return is_in_the_way or subnet not in veths.subnets_of_pods(socket)
 
     versions = {gateway.version for gateway in gateways.wanted}
     others = (each for each in held if each.address not in gateways.wanted)

@@ -3,6 +3,7 @@
 import errno
 import os
 import struct
+from collections.abc import Iterator
 from ipaddress import (
     IPv4Address,
     IPv4Interface,
@@ -48,7 +49,7 @@ _IFLA_BRPORT_MODE = 4
 _IFA_ADDRESS, _IFA_LOCAL, _IFA_BROADCAST = 1, 2, 4
 _IFLA_LINK_NETNSID, _IFLA_TARGET_NETNSID, _IFA_TARGET_NETNSID = 37, 46, 10
 _NO_NAMESPACE = 0xFFFFFFFF  # The ID of one that is being destroyed.
-_NAMESPACE_IS_GONE = (errno.EINVAL,)
+_NAMESPACE_IS_GONE = errno.EINVAL
 _IFA_F_NODAD, _IFA_F_DEPRECATED, _IFA_F_PERMANENT = 0x02, 0x20, 0x80
 _IFA_F_TEMPORARY, _IFA_F_TENTATIVE = 0x01, 0x40  # In IPv4 the first marks a secondary address.
 _SCOPE_GLOBAL = 0
@@ -66,6 +67,21 @@ class Link(NamedTuple):
     peer: int  # The other end of a veth pair, by its index in its own namespace.
     alias: str
     peer_namespace: int | None = None  # Its ID here, if the other end is in another one.
+
+
+class AddressEntry(NamedTuple):
+    """An address as the kernel lists it."""
+
+    ifindex: int
+    flags: int
+    packed: bytes
+    prefix_length: int
+    fields: dict[int, bytes]
+    row: bytes
+
+    @property
+    def address(self) -> InterfaceAddress:
+        return ip_interface((self.packed, self.prefix_length))
 
 
 def find(socket: Socket, name_or_index: str | int) -> Link | None:
@@ -92,51 +108,49 @@ def veths(socket: Socket) -> list[Link]:
     return [link for link in every(socket) if link.kind == "veth"]
 
 
+def address_entries(
+    socket: Socket, link: Link | None = None, namespace: int | None = None
+) -> Iterator[AddressEntry]:
+    """List the addresses of global scope on one link or all, here or in a namespace by its ID."""
+    request, harmless = _IFADDR.pack(0, 0, 0, 0, link.ifindex if link else 0), errno.ENODEV
+    if namespace is not None:
+        request += u32_attribute(_IFA_TARGET_NETNSID, namespace)
+        harmless = _NAMESPACE_IS_GONE
+    with socket.strict():
+        rows = socket.dump(Message(_GETADDR, 0, request, "list addresses", (harmless,)))
+    for row in rows:
+        _, prefix_length, flags, scope, ifindex = _IFADDR.unpack_from(row)
+        if scope == _SCOPE_GLOBAL and (link is None or ifindex == link.ifindex):
+            fields = attributes(row, _IFADDR.size)
+            packed = fields.get(_IFA_LOCAL) or fields[_IFA_ADDRESS]
+            yield AddressEntry(ifindex, flags, packed, prefix_length, fields, row)
+
+
 def addresses(socket: Socket, link: Link | None = None) -> list[InterfaceAddress]:
     """The addresses of global scope, on one link or on any."""
-    listed = _global_addresses(socket, link.ifindex if link else 0)
-    return [address for ifindex, _, address in listed if link is None or ifindex == link.ifindex]
+    return [entry.address for entry in address_entries(socket, link)]
+
+
+def held_addresses(socket: Socket, namespace: int | None = None) -> set[Address]:
+    """The addresses of global scope on any link, here or in the namespace that has this ID."""
+    return {ip_address(entry.packed) for entry in address_entries(socket, namespace=namespace)}
 
 
 def lasting_addresses(socket: Socket) -> list[tuple[int, Address]]:
-    """With each one's link, and without IPv6's temporary and tentative ones.
+    """Each address with its link's index, leaving out IPv6's temporary and tentative addresses.
 
     In Go flanneld's order, so that a swap keeps the node's address: static ones before leased
     ones, and deprecated ones last.
     """
     listed = sorted(
-        _global_addresses(socket),
-        key=lambda each: (each[1] & _IFA_F_DEPRECATED, not each[1] & _IFA_F_PERMANENT),
+        address_entries(socket),
+        key=lambda entry: (entry.flags & _IFA_F_DEPRECATED, not entry.flags & _IFA_F_PERMANENT),
     )
     return [
-        (ifindex, address.ip)
-        for ifindex, flags, address in listed
-        if address.version == 4 or not flags & (_IFA_F_TEMPORARY | _IFA_F_TENTATIVE)
+        (entry.ifindex, entry.address.ip)
+        for entry in listed
+        if entry.address.version == 4 or not entry.flags & (_IFA_F_TEMPORARY | _IFA_F_TENTATIVE)
     ]
-
-
-def addresses_behind_veths() -> list[InterfaceAddress]:
-    """Those of every namespace that a veth of this one leads to."""
-    with Socket() as socket:
-        rows = socket.dump(Message(_GETLINK, 0, _header(), "list links"))
-        ends = {attributes(row, _IFINFO.size).get(_IFLA_LINK_NETNSID) for row in rows}
-        targets = (attribute(_IFA_TARGET_NETNSID, end) for end in ends if end)
-        return [each for target in targets for _, _, each in _global_addresses(socket, 0, target)]
-
-
-def held_addresses(socket: Socket, namespace: int | None = None) -> set[Address]:
-    """Those of global scope on any link, here or in the namespace that has this ID."""
-    request = _IFADDR.pack(0, 0, 0, 0, 0)
-    if namespace is not None:
-        request += u32_attribute(_IFA_TARGET_NETNSID, namespace)
-    with socket.strict():
-        rows = socket.dump(Message(_GETADDR, 0, request, "list addresses", _NAMESPACE_IS_GONE))
-    found = (
-        attributes(row, _IFADDR.size)
-        for row in rows
-        if _IFADDR.unpack_from(row)[3] == _SCOPE_GLOBAL
-    )
-    return {ip_address(fields.get(_IFA_LOCAL) or fields[_IFA_ADDRESS]) for fields in found}
 
 
 def peer_of(socket: Socket, link: Link) -> Link | None:
@@ -144,24 +158,9 @@ def peer_of(socket: Socket, link: Link) -> Link | None:
     if link.peer_namespace is None:
         return None
     body = _header(link.peer) + u32_attribute(_IFLA_TARGET_NETNSID, link.peer_namespace)
-    harmless = (errno.ENODEV, *_NAMESPACE_IS_GONE)
+    harmless = (errno.ENODEV, _NAMESPACE_IS_GONE)
     reply = socket.get(Message(_GETLINK, 0, body, f"read the peer of {link.name}", harmless))
     return None if reply is None else _parse_link(reply)
-
-
-def _global_addresses(
-    socket: Socket, only: int = 0, target: bytes = b""
-) -> list[tuple[int, int, InterfaceAddress]]:
-    found, request = [], _IFADDR.pack(0, 0, 0, 0, only) + target
-    with socket.strict():
-        rows = socket.dump(Message(_GETADDR, 0, request, "list addresses", (errno.ENODEV,)))
-    for row in rows:
-        _, prefix_length, flags, scope, ifindex = _IFADDR.unpack_from(row)
-        if scope == _SCOPE_GLOBAL:
-            fields = attributes(row, _IFADDR.size)
-            packed = fields.get(_IFA_LOCAL) or fields[_IFA_ADDRESS]
-            found.append((ifindex, flags, ip_interface((packed, prefix_length))))
-    return found
 
 
 def add_bridge(name: str, mac: bytes, mtu: int) -> Message:
@@ -184,26 +183,6 @@ def add_veth(
 def delete(name: str) -> Message:
     body = _header() + text_attribute(_IFLA_IFNAME, name)
     return Message(_DELLINK, 0, body, f"delete link {name}", (errno.ENODEV,))
-
-
-def delete_promptly(socket: Socket, link: Link) -> None:
-    """Returns once it is gone. The kernel keeps the call itself for some 20 ms more."""
-    import threading  # Only the server comes here, and it has this already.
-
-    failures: list[OSError] = []
-
-    def send() -> None:
-        try:
-            with Socket() as own:
-                own.write(delete(link.name))
-        except OSError as error:
-            failures.append(error)
-
-    (sender := threading.Thread(target=send, name="delete", daemon=True)).start()
-    while sender.is_alive() and find(socket, link.ifindex):
-        sender.join(0.001)
-    if failures:
-        raise failures[0]
 
 
 def set_up(link: Link) -> Message:

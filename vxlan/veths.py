@@ -1,11 +1,11 @@
-"""The addresses that are in use on this node and behind its veths, without entering a namespace."""
+"""Pods' veth pairs and the addresses behind them, reached without entering a pod's namespace."""
 
 import os
 from collections.abc import Container
 from ipaddress import ip_address
 
 from vxlan import links
-from vxlan.links import Address, Link
+from vxlan.links import Address, Link, Prefix
 from vxlan.netlink import Socket
 
 # It follows the thread's namespace, and is far cheaper to list than the links themselves.
@@ -28,6 +28,36 @@ def addresses_behind(socket: Socket, link: Link) -> set[Address]:
     if link.kind != "veth" or link.peer_namespace is None:
         return set()
     return links.held_addresses(socket, link.peer_namespace)
+
+
+def subnets_of_pods(socket: Socket) -> set[Prefix]:
+    """The subnets of the addresses in every namespace that a link of this namespace leads to."""
+    namespaces = {link.peer_namespace for link in links.every(socket)} - {None}
+    return {
+        entry.address.network
+        for namespace in namespaces
+        for entry in links.address_entries(socket, namespace=namespace)
+    }
+
+
+def delete_promptly(socket: Socket, link: Link) -> None:
+    """Delete the pair, and return once it is gone. The kernel's own reply takes 20 ms longer."""
+    import threading  # Only the server comes here, and it has this already.
+
+    failures: list[OSError] = []
+
+    def send() -> None:
+        try:
+            with Socket() as own:
+                own.write(links.delete(link.name))
+        except OSError as error:
+            failures.append(error)
+
+    (sender := threading.Thread(target=send, name="delete", daemon=True)).start()
+    while sender.is_alive() and links.find(socket, link.ifindex):
+        sender.join(0.001)
+    if failures:
+        raise failures[0]
 
 
 def _from_peers_mac(socket: Socket, link: Link) -> set[Address]:

@@ -47,7 +47,7 @@ class LinuxAttacher:
                 return
             addresses = self._addresses_behind(link)
             if self._request.caller:  # A process of its own could not exit any sooner.
-                links.delete_promptly(host, link)
+                veths.delete_promptly(host, link)
             else:
                 host.write(links.delete(link.name))
         linux_rules.forget_deleted_flows(addresses)
@@ -129,8 +129,8 @@ class _Site(Site):
         gateways = linux_gateways.checked(self._host, self._request, wanted, plan)
         switch = bridge.ensure(self._host, wanted.bridge, wanted.mtu, gateways)
         if not self.is_attached:
-            self._clear_the_past(switch, [ip.address.ip for ip in plan.ips])
-        outer, inner = self._plug_in(switch, plan, undo)
+            self._remove_stale_state(switch, [ip.address.ip for ip in plan.ips])
+        outer, inner = self._create_veth_pair(switch, plan, undo)
         self._configure(inner, plan)
         if plan.nat:
             self._write_rules(plan.nat, undo)
@@ -157,7 +157,9 @@ class _Site(Site):
             )
             raise ConfigError(f"{message}; DEL it first")
 
-    def _plug_in(self, switch: Link, plan: linux_plan.Plan, undo: list[Step]) -> tuple[Link, Link]:
+    def _create_veth_pair(
+        self, switch: Link, plan: linux_plan.Plan, undo: list[Step]
+    ) -> tuple[Link, Link]:
         wanted, veth, ifname = self._endpoint.link, self._names.veth, self._request.owner.ifname
         messages = [links.join(veth, switch, self._names.mark)]
         if not self.is_attached:
@@ -189,8 +191,8 @@ class _Site(Site):
             *(_add_route(inner, plan.with_gateway(route)) for route in plan.routes),
         )
 
-    def _clear_the_past(self, switch: Link, addresses: list[Address]) -> None:
-        linux_rules.disinherit(self._names.key, addresses, self._locks)
+    def _remove_stale_state(self, switch: Link, addresses: list[Address]) -> None:
+        linux_rules.remove_stale_rules(self._names.key, addresses, self._locks)
         try:
             linux_rules.forget_inherited_flows(addresses)
         except OSError as error:

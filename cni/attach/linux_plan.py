@@ -72,7 +72,8 @@ def _routes(endpoint: Endpoint, ips: list[IpConfig], addresses: Result) -> list[
     policies = {p.destination: Route(p.destination, p.next_hop) for p in endpoint.route_policies}
     from_ipam = (route for route in addresses.routes if route.destination not in policies)
     routes = [r for r in (*from_ipam, *policies.values()) if r.destination.version in gateways]
-    for version in sorted(gateways) if endpoint.link.default_route else ():
-        if all(route.destination != _EVERYWHERE[version] for route in routes):
-            routes.append(Route(_EVERYWHERE[version], gateways[version]))
+    if endpoint.link.default_route:
+        for version in sorted(gateways):
+            if all(route.destination != _EVERYWHERE[version] for route in routes):
+                routes.append(Route(_EVERYWHERE[version], gateways[version]))
     return routes

@@ -24,14 +24,14 @@ UDP = 17
 def add(pod: PodNat, holder: str, locks: Sequence[int]) -> None:
     """Write the pod's rules. A host port is taken from a dead pod, but not from a live one."""
     with linux_table.locked(locks) as table:
-        rivals = _rivals(table, pod)
-        dead = linux_table.dead_among(rivals)
-        if live := rivals.keys() - dead:
-            raise CniError(Code.TRY_AGAIN_LATER, rivals[min(live)])
+        conflicts = _port_conflicts(table, pod)
+        dead = linux_table.dead_among(conflicts)
+        if live := conflicts.keys() - dead:
+            raise CniError(Code.TRY_AGAIN_LATER, conflicts[min(live)])
         table.change(remove=dead, write=[Record(pod, holder)])
 
 
-def disinherit(key: str, addresses: Collection[Address], locks: Sequence[int]) -> None:
+def remove_stale_rules(key: str, addresses: Collection[Address], locks: Sequence[int]) -> None:
     """Remove the rules that the last holders of a new pod's addresses, or its name, have left."""
     if POD_TABLE.exists() or Records().pods():
         with linux_table.locked(locks, is_removal=True) as table:
@@ -89,12 +89,12 @@ def sweep(network: str, keep: Iterable[Owner]) -> None:
     """Remove the rules and records of the network's other pods."""
     mark, kept = Names(network, Owner("", "")).mark, {Names(network, each).key for each in keep}
 
-    def doomed(table: PodTable) -> set[str]:
+    def stale(table: PodTable) -> set[str]:
         return {key for key in table.pods() - kept if key.startswith(mark)}
 
-    if doomed(PodTable()):
+    if stale(PodTable()):
         with linux_table.locked(is_removal=True) as table:
-            table.change(remove=doomed(table))
+            table.change(remove=stale(table))
 
 
 def remove_network(network: str) -> None:
@@ -138,9 +138,9 @@ def _holders(table: PodTable, addresses: Collection[Address]) -> set[str]:
     return keys
 
 
-def _rivals(table: PodTable, pod: PodNat) -> dict[str, str]:
+def _port_conflicts(table: PodTable, pod: PodNat) -> dict[str, str]:
     """The pods that have one of this pod's host ports, each with a sentence that says so."""
-    ports, rivals = {forward.host_port for forward in pod.forwards}, {}
+    ports, conflicts = {forward.host_port for forward in pod.forwards}, {}
     if not ports:
         return {}
     recorded = (table.records.load(key, with_any_port=ports) for key in table.records.pods())
@@ -148,5 +148,5 @@ def _rivals(table: PodTable, pod: PodNat) -> dict[str, str]:
         if other.nat.key != pod.key and (forward := pod.clash(other.nat)):
             port = f"{forward.host_port}/{pod_nat.PROTOCOLS[forward.protocol]}"
             where = f" on {forward.bound_to}" if forward.bound_to else ""
-            rivals[other.nat.key] = f"host port {port}{where} is held by {other.holder}"
-    return rivals
+            conflicts[other.nat.key] = f"host port {port}{where} is held by {other.holder}"
+    return conflicts

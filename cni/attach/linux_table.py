@@ -116,8 +116,8 @@ class PodTable:
         chains = {name for key in keys for name in pod_nat.chain_names(key)} & self._chain_names
         chains |= {name for name, key in self._base_chains.items() if key in keys}
         in_the_way = {*strays, *(entry for pod in new for entry in pod.entries())}
-        doomed = {e: "" for e, chain in self.entries.items() if chain in chains or e in in_the_way}
-        return [*self._element_commands("delete", doomed), *self._table.deletions(sorted(chains))]
+        stale = {e: "" for e, chain in self.entries.items() if chain in chains or e in in_the_way}
+        return [*self._element_commands("delete", stale), *self._table.deletions(sorted(chains))]
 
     def _element_commands(self, verb: str, values: Mapping[Entry, str]) -> Iterator[str]:
         for name in pod_nat.MAPS:

@@ -62,10 +62,10 @@ def make(
     for route in addresses.routes:
         if route.gateway not in (None, *hops):
             request.warn(f"the IPAM route to {route.destination} via {route.gateway} is ignored")
-    for spared in endpoint.nat.exceptions if endpoint.nat else ():
-        node = network.provider_address
-        if node and node in spared and spared.num_addresses > 1:
-            request.warn(f"NAT spares the node's LAN: hosts in {spared} need a route back to pods")
+    if endpoint.nat and (node := network.provider_address):
+        for lan in endpoint.nat.exceptions:
+            if node in lan and lan.num_addresses > 1:
+                request.warn(f"NAT spares the node's LAN: hosts in {lan} need a route back to pods")
     own = [ip.address for ip in ips] or [ip_interface(str(subnets[0].prefix))]
     wanted.policies = list(_policies(endpoint, own))
     if ips and endpoint.loopback_dsr:
@@ -161,7 +161,9 @@ def _port_mappings(endpoint: Endpoint, families: list[int]) -> Iterator[hns.Poli
                 "Protocol": protocol,
                 "VIP": str(host_ip or ""),
             }
-            flags = _LOCAL_ROUTED_VIP * port.routes_mapped_ports_locally | _IPV6 * (family == 6)
+            flags = _LOCAL_ROUTED_VIP if port.routes_mapped_ports_locally else 0
+            if family == 6:
+                flags |= _IPV6
             yield hns.Policy("PortMapping", settings | without_empty({"Flags": flags}))
         if port.allows_mapped_ports:
             allow = {"Action": "Allow", "Direction": "In", "Priority": _MAPPED_PORT_PRIORITY}

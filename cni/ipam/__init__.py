@@ -19,21 +19,21 @@ _NOT_IPAM = ("bridge", "flannel", *WINDOWS_TYPES)
 
 
 class Ipam(Plugin, Protocol):
-    def allocate(self, request: Request, place: Occupancy, undo: list[Step]) -> Result:
+    def allocate(self, request: Request, occupancy: Occupancy, undo: list[Step]) -> Result:
         """As `add`, but it returns no address in use. Its undo never touches a live pod's."""
 
     def gc(self, request: Request, keep: set[Owner], in_use: Collection[Address] = ()) -> None: ...
-    def status(self, request: Request, place: Occupancy | None = None) -> None: ...
+    def status(self, request: Request, occupancy: Occupancy | None = None) -> None: ...
 
 
 class _ExternalIpam(ExternalPlugin):
-    def allocate(self, request: Request, place: Occupancy, undo: list[Step]) -> Result:
+    def allocate(self, request: Request, occupancy: Occupancy, undo: list[Step]) -> Result:
         # The spec wants a DEL even after a failed ADD.
-        if not place.is_attached and self.find(request):
+        if not occupancy.is_attached and self.find(request):
             undo.append(partial(self.delete, request))
         result = self.add(request)
         given = [ip.address.ip for ip in result.ips]
-        taken = {address for address in given if not place.claim(address)} | place.in_use()
+        taken = {address for address in given if not occupancy.claim(address)} | occupancy.in_use()
         if request.on_windows:
             taken |= source_vip.known_to(request)
         refuse_if_in_use(result, taken, request.config["ipam"]["type"].text())
@@ -42,7 +42,7 @@ class _ExternalIpam(ExternalPlugin):
     def gc(self, request: Request, keep: set[Owner], in_use: Collection[Address] = ()) -> None:
         super().gc(request, keep)
 
-    def status(self, request: Request, place: Occupancy | None = None) -> None:
+    def status(self, request: Request, occupancy: Occupancy | None = None) -> None:
         super().status(request)
 
 

@@ -24,9 +24,9 @@ class Allocation:
     """One attachment's choice, made while the store is locked."""
 
     def __init__(
-        self, request: Request, sets: list[RangeSet], files: store.Store, place: Occupancy
+        self, request: Request, sets: list[RangeSet], files: store.Store, occupancy: Occupancy
     ) -> None:
-        self._request, self._sets, self._files, self._place = request, sets, files, place
+        self._request, self._sets, self._files, self._occupancy = request, sets, files, occupancy
         self._owners = files.owners_by_name()
         self.held = self._addresses_of(request.owner) if request.command == "ADD" else []
         self._in_use: set[Address] = set()
@@ -34,17 +34,17 @@ class Allocation:
     def choose(self, requested: dict[int, Address], *, reclaims_torn: bool) -> list[Address]:
         """One from each set. `requested` goes by the set's index."""
         if reclaims_torn:
-            self._look()
+            self._refresh_in_use()
             for address in self._torn_in_full_sets():
                 self._request.warn(f"reclaimed {address}, whose reservation names no owner")
                 self._files.release(address)
         while True:
             chosen = [self._candidate(at, requested.get(at)) for at in range(len(self._sets))]
-            self._in_use.update(each for each in chosen if not self._place.claim(each))
+            self._in_use.update(each for each in chosen if not self._occupancy.claim(each))
             # After the claims: until then, another network's ADD could take these unseen.
-            self._look()
+            self._refresh_in_use()
             clashes = self._in_use.intersection(chosen)
-            if not self._place.knows_own_addresses:
+            if not self._occupancy.knows_own_addresses:
                 clashes -= {*self.held, *requested.values()}
             if not clashes:
                 return chosen
@@ -55,7 +55,7 @@ class Allocation:
 
     def check_room(self, reclaimable: Collection[Address]) -> None:
         """Raises if an ADD would find no address."""
-        self._look()
+        self._refresh_in_use()
         freed = {*reclaimable, *self._torn_in_full_sets()} - self._in_use
         for index, each in enumerate(self._sets):
             if not any(address in each for address in freed):
@@ -80,8 +80,8 @@ class Allocation:
     def _is_taken(self, address: Address) -> bool:
         return address in self._in_use or self._files.has(address)
 
-    def _look(self) -> None:
-        self._in_use |= self._place.in_use(self._fully_reserved())
+    def _refresh_in_use(self) -> None:
+        self._in_use |= self._occupancy.in_use(self._fully_reserved())
         if self._request.on_windows:
             self._in_use |= source_vip.known_to(self._request)
 

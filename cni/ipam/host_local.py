@@ -29,7 +29,7 @@ class HostLocal:
         ):
             return self.allocate(request, Occupancy(request), undo)
 
-    def allocate(self, request: Request, place: Occupancy, undo: list[Step]) -> Result:
+    def allocate(self, request: Request, occupancy: Occupancy, undo: list[Step]) -> Result:
         sets = _range_sets(request)
         requested = _requested(request, sets)
         routes = parse_routes(request.config["ipam"]["routes"])
@@ -37,9 +37,9 @@ class HostLocal:
 
         def reserve(*, reclaims_torn: bool) -> list[Address]:
             with store.locked(_directory(request)) as files:
-                allocation = Allocation(request, sets, files, place)
+                allocation = Allocation(request, sets, files, occupancy)
                 chosen = allocation.choose(requested, reclaims_torn=reclaims_torn)
-                if place.knows_own_addresses:
+                if occupancy.knows_own_addresses:
                     if not allocation.held:
                         undo.append(partial(store.Store(_directory(request)).unmark, request.owner))
                     files.mark(request.owner)
@@ -52,7 +52,7 @@ class HostLocal:
         try:
             chosen = reserve(reclaims_torn=False)
         except Unavailable:
-            place.reclaim()
+            occupancy.reclaim()
             chosen = reserve(reclaims_torn=True)
         ips = [each.ip_config(address) for each, address in zip(sets, chosen, strict=True)]
         return Result(ips=ips, routes=routes, dns=dns)
@@ -94,19 +94,19 @@ class HostLocal:
             )
             files.discard_marks(keep | set(files.owners().values()))
 
-    def status(self, request: Request, place: Occupancy | None = None) -> None:
+    def status(self, request: Request, occupancy: Occupancy | None = None) -> None:
         if request.config["capabilities"]["ipRanges"].flag():
             return  # The ranges come with each ADD.
-        sets, place = _range_sets(request), place or Occupancy(request)
+        sets, occupancy = _range_sets(request), occupancy or Occupancy(request)
 
         def check_room(reclaimable: Collection[Address]) -> None:
             with store.locked(_directory(request)) as files:
-                Allocation(request, sets, files, place).check_room(reclaimable)
+                Allocation(request, sets, files, occupancy).check_room(reclaimable)
 
         try:
             check_room(())
         except Unavailable:
-            check_room(place.reclaimable())
+            check_room(occupancy.reclaimable())
 
 
 def own_paths(request: Request) -> list[str]:

@@ -34,11 +34,11 @@ class Ledger:
         self.location, self._system = location, system
 
     def survey(self) -> list[tuple[Holder, State]]:
-        found = self._look()
+        found = self._read_states()
         suspects = [holder.container for holder, state in found if state != "live"]
         settled = [each for each in found if each[1] == "live"]
         for batch in _batches(suspects):
-            with self._held_still(batch) as judged:
+            with self._locked_states(batch) as judged:
                 settled += judged
         return settled
 
@@ -54,7 +54,7 @@ class Ledger:
         removed: list[Holder] = []
 
         def remove_batch(containers: list[str]) -> None:
-            with self._held_still(containers) as judged:
+            with self._locked_states(containers) as judged:
                 attempt_all(
                     partial(self._remove, pod, removed)
                     for pod, state in judged
@@ -87,7 +87,7 @@ class Ledger:
             files.remove(pod.record_path)
         removed.append(pod)
 
-    def _look(self) -> list[tuple[Holder, State]]:
+    def _read_states(self) -> list[tuple[Holder, State]]:
         holders = traces.read(self.location)
         states = self._system.states(self.location.network, holders) if holders else {}
         for holder in holders:
@@ -96,7 +96,7 @@ class Ledger:
         return [(holder, states[holder.container]) for holder in holders]
 
     @contextmanager
-    def _held_still(self, containers: list[str]) -> Iterator[list[tuple[Holder, State]]]:
+    def _locked_states(self, containers: list[str]) -> Iterator[list[tuple[Holder, State]]]:
         """Inside the block our plugins cannot touch these, except those that are in progress."""
         where = (self.location.data_directory, self.location.network)
         with store.sweep_lock(*where), ExitStack() as locks:
@@ -104,7 +104,7 @@ class Ledger:
             # Only a look under the lock counts: an ADD may have finished since any earlier one.
             yield [
                 (holder, "in progress" if holder.container in busy else state)
-                for holder, state in self._look()
+                for holder, state in self._read_states()
                 if holder.container in containers
             ]
 

@@ -40,7 +40,7 @@ def _read_config(request: Request) -> Endpoint:
         force_address=True,
         mac=read_mac(config["runtimeConfig"]["mac"] or request.args()["MAC"], "02:00:00:00:00:01"),
     )
-    nat = Nat(spare_own_subnet=True) if config["ipMasq"].flag() else None
+    nat = Nat(excepts_own_subnet=True) if config["ipMasq"].flag() else None
     return Endpoint("bridge", link, parse_dns(config["dns"]), _MAC_PREFIX, nat)
 
 

@@ -65,8 +65,8 @@ class Flannel:
         plugin.gc(call._replace(config=Field(config)), keep)
         kept = {_record_path(request, owner.container_id) for owner in keep}
         directory = _record_path(request, "")
-        doomed = {*records(directory, request.network), *_drafts(directory)} - kept
-        attempt_all(partial(files.remove, path) for path in sorted(doomed))
+        stale = {*records(directory, request.network), *_drafts(directory)} - kept
+        attempt_all(partial(files.remove, path) for path in sorted(stale))
 
     def status(self, request: Request) -> None:
         with _explained(request):
@@ -103,11 +103,11 @@ def _add_recorded(request: Request, plugin: Plugin, call: Request) -> Result:
             if isinstance(plugin, ExternalPlugin) and plugin.find(call):
                 undo.append(partial(plugin.delete, call))
         if isinstance(plugin, ExternalPlugin):
-            return _add_by_another_program(plugin, call, is_repeat=earlier is not None)
+            return _add_by_external_plugin(plugin, call, is_repeat=earlier is not None)
         return plugin.add(call)
 
 
-def _add_by_another_program(plugin: Plugin, call: Request, *, is_repeat: bool) -> Result:
+def _add_by_external_plugin(plugin: Plugin, call: Request, *, is_repeat: bool) -> Result:
     """Our own delegates do all this for themselves."""
     in_use = set() if is_repeat else Occupancy(call).in_use()
     uses_host_local = locking.uses_host_local(call, locking.Layer.INTERFACE)

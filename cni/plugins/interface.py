@@ -32,9 +32,9 @@ class InterfacePlugin:
                 return adopted
             if subnet_file and locking.uses_host_local(request, locking.Layer.INTERFACE):
                 known_stores.note(subnet_file, request)
-            look = site.addresses_of_others
-            place = _NodeOccupancy(request, look, claimed, is_attached=site.is_attached)
-            addresses = allocator.allocate(request, place, undo) if allocator else Result()
+            find_in_use = site.addresses_of_others
+            occupancy = _NodeOccupancy(request, find_in_use, claimed, is_attached=site.is_attached)
+            addresses = allocator.allocate(request, occupancy, undo) if allocator else Result()
             return site.attach(addresses, undo)
 
     def delete(self, request: Request) -> None:
@@ -60,11 +60,11 @@ class InterfacePlugin:
         attacher = _attacher(request)
         gateways = attacher.status(self.read_config(request))
 
-        def look(reserved: Collection[Owner]) -> set[Address]:
+        def find_in_use(reserved: Collection[Owner]) -> set[Address]:
             return gateways | attacher.addresses_in_use(reserved)
 
         if allocator := ipam.for_request(request):
-            allocator.status(request, _NodeOccupancy(request, look, Claims(None)))
+            allocator.status(request, _NodeOccupancy(request, find_in_use, Claims(None)))
 
 
 class _NodeOccupancy(Occupancy):
@@ -75,16 +75,16 @@ class _NodeOccupancy(Occupancy):
     def __init__(
         self,
         request: Request,
-        look: Callable[[Collection[Owner]], set[Address]],
+        find_in_use: Callable[[Collection[Owner]], set[Address]],
         claims: Claims,
         *,
         is_attached: bool = False,
     ) -> None:
         super().__init__(request)
-        self._look, self._claims, self.is_attached = look, claims, is_attached
+        self._find_in_use, self._claims, self.is_attached = find_in_use, claims, is_attached
 
     def in_use(self, reserved: Collection[Owner] = ()) -> set[Address]:
-        return self._look(reserved)
+        return self._find_in_use(reserved)
 
     def claim(self, address: Address) -> bool:
         return self._claims.take(address)

@@ -3,7 +3,7 @@
 from functools import partial
 
 from cni.config import Address, Field
-from cni.endpoint import Endpoint, HnsPort, Kind, Nat, sparing
+from cni.endpoint import Endpoint, HnsPort, Kind, Nat, add_exceptions
 from cni.plugins.interface import InterfacePlugin
 from cni.plugins.link import read_link, read_mac
 from cni.plugins.policies import read_port_mapping, with_policies
@@ -80,8 +80,8 @@ def _with_masquerade(nat: Nat | None, config: Field) -> Nat | None:
         return None
     nat = nat or Nat()
     if cluster:
-        return nat._replace(exceptions=sparing(nat.exceptions, [cluster.prefix()]))
-    return nat._replace(spare_own_subnet=masquerade)
+        return nat._replace(exceptions=add_exceptions(nat.exceptions, [cluster.prefix()]))
+    return nat._replace(excepts_own_subnet=masquerade)
 
 
 def plugin(name: str) -> InterfacePlugin:

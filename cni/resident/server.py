@@ -98,7 +98,7 @@ class _Server:
                 connection.settimeout(launcher.PATIENCE_SECONDS)
                 if (netns := connection.admit()) is not None:
                     stack.callback(os.close, netns)
-                plugin, env, stdin = self._take_over(connection, has_netns=netns is not None)
+                plugin, env, stdin = self._receive_call(connection, has_netns=netns is not None)
             except (Declined, OSError) as reason:
                 log.info("left a call to its launcher: %s", reason)
                 with suppress(OSError):
@@ -114,7 +114,7 @@ class _Server:
         outcome = f"failed: {stdout.decode().strip()}" if code else "served"
         log.info("%s %s %s in %.1f ms", plugin, call, outcome, 1000 * (time.monotonic() - began))
 
-    def _take_over(
+    def _receive_call(
         self, connection: Connection, *, has_netns: bool
     ) -> tuple[str, dict[str, str], bytes]:
         build, *fields = receive(connection)
