@@ -21,7 +21,7 @@ class SecurityAttributes(ctypes.Structure):
 
 @cache
 def attributes(sddl: str) -> SecurityAttributes:
-    """Kept, and so never freed: there are three."""
+    """Build security attributes from SDDL. They are cached and never freed: there are three."""
     descriptor = ctypes.c_void_p()
     advapi32 = ctypes.WinDLL("advapi32", use_last_error=True)
     convert = advapi32.ConvertStringSecurityDescriptorToSecurityDescriptorW

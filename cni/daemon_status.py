@@ -13,12 +13,12 @@ def path_beside(subnet_file: str) -> str:
 
 
 def lock_beside(subnet_file: str) -> str:
-    """The daemon holds this for as long as it runs."""
+    """The path of the lock that the daemon holds for as long as it runs."""
     return f"{os.path.splitext(subnet_file)[0]}.lock"
 
 
 def last_error(subnet_file: str) -> str:
-    """A sentence for whoever finds the network unready, or nothing."""
+    """The daemon's reason why the network is not ready, or an empty string."""
     path = path_beside(subnet_file)
     with suppress(OSError, CniError):
         if error := Field(text.parse_json(files.read(path) or b"", path))["error"].text():

@@ -59,7 +59,10 @@ def answer(
 
 
 def lost(stdin: bytes, error: OSError) -> Reply:
-    """For a call that the server took and did not answer. It may be done, so it is not redone."""
+    """The reply for a call that the server took and did not answer.
+
+    The server may have carried the call out, so the launcher does not repeat it.
+    """
     version = VERSIONS[-1]
     with suppress(CniError):
         version = request.version_of(request.read_config("", stdin))

@@ -52,6 +52,8 @@ class HnsPort(NamedTuple):
 
 
 class Endpoint(NamedTuple):
+    """What a config asks for one pod's interface. Each system's plan is made from this."""
+
     kind: Kind
     link: LinuxLink
     dns: Dns
@@ -65,7 +67,7 @@ class Endpoint(NamedTuple):
     port: HnsPort = HnsPort()
 
     def mac_for(self, address: Address) -> bytes:
-        """An address keeps its MAC from pod to pod, so no ARP cache can go stale."""
+        """Derive a MAC from an address. It stays the same from pod to pod, so ARP caches hold."""
         return self.mac_prefix + address.packed[-4:]
 
 

@@ -12,6 +12,8 @@ from cni.result import Result
 
 
 class ExternalPlugin:
+    """A plugin that is another program, found on CNI_PATH and run once for each call."""
+
     def __init__(self, plugin_type: Field) -> None:
         self._name = plugin_type.required().text()
         if any(character in self._name for character in "/\\:\0"):

@@ -53,7 +53,7 @@ else:
 
 
 def on_system_drive(path: str) -> str:
-    """A default path must not depend on the drive that a command was started from."""
+    """Anchor a default path, so that it does not depend on the current Windows drive."""
     return os.environ.get("SYSTEMDRIVE", "") + path if sys.platform == "win32" else path
 
 
@@ -82,7 +82,7 @@ def is_locked(path: str) -> bool:
 
 
 def make_directories(path: str, mode: int = 0o755) -> None:
-    """The directory, and any above it, such that other users cannot write to them."""
+    """Make the directory and its parents, such that other users cannot write to them."""
     if not path or os.path.isdir(path):
         return
     if (parent := os.path.dirname(path.rstrip("/" + os.sep))) != path:
@@ -125,7 +125,10 @@ def create_whole(path: str, content: bytes, mode: int, *, draft: str) -> None:
 
 
 def overwrite(path: str, content: bytes, mode: int) -> None:
-    """In place, for a hint that may be lost: ext4 answers a rename or O_TRUNC with a disk write."""
+    """Write in place, for a hint that may be lost.
+
+    This is faster than `replace`: ext4 answers a rename or O_TRUNC with a disk write.
+    """
     _write(path, content, 0, mode, False)
 
 
@@ -148,12 +151,12 @@ def _write(path: str, content: bytes, flags: int, mode: int, durable: bool) -> N
 
 
 def replace(path: str, content: bytes, mode: int, *, durable: bool = False) -> None:
-    """Readers see the old content or the new, never a part."""
+    """Replace a file atomically: readers see the old content or the new, never a part."""
     _write_through(draft_of(path), os.replace, path, content, mode, durable)
 
 
 def draft_of(path: str) -> str:
-    """What a crash in `replace` can leave behind."""
+    """The temporary file that `replace` writes first, and that a crash can leave behind."""
     directory, name = os.path.split(path)
     return os.path.join(directory, f".{name}.new")
 

@@ -49,6 +49,8 @@ class Caller(NamedTuple):
 
 
 class Request(NamedTuple):
+    """One CNI call: its command, environment and config, and the log for its warnings."""
+
     command: str
     version: str
     network: str
@@ -77,7 +79,10 @@ class Request(NamedTuple):
 
     @property
     def sandbox_id(self) -> str:
-        """Docker on Windows also calls for a pod's other containers, and then names the sandbox."""
+        """The ID of the pod's sandbox.
+
+        Docker on Windows also calls for a pod's other containers, and then names the sandbox.
+        """
         kind, colon, sandbox = self.netns.partition(":")
         if not (self.on_windows and colon and kind == "container"):
             return self.owner.container_id

@@ -48,6 +48,8 @@ class Route(NamedTuple):
 
 
 class Result(NamedTuple):
+    """A CNI result: interfaces, addresses, routes and DNS, independent of the CNI version."""
+
     interfaces: Sequence[Interface] = ()
     ips: Sequence[IpConfig] = ()
     routes: Sequence[Route] = ()
@@ -131,7 +133,7 @@ def _modern(result: Result, version: str) -> dict[str, Any]:
 
 
 def _legacy(result: Result) -> dict[str, Any]:
-    """Before 0.3.0 a result holds the first address of each family, with that family's routes."""
+    """The result in the layout before 0.3.0: each family's first address, with its routes."""
     body: dict[str, Any] = {}
     for ip in result.ips:
         family = ip.address.version

@@ -19,12 +19,15 @@ class Attachment(NamedTuple):
 
     @property
     def has_interface(self) -> bool:
-        """An IPAM plugin's own result has none."""
+        """Whether the cached result has an interface. An IPAM plugin's own result has none."""
         return bool(self.host_links or self.namespaces)
 
 
 def attachments(network: str) -> dict[str, Attachment]:
-    """By container ID. A runtime need keep none, so nothing follows from a missing one."""
+    """The runtime's cached results, by container ID.
+
+    A runtime need not keep a cache, so a missing entry proves nothing.
+    """
     found = {}
     for name in files.names_in(DIRECTORY):
         if name.startswith(f"{network}-"):

@@ -8,7 +8,7 @@ DEFAULT_DIRECTORY = files.on_system_drive("/var/lib/cni/flannel")
 
 
 def load_record(path: str) -> Field:
-    """An unset field if the record is missing or torn."""
+    """Read a saved delegate config. Return an unset field if it is missing or corrupt."""
     try:
         record = Field(text.parse_json(files.read(path) or b"", path))
         record["name"].required()

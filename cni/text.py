@@ -23,7 +23,7 @@ _FIXES = (
 
 
 def decode(data: bytes, source: str, limit: int = LARGEST_FILE) -> str:
-    """UTF-8 with or without a byte-order mark, or UTF-16 as Windows PowerShell writes it."""
+    """Decode UTF-8 with or without a byte-order mark, or Windows PowerShell's UTF-16."""
     if len(data) > limit:
         raise CniError(Code.DECODING_FAILURE, too_large(source, limit))
     try:
@@ -65,7 +65,7 @@ def depth_of(value: Any) -> int:
 
 
 def _finite(written: str) -> float:
-    """Python would read NaN and Infinity, and write them into files that Go and HNS cannot read."""
+    """Parse a number, and refuse NaN and Infinity: Go and HNS could not read them back."""
     if not abs(number := float(written)) < float("inf"):
         raise ValueError(f"{written:.100} is not a finite number")
     return number

@@ -28,7 +28,7 @@ def unreadable(function: str, reply: Any) -> HnsError:
 
 
 def member(document: Any, key: str) -> Any:
-    """In any case, as hcsshim reads keys. None if it is absent, or this is no object."""
+    """Look a key up in any case, as hcsshim does. None if it is absent, or this is no object."""
     items = document.items() if isinstance(document, dict) else ()
     return next((value for name, value in items if name.lower() == key.lower()), None)
 

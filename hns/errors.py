@@ -56,7 +56,7 @@ _TYPES: dict[int, type[HnsError]] = {
 
 
 def check(function: str, hresult: int, record: str) -> None:
-    """Raise if either says that the call failed: a record can come with a good HRESULT."""
+    """Raise if the HRESULT or the error record shows a failure. Either can do so alone."""
     if hresult >= 0 and not record:
         return
     code, text = _read_record(record)

@@ -29,7 +29,7 @@ class Profile(NamedTuple):
 
 
 def profiles() -> dict[str, Profile | None]:
-    """None for one that is off. Raises OSError if the settings are not there to be read."""
+    """Each firewall profile, or None for one that is off. Raises OSError if unreadable."""
     stores = (_values(rf"{root}\FirewallRules") for root in (LOCAL, _GROUP_POLICY))
     rules = [str(rule) for store in stores for rule in store.values()]
     found: dict[str, Profile | None] = {}

@@ -74,7 +74,7 @@ def to_v2(body: Mapping[str, Any]) -> Policy:
 
 
 def to_v1(policy: Policy) -> dict[str, Any]:
-    """Raises ValueError for a setting that v1 cannot express."""
+    """Spell a policy for the v1 API. Raises ValueError for a setting that v1 cannot express."""
     v1_type, _, renames = _SPELLINGS.get(policy.type, (policy.type, (), {}))
     settings = {key: value for key, value in policy.settings.items() if value}
     if policy.type == "PortMapping":
@@ -134,7 +134,7 @@ def _convert_acl(settings: dict[str, Any]) -> None:
 
 
 def _acl_text(name: str, value: Any) -> Any:
-    """v1 has numbers, where zero means any; v2 has text, where absence does."""
+    """Convert an ACL value to v2's text. "Any" is zero in v1, and an absent key in v2."""
     if not isinstance(value, int):
         return value
     return "" if value == 0 or (name, value) == ("Protocols", _ANY_PROTOCOL) else str(value)

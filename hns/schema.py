@@ -96,6 +96,8 @@ class Ipam(Document):
 
 @dataclass(kw_only=True)
 class Network(Document):
+    """An HNS network, as the v2 API describes it."""
+
     id: UUID | None = wire("ID", _guid)
     name: str = wire("Name", str, "")
     type: str = wire("Type", str, "NAT")  # HNS omits zero values, and NAT is type zero.
@@ -131,6 +133,8 @@ class IpConfig(Document):
 
 @dataclass(kw_only=True)
 class Endpoint(Document):
+    """An HNS endpoint, as the v2 API describes it: a pod's port, or a remote pod's entry."""
+
     id: UUID | None = wire("ID", _guid)
     name: str = wire("Name", str, "")
     network_id: UUID | None = wire("HostComputeNetwork", _guid)
@@ -191,7 +195,7 @@ class EndpointSummary(Document):
         return [address for address in (self.ipv4, self.ipv6) if address]
 
     def as_endpoint(self) -> Endpoint:
-        """The same in v2's terms, without policies or namespace."""
+        """Convert to a v2 endpoint, without policies or namespace."""
         servers, search = (
             list(filter(None, joined.split(","))) for joined in (self.dns_servers, self.dns_search)
         )

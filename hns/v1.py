@@ -20,7 +20,7 @@ class V1:
         self._native = native
 
     def call(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
-        """Any request. Returns the reply's `Output`."""
+        """Send any v1 request, and return the reply's `Output`."""
         reply = self._native.call("HNSCall", method, path, "" if body is None else json.dumps(body))
         envelope = decode("HNSCall", reply, dict)
         if not member(envelope, "Success"):

@@ -15,7 +15,10 @@ class Adapter(NamedTuple):
 
 
 def adapters() -> list[Adapter]:
-    """With the addresses that a node can be known by. Every pass reads this."""
+    """List the host's interfaces, with the addresses that a node can be known by.
+
+    Every pass of the daemon calls this.
+    """
     with Socket() as socket:
         found = {
             link.ifindex: Adapter(link.name, link.ifindex, link.mtu, [])

@@ -33,7 +33,7 @@ class Held(NamedTuple):
 
 
 def held(socket: Socket, link: Link) -> list[Held]:
-    """Those of global scope, in the order in which the kernel prefers them."""
+    """The link's addresses of global scope, in the order in which the kernel prefers them."""
     return [
         Held(
             entry.address,
@@ -69,7 +69,7 @@ def copy(entry: Held, link: Link) -> Message:
 
 
 def remove(socket: Socket, link: Link, doomed: Collection[Held], every: Collection[Held]) -> None:
-    """Remove only these. Left to itself, IPv4 would take the others in their subnets too."""
+    """Remove only these addresses. By default IPv4 would remove the rest of their subnets too."""
     subnets = {each.address.network for each in doomed if each.address.version == 4}
     has_secondaries = any(each.address.network in subnets for each in every if each not in doomed)
     gone = (errno.EADDRNOTAVAIL,)

@@ -13,7 +13,7 @@ _SO_PEERCRED = 17
 
 @contextmanager
 def held(name: str) -> Iterator[None]:
-    """Raises BlockingIOError if another of this user's processes has it."""
+    """Hold the name. Raise BlockingIOError if another process of this user holds it."""
     address = f"\0pyflannel/{name}"
     with _unix_socket() as holder:
         try:

@@ -26,7 +26,7 @@ def on_link(ifindex: int, peers: Collection[Peer]) -> set[Peer]:
 
 
 def held_peers(network: Prefix) -> set[Peer]:
-    """One for each route that a flanneld, ours or Go's, could have made."""
+    """A peer for each route that a flanneld, ours or Go's, could have made."""
     with Socket() as socket:
         return {
             Peer(route.prefix, ip_address(route.gateway), b"")
@@ -76,7 +76,7 @@ def _write(
 
 
 def _gateway_routes(socket: Socket, network: Prefix) -> dict[Route, int]:
-    """With each one's protocol, and without a VTEP's."""
+    """The gateway routes into the network, each with its protocol. A VTEP's are left out."""
     return {
         route: protocol
         for route, protocol in routes.routes(socket, network.version).items()

@@ -30,7 +30,10 @@ class Expected:
     def replace(
         self, old: Iterable[Peer] | None, direct: Collection[Peer], tunnelled: Collection[Peer]
     ) -> list[Peer]:
-        """With `old` None, these are all that there are, and it returns those that have gone."""
+        """Watch these peers in place of `old`.
+
+        With `old` None, they replace all peers, and the peers that have gone are returned.
+        """
         by_subnet = {peer.subnet.network_address.packed: (peer, False) for peer in direct}
         by_subnet |= {peer.subnet.network_address.packed: (peer, True) for peer in tunnelled}
         by_mac = {peer.mac: peer for peer in tunnelled}

@@ -22,7 +22,10 @@ def opened(path: str) -> Iterator[int]:
 
 @contextmanager
 def entered(namespace: int) -> Iterator[None]:
-    """Move this thread alone. Sockets opened and programs started meanwhile stay inside."""
+    """Move only this thread into the namespace.
+
+    Sockets opened and programs started inside the block stay in that namespace.
+    """
     with opened(_OWN) as home:
         _setns(namespace)
         try:
@@ -36,7 +39,7 @@ def is_current(namespace: int) -> bool:
 
 
 def current_inode() -> int:
-    """No two namespaces have the same one at the same time."""
+    """The inode of this thread's network namespace, which no other live namespace has."""
     return os.stat(_OWN).st_ino
 
 

@@ -32,7 +32,7 @@ class Peer(NamedTuple):
 
     @property
     def route(self) -> Route:
-        """Through the tunnel."""
+        """The route to the peer's subnet through the tunnel."""
         return routes.via(self.subnet, self.subnet.network_address, onlink=True)
 
     @property
@@ -53,7 +53,10 @@ class Outcome(NamedTuple):
 
 
 def missing_entries(held: Entries, peers: Iterable[Peer]) -> Entries:
-    """Takes what is wanted out of `held`, leaving the stale. No second full set is ever made."""
+    """Return the wanted entries that `held` lacks, and leave only stale entries in `held`.
+
+    Working in place avoids a second set of all entries.
+    """
     missing = Entries(set(), set(), set())
     for peer in peers:
         route = peer.route
@@ -75,7 +78,7 @@ def entries_of(peers: Iterable[Peer]) -> Entries:
 
 
 def held_entries(socket: Socket, ifindex: int, network: Prefix) -> Entries:
-    """Those that have flannel's shape. Others may lead their own traffic into the tunnel."""
+    """The VTEP's entries that have flannel's shape. Other programs may have their own."""
     listed = routes.routes(socket, network.version, ifindex)
     ours = {
         route
@@ -105,12 +108,12 @@ def _could_start_subnet(address: bytes, network: Prefix) -> bool:
 
 
 def _is_unicast(mac: bytes) -> bool:
-    """The FDB's entry for the zero MAC says where to flood."""
+    """Whether the MAC is one peer's. The FDB's entry for the zero MAC says where to flood."""
     return any(mac) and not mac[0] & 1
 
 
 def held_peers(ifindex: int, network: Prefix) -> set[Peer]:
-    """Those that have all three entries."""
+    """The peers that have all three entries: route, neighbour and FDB."""
     with Socket() as socket:
         held = held_entries(socket, ifindex, network)
     macs, hosts = dict(held.neighbours), {mac: host for host, mac in held.fdb}
@@ -122,7 +125,10 @@ def held_peers(ifindex: int, network: Prefix) -> set[Peer]:
 
 
 def changes(ifindex: int, held: Entries, peers: Iterable[Peer], version: int) -> Iterator[Message]:
-    """The fewest writes. A route comes last and goes first, so that the kernel never sends ARP."""
+    """The fewest writes that turn `held` into these peers.
+
+    A route is added last and removed first, so that the kernel never sends ARP.
+    """
     missing, stale, table = missing_entries(held, peers), held, NEIGHBOURS[version]
     yield from (routes.delete_route(ifindex, route) for route in stale.routes)
     yield from (table.replace(ifindex, entry) for entry in missing.neighbours)

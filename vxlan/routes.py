@@ -45,6 +45,8 @@ _NTF_SELF = 2
 
 
 class Route(NamedTuple):
+    """A route, without its link. Addresses are packed."""
+
     destination: bytes
     prefix_length: int
     gateway: bytes  # Empty for a route straight onto the link.
@@ -62,12 +64,12 @@ class Route(NamedTuple):
         return ip_network((self.destination, self.prefix_length))
 
     def is_plain(self) -> bool:
-        """In the main table, with the default metric, as flannel's routes are."""
+        """Whether it is in the main table with the default metric, as flannel's routes are."""
         version = 4 if len(self.destination) == 4 else 6
         return self.table == MAIN_TABLE and self.priority == _USUAL_PRIORITY[version]
 
     def leads_into(self, network: Prefix) -> bool:
-        """To a part of it, that is, and not to the whole."""
+        """Whether it leads to a part of the network, and not to the whole."""
         return self.prefix_length > network.prefixlen and ip_address(self.destination) in network
 
 
@@ -88,7 +90,10 @@ def via(destination: Prefix, gateway: Address, *, onlink: bool = False) -> Route
 
 
 def ensure_blackhole(socket: Socket, subnet: Prefix) -> bool:
-    """Behind every other route to it, such as the bridge's. Returns whether it was missing."""
+    """Add a blackhole route to the subnet. Return whether it was missing.
+
+    Every other route to the subnet, such as the bridge's, takes precedence.
+    """
     route = Route(subnet.network_address.packed, subnet.prefixlen, b"", priority=_LAST_RESORT)
     if route in routes(socket, subnet.version, kind=_RTN_BLACKHOLE):
         return False
@@ -131,7 +136,7 @@ def default_ifindex(socket: Socket, version: int) -> int | None:
 
 
 def parse_route(row: bytes) -> tuple[int, Route]:
-    """With the index of its link."""
+    """Parse a route, and return it with the index of its link."""
     family, length, _, _, table, _, scope, _, flags = _RTMSG.unpack_from(row)
     fields = attributes(row, _RTMSG.size)
     return as_u32(fields.get(_RTA_OIF)), Route(
@@ -146,7 +151,10 @@ def parse_route(row: bytes) -> tuple[int, Route]:
 
 
 def parse_neighbour(row: bytes) -> tuple[Neighbour, bool]:
-    """With whether it could be flannel's: permanent, and with no port or VNI of its own."""
+    """Parse a neighbour or FDB entry, and say whether it could be flannel's.
+
+    Flannel's entries are permanent, and have no port or VNI of their own.
+    """
     fields, state = attributes(row, _NDMSG.size), _NDMSG.unpack_from(row)[2]
     entry = Neighbour(fields.get(_NDA_DST, b""), fields.get(_NDA_LLADDR, b""))
     is_special = _NDA_PORT in fields or _NDA_VNI in fields

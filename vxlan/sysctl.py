@@ -21,7 +21,9 @@ def enable_ipv6(link_name: str) -> None:
 
 
 def keep_hearing_routers(link_names: Iterable[str]) -> None:
-    """Call before IPv6 forwarding goes on, which would drop the routes that routers advertised.
+    """Keep these links accepting router advertisements.
+
+    Call this before turning on IPv6 forwarding, which would drop the advertised routes.
 
     Those of these links that hear routers now go on doing so, and so do links that appear later.
     """

@@ -14,7 +14,10 @@ _NEVER_VETHS = {"all", "default", "lo"}
 
 
 def addresses_in_use(skipped: Container[str] = ()) -> set[Address]:
-    """Each veth costs two requests, so the caller names those whose addresses it already knows."""
+    """The addresses of this node and of the pods behind its veths.
+
+    Each veth costs two requests, so the caller skips those whose addresses it already knows.
+    """
     with Socket() as socket:
         found = links.held_addresses(socket)
         for name in set(os.listdir(_LINK_NAMES)) - _NEVER_VETHS:
@@ -24,7 +27,7 @@ def addresses_in_use(skipped: Container[str] = ()) -> set[Address]:
 
 
 def addresses_behind(socket: Socket, link: Link) -> set[Address]:
-    """Those of the namespace that this link leads to, if it is a veth."""
+    """The addresses in the namespace that this link leads to, if it is a veth."""
     if link.kind != "veth" or link.peer_namespace is None:
         return set()
     return links.held_addresses(socket, link.peer_namespace)
@@ -61,6 +64,9 @@ def delete_promptly(socket: Socket, link: Link) -> None:
 
 
 def _from_peers_mac(socket: Socket, link: Link) -> set[Address]:
-    """gVisor takes the address off the pod's end. The MAC that our plugins gave it still tells."""
+    """Recover a pod's address from the MAC that our plugins derived from it.
+
+    gVisor takes the address off the pod's end of the pair.
+    """
     peer = links.peer_of(socket, link) if link.kind == "veth" and link.alias else None
     return {ip_address(bytes.fromhex(peer.mac.replace(":", ""))[2:])} if peer else set()

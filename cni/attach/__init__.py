@@ -19,11 +19,11 @@ class Site(ABC):
 
     @abstractmethod
     def addresses_of_others(self, reserved: Collection[Owner]) -> set[Address]:
-        """As `Attacher.addresses_in_use`, with the network's own and without this attachment's."""
+        """The addresses in use on the node or kept by the network, less this attachment's own."""
 
     @abstractmethod
     def adopt(self) -> Result | None:
-        """An earlier ADD's result, if it can be had without asking IPAM again."""
+        """Return an earlier ADD's result, if that is possible without asking IPAM again."""
 
     @abstractmethod
     def attach(self, addresses: Result, undo: list[Step]) -> Result: ...
@@ -33,13 +33,18 @@ class Site(ABC):
 
 
 class Attacher(Protocol):
+    """One system's way to attach pods, detach them, and list the addresses that they use."""
+
     def site(self, endpoint: Endpoint) -> AbstractContextManager[Site]: ...
 
     def status(self, endpoint: Endpoint) -> set[Address]:
         """Raises unless pods can attach. Returns the addresses that the network itself keeps."""
 
     def addresses_in_use(self, reserved: Collection[Owner]) -> set[Address]:
-        """The node's and its pods', on any network. It may leave out the `reserved` pods'."""
+        """The addresses of the node and its pods, on any network.
+
+        The addresses of the `reserved` pods may be left out.
+        """
 
     def detach(self) -> None: ...
 

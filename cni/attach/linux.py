@@ -20,6 +20,8 @@ from vxlan.netlink import Message, Socket
 
 
 class LinuxAttacher:
+    """Attaches pods to a Linux bridge and detaches them, for one CNI call."""
+
     def __init__(self, request: Request, locks: Sequence[int]) -> None:
         self._request, self._locks = request, locks
 
@@ -66,7 +68,10 @@ class LinuxAttacher:
         return _addresses_in_use(self._request.network, reserved)
 
     def _addresses_behind(self, outer: Link) -> list[Address]:
-        """Empty if the namespace cannot be opened. Then the next ADD flushes their flows."""
+        """The addresses on the pod's end of the veth pair.
+
+        Empty if the namespace cannot be opened. The next ADD then flushes their flows.
+        """
         with suppress(CniError), pod_namespace(self._request) as (_, pod):
             inner = links.find(pod, outer.peer)
             if inner and inner.peer == outer.ifindex:
@@ -92,6 +97,8 @@ class LinuxAttacher:
 
 
 class _Site(Site):
+    """One attachment during ADD or CHECK, with netlink sockets on the node and in the pod."""
+
     def __init__(
         self,
         request: Request,
@@ -113,7 +120,10 @@ class _Site(Site):
         return found - {address.ip for address in own}
 
     def adopt(self) -> None:
-        """Only refuses a name clash: `attach` is repeatable, and finishes an interrupted ADD."""
+        """Refuse a clash of interface names, and adopt nothing.
+
+        `attach` can be repeated, and finishes an interrupted ADD.
+        """
         outer = other_end(self._host, self._inner)
         if (self._inner or self.is_attached) and not (outer and outer.name == self._names.veth):
             ifname, netns_path = self._request.owner.ifname, self._request.netns

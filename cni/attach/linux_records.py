@@ -30,7 +30,7 @@ class Records:
         self.directory = os.path.join(DIRECTORY, str(netns.current_inode()))
 
     def locked(self, *, wait: bool = True) -> AbstractContextManager[int]:
-        """Whoever changes pods' rules or records holds this lock."""
+        """Take the lock that is needed to change pods' rules or records."""
         files.make_directories(self.directory, 0o700)
         return files.locked(self._path("lock"), wait=wait)
 
@@ -39,7 +39,7 @@ class Records:
         return {name.removesuffix(_SUFFIX) for name in names if name.endswith(_SUFFIX)}
 
     def load(self, key: str, *, with_any_port: Collection[int] = ()) -> Record | None:
-        """None if the record is missing or torn, or has none of these host ports."""
+        """Read a pod's record. None if it is missing or corrupt, or has none of these ports."""
         try:
             saved = json.loads(files.read(self._path(key + _SUFFIX)) or b"")
             if with_any_port and all(each[1] not in with_any_port for each in saved["forwards"]):
@@ -70,19 +70,19 @@ class Records:
         files.remove(path)
 
     def shared_fingerprint(self) -> str:
-        """Of the chains that all pods share."""
+        """The saved fingerprint of the chains that all pods share."""
         return (files.read(self._path("shared")) or b"").decode(errors="replace")
 
     def save_shared_fingerprint(self, fingerprint: str) -> None:
         files.replace(self._path("shared"), fingerprint.encode(), 0o600)
 
     def note_flushed(self, address: Address) -> None:
-        """The address's pod is gone, and so are its flows."""
+        """Record that the address's pod is gone, and that its flows have been flushed."""
         files.make_directories(self.directory, 0o700)
         files.overwrite(self._path(f"flushed-{address}"), b"", 0o600)
 
     def take_flushed(self, address: Address) -> bool:
-        """Whether the address has that note, which is good for one pod."""
+        """Remove the note that `note_flushed` left. Return whether there was one."""
         with suppress(OSError):
             os.unlink(self._path(f"flushed-{address}"))
             return True

@@ -1,4 +1,4 @@
-"""The life of a pod's nftables rules and tracked flows."""
+"""Adding and removing a pod's nftables rules, and flushing its tracked flows."""
 
 import os
 from collections.abc import Collection, Iterable, Sequence
@@ -32,7 +32,7 @@ def add(pod: PodNat, holder: str, locks: Sequence[int]) -> None:
 
 
 def remove_stale_rules(key: str, addresses: Collection[Address], locks: Sequence[int]) -> None:
-    """Remove the rules that the last holders of a new pod's addresses, or its name, have left."""
+    """Remove the rules left by earlier pods that had a new pod's addresses or its key."""
     if POD_TABLE.exists() or Records().pods():
         with linux_table.locked(locks, is_removal=True) as table:
             if earlier := (_holders(table, addresses) | {key}) & table.pods():
@@ -40,14 +40,20 @@ def remove_stale_rules(key: str, addresses: Collection[Address], locks: Sequence
 
 
 def forget_inherited_flows(addresses: Iterable[Address]) -> None:
-    """On a busy node this is slow, so an address that DEL has flushed is not flushed again."""
+    """Flush the tracked flows of the earlier pods that had these addresses.
+
+    On a busy node this is slow, so an address that DEL has flushed is not flushed again.
+    """
     records = Records()
     for address in [each for each in addresses if not records.take_flushed(each)]:
         conntrack.forget_address(address)
 
 
 def forget_deleted_flows(addresses: Iterable[Address]) -> None:
-    """For DEL, once the pod's rules and link are gone and while it still holds the addresses."""
+    """Flush a deleted pod's tracked flows.
+
+    DEL calls this after it removes the pod's rules and link, and before it frees the addresses.
+    """
     with suppress(OSError):  # The next ADD will find no note, and do it.
         for address in addresses:
             conntrack.forget_address(address)
@@ -55,7 +61,10 @@ def forget_deleted_flows(addresses: Iterable[Address]) -> None:
 
 
 def forget_host_port_flows(pods: Collection[PodNat], protocols: Iterable[int]) -> None:
-    """A client that keeps sending would otherwise stay tied to where the port led before."""
+    """Flush the tracked flows to these pods' host ports.
+
+    A client that keeps sending would otherwise stay tied to where the port led before.
+    """
     for protocol in protocols:
         served = [each for pod in pods for each in pod.served() if each[1].protocol == protocol]
         if served:

@@ -47,7 +47,7 @@ class PodTable:
         return self.records.load(key) or self.unconverted.get(key)
 
     def damaged(self, records: Collection[Record]) -> list[Record]:
-        """Those whose rules or map entries are not as they were written."""
+        """The records whose rules or map entries are no longer as they were written."""
         keys = [record.nat.key for record in records]
         held, doubled = self._pod_rules(keys), set(self._base_chains.values())
         # Among pods that had base chains, two may have one host port. Either one may keep it.
@@ -138,7 +138,7 @@ class PodTable:
 def locked(
     locks: Sequence[int] = (), *, wait: bool = True, is_removal: bool = False
 ) -> Iterator[PodTable]:
-    """`locks` are the caller's own, which `nft` holds too."""
+    """Lock the pods' table and read it. `locks` are the caller's own, which `nft` holds too."""
     with ExitStack() as stack:
         try:
             locks = [*locks, stack.enter_context(Records().locked(wait=wait))]
@@ -150,7 +150,10 @@ def locked(
 
 
 def dead_among(keys: Iterable[str]) -> set[str]:
-    """A pod's veth is made before its rules, and goes with its network namespace."""
+    """The keys of the pods that have no veth.
+
+    A pod's veth is made before its rules, and is deleted with its network namespace.
+    """
     with Socket() as socket:
         return {key for key in keys if not links.find(socket, veth_of(key))}
 
@@ -161,5 +164,8 @@ def _pod_fingerprint(pod: PodNat, held: Mapping[str, list[bytes]]) -> str:
 
 
 def _digest(wanted: object, held: object) -> str:
-    """Only `nft` can compile rules, so the text is paired with what the kernel once made of it."""
+    """Hash the rules' text together with what the kernel made of it.
+
+    Only `nft` can compile rules, so the text cannot be compared with the kernel's form directly.
+    """
     return hashlib.sha256(repr((wanted, held)).encode()).hexdigest()

@@ -20,6 +20,8 @@ _NETWORK_TYPES = {"bridge": ("L2Bridge", "L2Tunnel"), "overlay": ("Overlay",)}
 
 
 class WindowsAttacher:
+    """Attaches pods to an HNS network and detaches them, for one CNI call."""
+
     def __init__(self, request: Request) -> None:
         self._request = request
         is_debugging = request.env.get(DEBUG_VARIABLE, "").lower() in ("1", "true")
@@ -84,6 +86,8 @@ class WindowsAttacher:
 
 
 class _Site(Site):
+    """One attachment during ADD or CHECK, with its HNS network, sandbox and endpoint."""
+
     def __init__(
         self,
         request: Request,
@@ -105,7 +109,10 @@ class _Site(Site):
         self.is_attached = self._existing is not None
 
     def addresses_of_others(self, reserved: Collection[Owner]) -> set[Address]:
-        """One listing will do: HNS itself refuses an address that another ADD has taken since."""
+        """The addresses that were in use when this call began.
+
+        One listing is enough: HNS itself refuses an address that another ADD has taken since.
+        """
         return self._in_use
 
     def adopt(self) -> Result | None:
@@ -164,7 +171,10 @@ class _Site(Site):
         return endpoint
 
     def _with_live_provider(self, endpoint: Endpoint) -> Endpoint:
-        """Installers write the node's address into the conflist, where it outlives a move."""
+        """Replace a provider address that the node no longer has with the HNS network's.
+
+        Installers write the node's address into the conflist, where it stays after the node moves.
+        """
         actual = self._network.provider_address
         if actual is None:
             return endpoint

@@ -40,7 +40,10 @@ def usable(request: Request, endpoint: Endpoint, network: hns.Network, given: Re
 def make(
     request: Request, name: str, endpoint: Endpoint, network: hns.Network, addresses: Result
 ) -> hns.Endpoint:
-    """With no addresses, HNS assigns one, and on a bridge network the gateway too."""
+    """Build the HNS endpoint to create.
+
+    With no addresses, HNS assigns one, and on a bridge network the gateway too.
+    """
     dns, ips = endpoint.dns.over(addresses.dns), addresses.ips
     subnets = [_subnet_of(ip.address.ip, network) for ip in ips] or [_subnet_of(None, network)]
     hops = [_gateway(endpoint, subnet, ip) for subnet, ip in zip_longest(subnets, ips)]
@@ -78,7 +81,10 @@ def loopback_dsr(address: Address) -> hns.Policy:
 
 
 def result(endpoint: hns.Endpoint, network: hns.Network, ifname: str | None) -> Result:
-    """Addresses point at the interface only under `ifname`: containerd wants theirs to be eth0."""
+    """Describe an HNS endpoint as a CNI result.
+
+    Addresses refer to the interface only if `ifname` is given: containerd wants it to be eth0.
+    """
     defaults = (r for r in endpoint.routes if r.destination and not r.destination.prefixlen)
     hops = {route.next_hop.version: route.next_hop for route in defaults if route.next_hop}
     ips = []

@@ -13,6 +13,8 @@ from hns.v1 import endpoint_document
 
 
 class Sandbox(Protocol):
+    """What holds a pod's endpoint, and the HNS API that goes with it."""
+
     def read(self, found: hns.EndpointSummary) -> hns.Endpoint: ...
 
     def fit(self, wanted: hns.Endpoint) -> hns.Endpoint:
@@ -95,6 +97,8 @@ def id_of(found: hns.Endpoint | hns.EndpointSummary | hns.Network) -> UUID:
 
 
 class _Namespace:
+    """containerd's sandbox: an HCN namespace, used through the v2 API."""
+
     def __init__(
         self, request: Request, client: hns.Client, namespace: hns.OpenNamespace, guid: UUID
     ) -> None:
@@ -119,6 +123,8 @@ class _Namespace:
 
 
 class _Container:
+    """Docker's sandbox: a container, used through the v1 API."""
+
     def __init__(self, request: Request, client: hns.Client) -> None:
         self._request, self._client = request, client
         self._container = request.owner.container_id

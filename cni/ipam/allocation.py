@@ -32,7 +32,7 @@ class Allocation:
         self._in_use: set[Address] = set()
 
     def choose(self, requested: dict[int, Address], *, reclaims_torn: bool) -> list[Address]:
-        """One from each set. `requested` goes by the set's index."""
+        """Choose one address from each range set. `requested` is keyed by the set's index."""
         if reclaims_torn:
             self._refresh_in_use()
             for address in self._torn_in_full_sets():
@@ -93,7 +93,10 @@ class Allocation:
         return [o for o in ipv4 or ipv6 if ipv4[o] >= needed[4] and ipv6[o] >= needed[6]]
 
     def _torn_in_full_sets(self) -> list[Address]:
-        """These are worth the risk of reclaiming only once nothing else is left."""
+        """The addresses with corrupt reservations, in range sets that are full.
+
+        Reclaiming such an address is a risk, taken only when no other address is left.
+        """
         torn = [each for each in self._addresses_of(store.NOBODY) if each not in self._in_use]
         return [
             address

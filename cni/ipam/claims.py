@@ -23,7 +23,7 @@ class Claims(ExitStack):
         self._held: set[Address] = set()
 
     def take(self, address: Address) -> bool:
-        """False if another ADD has it."""
+        """Lock the address. Return False if another ADD has locked it."""
         if self._path and address not in self._held:
             try:
                 self.enter_context(files.locked(self._path, zlib.crc32(address.packed), wait=False))
@@ -38,7 +38,7 @@ def beside(subnet_file: str, suffix: str) -> str:
 
 
 def subnet_file(request: Request) -> str:
-    """What the daemon and all networks must agree on is kept beside this file."""
+    """The path of subnet.env. Files that the daemon and all networks share are beside it."""
     return request.subnet_file or subnet_env.DEFAULT_PATH
 
 

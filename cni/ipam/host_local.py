@@ -21,6 +21,8 @@ _KNOWN_ARGS = {"IP", "MAC", "IgnoreUnknown"}
 
 
 class HostLocal:
+    """The host-local IPAM plugin: one file for each reserved address, in upstream's format."""
+
     def add(self, request: Request) -> Result:
         _requested(request, _range_sets(request))  # Refuses a bad call before the lock has a file.
         with (

@@ -40,7 +40,7 @@ def note(subnet_file: str, request: Request) -> None:
 
 
 def read(subnet_file: str) -> dict[Location, int]:
-    """With the network namespace in which each one's latest ADD ran."""
+    """The recorded stores, each with the network namespace in which its latest ADD ran."""
     found = {}
     for line in (files.read(claims.beside(subnet_file, SUFFIX)) or b"").splitlines():
         with suppress(ValueError, TypeError):

@@ -20,7 +20,10 @@ class Layer(IntEnum):
 
 @contextmanager
 def attachment_locked(request: Request, layer: Layer) -> Iterator[list[int]]:
-    """Yields the lock's descriptor. It is beside host-local's stores; another IPAM has none."""
+    """Lock the request's attachment, and yield the lock's descriptor in a list.
+
+    The lock is beside host-local's stores. With another IPAM there is no lock.
+    """
     held = []
     with ExitStack() as stack:
         if uses_host_local(request, layer):

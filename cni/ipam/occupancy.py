@@ -11,9 +11,11 @@ from cni.result import Result
 
 
 class Occupancy:
-    """The view of a host-local that was called directly. It does not know the caller's interface.
+    """Tells an IPAM which addresses are in use on the node.
 
-    So it steers clear of addresses in use, and still grants one that is asked for or already held.
+    This base class is for a host-local that was called directly, and so does not know its caller's
+    interface. That host-local avoids addresses in use, but still grants an address that is asked
+    for or already held. Interface plugins pass a subclass.
     """
 
     knows_own_addresses = False
@@ -23,7 +25,10 @@ class Occupancy:
         self._request = request
 
     def in_use(self, reserved: Collection[Owner] = ()) -> set[Address]:
-        """Those of the node and of other pods, now. It may leave out the `reserved` pods'."""
+        """The addresses that the node and other pods have now.
+
+        The addresses of the `reserved` pods may be left out.
+        """
         if sys.platform == "linux" and not self._request.on_windows:
             from vxlan import veths
 
@@ -36,7 +41,7 @@ class Occupancy:
         return True
 
     def reclaimable(self) -> Collection[Address]:
-        """Those that `reclaim` would free."""
+        """The addresses that `reclaim` would free."""
         return ()
 
     def reclaim(self) -> None:
@@ -44,7 +49,10 @@ class Occupancy:
 
 
 def refuse_if_in_use(result: Result, in_use: Collection[Address], plugin: str) -> None:
-    """For another program's result. The runtime tries again, and most IPAMs then move on."""
+    """Raise if another program's result has an address that is in use.
+
+    The runtime tries again, and most IPAMs then give the next address.
+    """
     for ip in result.ips:
         if ip.address.ip in in_use:
             message = f"{plugin} gave {ip.address.ip}, which is in use on this node"

@@ -19,12 +19,12 @@ _K3S_STORE = "vxlan0"  # Whatever network its pods are on.
 
 
 def is_owner(owner: Owner) -> bool:
-    """Old files name no interface."""
+    """Whether a reservation's owner is the source VIP. Old files name no interface."""
     return any(owner in (each, Owner(each.container_id, "")) for each in (OWNER, _DUMMY))
 
 
 def known_to(request: Request) -> set[Address]:
-    """Wherever it is reserved. The pods' own store need not be the daemon's."""
+    """The source VIP, wherever it is reserved. The pods' store need not be the daemon's."""
     own = request.config["ipam"]["dataDir"].text(store.DEFAULT_DIRECTORY)
     found = set(filter(None, [noted(claims.subnet_file(request))]))
     found.update(_held_in(own, _K3S_STORE))

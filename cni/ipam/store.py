@@ -39,7 +39,7 @@ class Store:
         return self._owners(b"")
 
     def owners_by_name(self) -> dict[str, Owner]:
-        """Quicker than `owners`, since it parses no address."""
+        """Each reservation's owner by file name. It parses no address, so it is quick."""
         return {name: _owner_in(content) for name, content in self._contents()}
 
     def held_by(self, owner: Owner) -> list[Address]:
@@ -70,7 +70,10 @@ class Store:
         files.remove(self._mark_path(owner))
 
     def marked(self, known: Iterable[Owner] = ()) -> set[Owner]:
-        """A power cut can empty a mark. Its name still tells, for an owner that is `known`."""
+        """The owners that have a mark.
+
+        A power cut can empty a mark's file. Its name still identifies an owner that is `known`.
+        """
         paths = self._mark_paths()
         candidates = {*known, *(_owner_in(_content(path)) for path in paths)}
         return {owner for owner in candidates if self._mark_path(owner) in paths}
@@ -129,7 +132,10 @@ def locked(directory: str) -> Iterator[Store]:
 def attachment_lock(
     data_directory: str, network: str, container_id: str, *, wait: bool = True, layer: int = 0
 ) -> AbstractContextManager[int]:
-    """Held while a reservation may lack its endpoint. Take it before the store's own lock."""
+    """Lock one attachment, for as long as its reservation may lack an endpoint.
+
+    Take this lock before the store's own lock.
+    """
     files.make_directories(data_directory)
     # A byte for each attachment, so that there are no lock files to clear away.
     byte = layer << 32 | zlib.crc32(os.fsencode(f"{network}/{container_id}"))
@@ -137,12 +143,15 @@ def attachment_lock(
 
 
 def sweep_lock(data_directory: str, network: str) -> AbstractContextManager[int]:
-    """Held around dead pods' attachment locks, so that two sweeps do not take them for busy."""
+    """Let one sweep at a time take dead pods' attachment locks.
+
+    Otherwise a sweep would see the other sweep's locks, and think that those pods are busy.
+    """
     return attachment_lock(data_directory, network, "", layer=_SWEEP_LAYER)
 
 
 def _content(path: str) -> bytes:
-    """One bad file must not stop every pod, so it counts as empty."""
+    """Read a reservation. An unreadable file counts as empty, or it would stop every pod."""
     try:
         descriptor = os.open(path, _READ)
         try:
@@ -156,7 +165,7 @@ def _content(path: str) -> bytes:
 
 
 def _owner_in(content: bytes) -> Owner:
-    """Old files name no interface."""
+    """Parse a reservation's owner. Old files name no interface."""
     container_id, _, ifname = os.fsdecode(content.strip().strip(b"\0")).partition(_SEPARATOR)
     is_legible = _CONTAINER_ID.fullmatch(container_id) and ifname.isprintable()
     return Owner(container_id, ifname) if is_legible else NOBODY

@@ -31,7 +31,7 @@ def reclaimable(request: Request) -> set[Address]:
 
 
 def reclaim(request: Request) -> bool:
-    """Returns whether it may have freed an address."""
+    """Remove the network's dead pods. Return whether that may have freed an address."""
     ledger = _ledger(request)
     dead = _dead(ledger)
     try:

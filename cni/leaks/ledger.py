@@ -20,8 +20,10 @@ _BATCH_SIZE = 64  # Each lock is an open file.
 
 
 class System(Protocol):
+    """What the operating system knows of pods: veths on Linux, endpoints on Windows."""
+
     def states(self, network: str, holders: list[Holder]) -> dict[str, State]:
-        """By container, as the OS has it now. "leaked" means that it surely has no interface."""
+        """Each container's state now. "leaked" means that it certainly has no interface."""
 
     def clear(self, network: str, pod: Holder) -> None:
         """Remove what the OS still has of a dead pod."""
@@ -65,7 +67,7 @@ class Ledger:
         return removed
 
     def age(self, pod: Holder) -> float:
-        """Seconds since its ADD last wrote. A clock that was set back must not keep it young."""
+        """Seconds since the pod's ADD last wrote. A time in the future counts as past."""
         held, ages = store.Store(self.location.store), []
         for path in (pod.record_path, *map(held.path, pod.reservations)):
             with suppress(FileNotFoundError):
@@ -73,7 +75,7 @@ class Ledger:
         return min(ages, default=float("inf"))
 
     def _remove(self, pod: Holder, removed: list[Holder]) -> None:
-        """The proofs go last, so that the next sweep finishes an interrupted one."""
+        """Remove a dead pod. Its files go last, so the next sweep can finish the job."""
         self._system.clear(self.location.network, pod)
         if os.path.isdir(self.location.store):
             with store.locked(self.location.store) as held:
@@ -97,7 +99,10 @@ class Ledger:
 
     @contextmanager
     def _locked_states(self, containers: list[str]) -> Iterator[list[tuple[Holder, State]]]:
-        """Inside the block our plugins cannot touch these, except those that are in progress."""
+        """Lock these containers, and yield their states.
+
+        Inside the block our plugins cannot touch them, except those that are "in progress".
+        """
         where = (self.location.data_directory, self.location.network)
         with store.sweep_lock(*where), ExitStack() as locks:
             busy = {each for each in containers if not self._try_to_lock(locks, each)}

@@ -20,6 +20,8 @@ _WITH_VETHS = ("bridge", "ptp", *WINDOWS_TYPES)
 
 
 class LinuxPods:
+    """Tells live pods from dead ones by their veths, and removes dead pods' rules."""
+
     def __init__(self) -> None:
         self._in_use: set[Address] = set()
         self._host_ports = portmap.HostPorts()
@@ -74,7 +76,7 @@ class _Node:
         return bool(names)
 
     def _had_a_veth(self, holder: Holder) -> bool:
-        """A macvlan or an ipvlan leaves nothing on the node that would show it."""
+        """Whether the pod was attached by a veth. A macvlan or ipvlan leaves no trace here."""
         if holder.record:
             return holder.record["type"].value in _WITH_VETHS
         if holder.cached.has_interface:
@@ -82,7 +84,10 @@ class _Node:
         return True  # Its saved config is torn, which takes a power cut.
 
     def _may_have_a_stray_veth(self, holder: Holder) -> bool:
-        """Go's veths have random names, and gVisor takes the address off the pod's end."""
+        """Whether a veth that no pod accounts for could be this pod's.
+
+        Go's veths have random names, and gVisor takes the address off the pod's end.
+        """
         if holder.cached.host_links:
             return False
         bridge = self._links.get(str(holder.record["bridge"].value or LinuxLink().bridge))
@@ -111,7 +116,10 @@ class _Node:
 
     @cached_property
     def veth_by_address(self) -> dict[Address, str]:
-        """A torn reservation may be that of a pod which is known by name, so every veth counts."""
+        """The name of the veth that leads to each address.
+
+        Every veth counts, since a corrupt reservation may belong to a pod that is known by name.
+        """
         return {
             address: name
             for name in self._veths

@@ -28,7 +28,7 @@ class Holder(NamedTuple):
 
     @property
     def is_pod(self) -> bool:
-        """Calling host-local directly leaves none of these."""
+        """Whether a pod's ADD left these traces, and not a direct call of host-local."""
         return bool(self.marked or self.record_path or self.cached.has_interface)
 
     @property
@@ -38,7 +38,10 @@ class Holder(NamedTuple):
 
     @property
     def add_is_visible(self) -> bool:
-        """Whether we can tell that its ADD has ended: ours lock, and the cache is written last."""
+        """Whether we can tell that the pod's ADD has ended.
+
+        Our plugins hold a lock during ADD, and the runtime writes its cache after ADD.
+        """
         return bool(self.marked or self.cached.has_interface)
 
 
@@ -76,7 +79,10 @@ def saved_locations(saved_directory: str) -> set[Location]:
 
 
 def _saved(location: Location, in_store: set[str]) -> dict[str, Field]:
-    """A power cut can tear a saved config, most often to nothing. Its name is still the pod's."""
+    """The saved configs of this store's pods, by container.
+
+    A power cut can corrupt a saved config, most often by emptying it. Its name is still the pod's.
+    """
     directory = location.saved_directory
     return {
         container: record
@@ -92,12 +98,12 @@ def _records(directory: str) -> dict[str, Field]:
 
 
 def _names(directory: str) -> list[str]:
-    """Without drafts."""
+    """The files in the directory, without temporary files."""
     return [name for name in files.names_in(directory) if not name.startswith(".")]
 
 
 def _location(record: Field, saved_directory: str) -> Location | None:
-    """None for another IPAM, whose DEL needs the saved config."""
+    """The store that a saved config names. None for another IPAM, whose DEL needs the config."""
     with suppress(CniError):
         if record["ipam"]["type"].value == "host-local":
             directory = record["ipam"]["dataDir"].text(store.DEFAULT_DIRECTORY)

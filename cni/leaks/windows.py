@@ -8,6 +8,8 @@ from cni.plugin_types import WINDOWS_TYPES
 
 
 class WindowsPods:
+    """Tells live pods from dead ones by their HNS endpoints."""
+
     def __init__(self, client: hns.Client) -> None:
         self._client = client
 
@@ -31,4 +33,4 @@ class WindowsPods:
         return {holder.container: state(holder) for holder in holders}
 
     def clear(self, network: str, pod: Holder) -> None:
-        """A pod's policies went with its endpoint."""
+        """Do nothing: HNS deleted the pod's policies with its endpoint."""

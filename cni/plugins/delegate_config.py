@@ -11,7 +11,7 @@ from cni.subnet_env import SubnetEnv
 
 
 def without_lease(request: Request) -> Field:
-    """The part that comes from the conflist alone."""
+    """The part of the delegate's config that comes from the conflist alone."""
     return _without_lease(request.config, request.on_windows)
 
 

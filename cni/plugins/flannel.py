@@ -23,6 +23,8 @@ from cni.saved_config import load_record as load_record
 
 
 class Flannel:
+    """The flannel plugin. ADD saves the delegate's config, and DEL and CHECK use that copy."""
+
     def add(self, request: Request) -> Result:
         with _explained(request):
             plugin, call = _current_delegate(request)
@@ -79,7 +81,7 @@ def own_paths(request: Request) -> list[str]:
 
 
 def possible_delegates(request: Request) -> list[tuple[Plugin, Request]]:
-    """The conflist's, and the one that an earlier ADD saved."""
+    """The delegates that this call may reach: the conflist's, and the one that ADD saved."""
     found = [_delegate(request, delegate_config.without_lease(request))]
     if request.command in ("DEL", "CHECK"):
         record = load_record(_record_path(request, request.sandbox_id))
@@ -108,7 +110,10 @@ def _add_recorded(request: Request, plugin: Plugin, call: Request) -> Result:
 
 
 def _add_by_external_plugin(plugin: Plugin, call: Request, *, is_repeat: bool) -> Result:
-    """Our own delegates do all this for themselves."""
+    """Run an external delegate's ADD, reclaim dead pods if need be, and check its addresses.
+
+    The built-in delegates do all this for themselves.
+    """
     in_use = set() if is_repeat else Occupancy(call).in_use()
     uses_host_local = locking.uses_host_local(call, locking.Layer.INTERFACE)
     if uses_host_local:
@@ -130,7 +135,7 @@ def _add_by_external_plugin(plugin: Plugin, call: Request, *, is_repeat: bool) -
 
 @contextmanager
 def _explained(request: Request) -> Iterator[None]:
-    """When the network is not ready, the daemon knows why."""
+    """Add the daemon's last error to an error that says the network is not ready."""
     try:
         yield
     except CniError as error:
@@ -172,7 +177,7 @@ def _delegate(request: Request, field: Field) -> tuple[Plugin, Request]:
 
 
 def _delete_as_recorded(request: Request, record: Field) -> bool:
-    """False if the record is JSON, and yet too garbled to use."""
+    """Run DEL with the saved config. Return False if that config cannot be used."""
     try:
         record["ipam"]["type"].required()
         plugin, call = _delegate(request, record)
@@ -184,7 +189,10 @@ def _delete_as_recorded(request: Request, record: Field) -> bool:
 
 
 def _delete_without_record(request: Request, *, was_added: bool) -> None:
-    """The built-in delegates need only names, so a lost or torn record leaks nothing."""
+    """Run DEL with the conflist's delegate.
+
+    The built-in delegates need only names, so a lost or corrupt saved config leaks nothing.
+    """
     plugin, call = _delegate(request, delegate_config.without_lease(request))
     if (
         not isinstance(plugin, ExternalPlugin)

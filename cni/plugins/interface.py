@@ -15,7 +15,10 @@ from cni.result import Result
 
 
 class InterfacePlugin:
-    """Plugins differ only in how they read their config."""
+    """A plugin that gives a pod an interface: bridge, win-bridge, win-overlay or sdn*.
+
+    These plugins differ only in how they read their config.
+    """
 
     def __init__(self, read_config: Callable[[Request], Endpoint]) -> None:
         self.read_config = read_config
@@ -101,7 +104,7 @@ class _NodeOccupancy(Occupancy):
 
 
 def _own_allocator(request: Request) -> ipam.Ipam | None:
-    """A workload container shares its sandbox's address."""
+    """The call's IPAM. None for a workload container, which shares its sandbox's address."""
     return None if request.is_workload else ipam.for_request(request)
 
 

@@ -40,7 +40,7 @@ def with_policies(endpoint: Endpoint, entries: list[Field]) -> Endpoint:
 def read_port_mapping(
     item: Field, protocol: str, host_port: str, pod_port: str, host_ip: str
 ) -> PortMapping:
-    """Read one, given the names of its keys."""
+    """Read a port mapping, given the names of its keys."""
     try:
         number = protocol_number(item[protocol].value or "tcp")
     except ValueError as error:

@@ -44,7 +44,7 @@ def main(plugin: str, build: str, address: str) -> None:
 def _hand_over(
     address: str, request: bytes, netns: bytes, stdin: bytes
 ) -> tuple[int, bytes, bytes] | None:
-    """None only if the server has certainly done nothing."""
+    """Have the server run the call. Return None only if it has certainly done nothing."""
     try:
         channel = _call(address, request, netns)
         answer, *paths = receive(channel)
@@ -87,7 +87,10 @@ def receive(channel: "Channel") -> list[bytes]:
 
 
 def identity(path: bytes) -> bytes:
-    """Equal in two processes only if it is one file, or would be made in one directory."""
+    """Identify a path, so that two processes can tell whether they mean the same file.
+
+    For a missing file, they must mean the same directory.
+    """
     while True:
         try:
             status = system.stat(path or b".")

@@ -16,6 +16,8 @@ from vxlan import netns  # noqa: E402
 
 
 class Listener:
+    """The server's Unix socket, which accepts launchers' connections."""
+
     def __init__(self, address: str) -> None:
         netns.check_privilege()  # Or it would take calls that a launcher could have answered.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -18,6 +18,8 @@ _POLL_MILLISECONDS = 100
 
 
 class Listener:
+    """The server's named pipe, which accepts launchers' connections."""
+
     def __init__(self, address: str) -> None:
         self._address, self._is_stopped = address, threading.Event()
         self._waiting = self._instance(_winapi.FILE_FLAG_FIRST_PIPE_INSTANCE)

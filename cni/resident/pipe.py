@@ -11,6 +11,8 @@ _IDENTIFICATION_ONLY = 0x110000  # The server may learn who we are, but not act 
 
 
 class Pipe:
+    """One end of a Windows named pipe, with the methods and the time-out of a socket."""
+
     def __init__(self, handle: int, seconds: float | None = None) -> None:
         self._handle, self._seconds = handle, seconds
 
@@ -42,7 +44,7 @@ class Pipe:
         return operation.getbuffer() or b""
 
     def admit(self) -> None:
-        """The pipe's access list has done that, and an HCN namespace goes by its GUID."""
+        """Do nothing: the pipe's access list checks callers, and a namespace is only a GUID."""
 
     def is_open(self) -> bool:
         try:

@@ -24,7 +24,7 @@ else:
 
 log = logging.getLogger(__name__)
 
-MOST_CALLS = 250  # Any more are hung up on, and their launchers do the work.
+MOST_CALLS = 250  # Further connections are closed, and their launchers do the work.
 _DRAIN_SECONDS = 5
 
 
@@ -51,13 +51,15 @@ def serving(subnet_file: str, build: str) -> Iterator[None]:
 
 
 def import_plugins() -> None:
-    """Now, so that the first pod does not wait, and an upgrade in place cannot mix versions."""
+    """Import all plugins now, so the first pod does not wait and an upgrade cannot mix versions."""
     for name in plugins.EXECUTABLES:
         plugins.built_in(name)
     import_module("cni.attach.windows" if sys.platform == "win32" else "cni.attach.linux")
 
 
 class _Server:
+    """Accepts launchers' connections, and answers each call in a thread of its own."""
+
     def __init__(self, listener: Listener, build: str) -> None:
         self._listener, self._build = listener, build
         self._calls: set[threading.Thread] = set()

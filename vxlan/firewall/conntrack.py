@@ -89,7 +89,10 @@ def _flush_by_source(source: bytes) -> bool:
 
 
 def _forget_listed(version: int, narrowing: bytes, is_doomed: Callable[[bytes], bool]) -> None:
-    """`narrowing` only saves time: a kernel before 5.8 lists every flow all the same."""
+    """List the flows, and delete those that match.
+
+    `narrowing` only saves time: a kernel before 5.8 ignores it, and lists every flow.
+    """
     with Socket(NETFILTER) as reader, Socket(NETFILTER) as writer:
         rows = reader.stream(Message(_GET, 0, _header(version) + narrowing, "list tracked flows"))
         deletions = map(_deletion, filter(is_doomed, rows))

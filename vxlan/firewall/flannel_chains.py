@@ -36,7 +36,7 @@ class SharedChain(NamedTuple):
         return is_readable and not system.is_dormant(self.table)
 
     def jumps(self, system: System) -> list[str]:
-        """Those with no condition. A ruleset that `nft` saved has lost their comments."""
+        """The unconditional jumps to the chain. Saving with `nft` loses their comments."""
         jump = rf'-A {self.parent}( -m comment --comment ("[^"]*"|\S+))? -j {self.name}'
         listed = system.listing(self.table, self.parent) or []
         return [line for line in listed if re.fullmatch(jump, line)]
@@ -61,7 +61,7 @@ class SharedChain(NamedTuple):
         return any(_mentions(rule, networks) for rule in self._rules(system))
 
     def is_empty(self, system: System) -> bool:
-        """Whether it exists, with no network's rules."""
+        """Whether the chain exists, and has no network's rules."""
         return bool(system.listing(self.table, self.name)) and self._rules(system) in (
             [],
             self._head(),
@@ -132,7 +132,10 @@ def drops_by_default(system: System) -> bool:
 
 
 def _of_other_networks(rules: Sequence[str], ours: Collection[Prefix]) -> list[str]:
-    """A network's rules name it both as a source and as a destination; a stray rule does not."""
+    """The rules that belong to other flannel networks.
+
+    A network's rules name it both as a source and as a destination; a stray rule does not.
+    """
     foreign = [rule for rule in rules if _PLAIN_RULE.fullmatch(rule) and not _mentions(rule, ours)]
     ends = {end for rule in foreign for end in _ADDRESS.findall(rule)}
     networks = [ip_network(to) for end, to in ends if end == "d" and ("s", to) in ends]

@@ -81,7 +81,7 @@ class System:
 
 
 def systems(version: int) -> list[System]:
-    """Those for which this host has programs."""
+    """The rule systems for which this host has programs."""
     stem, found = f"{_STEMS[version]}tables", {}
     for suffix, is_legacy in (("-nft", False), ("-legacy", True)):
         if program := _with_restore(stem + suffix):
@@ -94,7 +94,7 @@ def systems(version: int) -> list[System]:
 
 
 def programs(version: int, table: str = "filter") -> list[str]:
-    """Those that may have something to list in this table."""
+    """The iptables programs that may have something to list in this table."""
     stem = f"{_STEMS[version]}tables"
     found = [find_program(f"{stem}-nft") or find_program(stem)]
     if _is_legacy_table_loaded(version, table):
@@ -128,7 +128,7 @@ def _with_restore(name: str) -> str | None:
 
 
 def _is_legacy_table_loaded(version: int, table: str) -> bool:
-    """Asked of /proc, since asking iptables would load the table."""
+    """Whether the legacy table is loaded. This reads /proc, since iptables would load it."""
     path = f"/proc/thread-self/net/{_STEMS[version]}_tables_names"
     with suppress(FileNotFoundError, PermissionError), open(path) as names:
         return table in names.read().split()

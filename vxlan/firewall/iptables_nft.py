@@ -28,7 +28,7 @@ def is_dormant(version: int, table: str) -> bool:
 
 
 def drop_if_empty(version: int, table: str, chain: str) -> None:
-    """The kernel refuses, and changes nothing, if the table has more than this one empty chain."""
+    """Delete the table. The kernel refuses if it has more than this one empty chain."""
     named = _NFGENMSG.pack(FAMILIES[version], 0, 0) + text_attribute(_TABLE, table)
     batch = [
         (_BATCH_BEGIN, 0, _NFGENMSG.pack(0, 0, _NFTABLES)),

@@ -12,7 +12,7 @@ _LEAVE_TO_KUBE_PROXY = "meta mark & 0x4000 == 0x4000 return"  # It masquerades w
 
 
 def node_chain_names(network: Prefix) -> tuple[str, str]:
-    """Each network has its own, since a node may run a daemon for each of several."""
+    """The names of a network's two chains. A node may run daemons for several networks."""
     suffix = str(network).replace(":", "_").replace("/", "-")
     return f"masquerade-{suffix}", f"forward-{suffix}"
 

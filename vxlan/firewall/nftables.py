@@ -105,7 +105,7 @@ class Table(NamedTuple):
         return {name for name in names if not name.startswith("__")}
 
     def elements(self, set_name: str) -> list[Element]:
-        """Empty if there is no such set."""
+        """The set's elements, or none if there is no such set."""
         rows = self._dump(_GETSETELEM, text_attribute(_SET_NAME, set_name))
         found = (
             parse_element(e) for row in rows for e in attribute_list(row.get(_SET_ELEMENTS, b""))
@@ -118,7 +118,10 @@ class Table(NamedTuple):
         return [tuple(map(self._expression, attribute_list(rule))) for rule in raw]
 
     def raw_rules(self, chain_name: str = "") -> dict[str, list[bytes]]:
-        """One chain's or all, unparsed: fit to compare if they have no counter or anonymous set."""
+        """The unparsed rules of one chain or of all.
+
+        They can be compared as bytes if they have no counter and no anonymous set.
+        """
         found: dict[str, list[bytes]] = {}
         selector = text_attribute(_RULE_CHAIN, chain_name) if chain_name else b""
         for row in self._dump(_GETRULE, selector):
@@ -126,11 +129,11 @@ class Table(NamedTuple):
         return found
 
     def listing(self) -> str:
-        """As `nft` shows it, with numbers for names."""
+        """The table as `nft` shows it, with numbers in place of names."""
         return self._nft(["--numeric", "list", "table", "inet", self.name], "")
 
     def snapshot(self, chain_names: Iterable[str], set_names: Iterable[str] = ()) -> Snapshot:
-        """Take one right after writing, and compare it later. A missing chain is left out."""
+        """Read these chains and sets, to compare with a later reading. Omits a missing chain."""
         flags = self._flags()
         chains = {
             name: ChainState(
@@ -235,7 +238,7 @@ class Table(NamedTuple):
         return int.from_bytes(tables[0][_TABLE_FLAGS]) if tables else None
 
     def _chains(self, names: Iterable[str]) -> dict[str, dict[int, bytes]]:
-        """Asked for one by one, since a listing would have every chain of every table."""
+        """Read these chains one by one, since a listing would have every chain of every table."""
         asked = {name: text_attribute(_CHAIN_NAME, name) for name in names}
         found = {name: self._ask(_GETCHAIN, asked[name], dump=False) for name in asked}
         return {name: rows[0] for name, rows in found.items() if rows}

@@ -24,12 +24,12 @@ _NUMBERS = {name: number for number, name in PROTOCOLS.items()}
 
 
 def among(chain_names: Iterable[str]) -> dict[str, str]:
-    """Each such chain, with its pod's key."""
+    """The pods' base chains among these names, each with its pod's key."""
     return {name: found[1] for name in chain_names if (found := re.fullmatch(_NAME, name))}
 
 
 def read(table: Table, keys: Collection[str]) -> list[PodNat]:
-    """These pods, oldest first."""
+    """Rebuild what these pods asked for from their rules, oldest pod first."""
     chains = dict(re.findall(r"(?ms)^\tchain (\S+) \{$(.*?)^\t\}", table.listing()))
     pods = (
         _parse(key, chains.get(f"{key}-prerouting", ""), chains.get(f"{key}-postrouting", ""))

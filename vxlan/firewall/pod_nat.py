@@ -111,7 +111,7 @@ def chain_names(key: str) -> list[str]:
 
 
 def key_of(chain_name: str) -> str | None:
-    """None for a chain that is no pod's."""
+    """The key of the pod that owns the chain, or None if no pod does."""
     is_pods = chain_name.startswith(_PREFIX)
     return chain_name.removeprefix(_PREFIX).rpartition("-")[0] if is_pods else None
 
@@ -181,7 +181,10 @@ def _forward(address: InterfaceAddress, forward: PortMapping) -> str:
 
 
 def _hairpin(address: InterfaceAddress, forward: PortMapping) -> str:
-    """Without it the pod would answer a client on its own bridge directly, from the wrong port."""
+    """The rule that masquerades a host port's clients on the pod's own bridge.
+
+    Without it the pod would answer such a client directly, from the wrong port.
+    """
     ip = _IP[address.version]
     port = f"meta l4proto {forward.protocol} ct original proto-dst {forward.host_port}"
     return f"{ip} saddr {address.network} {ip} daddr {address.ip} {port} ct status dnat masquerade"
