@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 from uuid import UUID
 
 from hns.document import Document, member, wire, wire_list
+from hns.errors import ERROR_INVALID_DATA, MissingIdError
 
 Address = IPv4Address | IPv6Address
 Prefix = IPv4Network | IPv6Network
@@ -244,3 +245,10 @@ class LoadBalancer(Document):
     frontend_vips: list[Address] = wire_list("FrontendVIPs", ip_address)
     ports: list[LoadBalancerPort] = wire_list("PortMappings", LoadBalancerPort.from_json)
     flags: int = wire("Flags", int, 0)
+
+
+def id_of(found: Network | Endpoint | EndpointSummary) -> UUID:
+    """The ID of an object that was read from HNS. Only one not yet created should lack it."""
+    if found.id is None:
+        raise MissingIdError("", ERROR_INVALID_DATA, f"HNS gave {found.name or 'an object'} no ID")
+    return found.id

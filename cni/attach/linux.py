@@ -5,18 +5,19 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from cni.attach import Site, linux_gateways, linux_plan, linux_rules
+from cni.attach.linux_configure import configure
 from cni.attach.linux_pod import Names, other_end, pod_namespace
 from cni.cleanup import Step
 from cni.config import Address
 from cni.endpoint import Endpoint, LinuxLink
 from cni.errors import CniError, Code, ConfigError
 from cni.request import Owner, Request
-from cni.result import Interface, Result, Route
-from vxlan import bridge, links, netns, routes, sysctl, veths
-from vxlan.firewall import nftables
+from cni.result import Interface, Result
+from vxlan import bridge, links, routes, sysctl, veths
+from vxlan.firewall.executables import find_nft
 from vxlan.firewall.pod_nat import POD_TABLE, PodNat
 from vxlan.links import Link
-from vxlan.netlink import Message, Socket
+from vxlan.netlink import Socket
 
 
 class LinuxAttacher:
@@ -34,7 +35,7 @@ class LinuxAttacher:
     def status(self, endpoint: Endpoint) -> set[Address]:
         linux_plan.refuse_what_linux_cannot_do(self._request, endpoint)
         if endpoint.nat or endpoint.port_mappings:
-            nftables.find_nft()
+            find_nft()
         return set()
 
     def detach(self) -> None:
@@ -141,7 +142,7 @@ class _Site(Site):
         if not self.is_attached:
             self._remove_stale_state(switch, [ip.address.ip for ip in plan.ips])
         outer, inner = self._create_veth_pair(switch, plan, undo)
-        self._configure(inner, plan)
+        configure(self._pod, self._namespace, inner, plan)
         if plan.nat:
             self._write_rules(plan.nat, undo)
         # Last, since it cannot be undone.
@@ -190,16 +191,6 @@ class _Site(Site):
         if wanted.hairpin:
             self._host.write(links.set_hairpin(outer))
         return outer, links.get(self._pod, ifname)
-
-    def _configure(self, inner: Link, plan: linux_plan.Plan) -> None:
-        if any(ip.address.version == 6 for ip in plan.ips):
-            with netns.entered(self._namespace):
-                sysctl.enable_ipv6(inner.name)
-        self._pod.write(
-            links.set_up(inner),
-            *(links.add_address(inner, ip.address) for ip in plan.ips),
-            *(_add_route(inner, plan.with_gateway(route)) for route in plan.routes),
-        )
 
     def _remove_stale_state(self, switch: Link, addresses: list[Address]) -> None:
         linux_rules.remove_stale_rules(self._names.key, addresses, self._locks)
@@ -252,20 +243,6 @@ class _Site(Site):
             # A pair that Go's plugin made has its rules in iptables.
             if plan.nat and self.is_attached and not linux_rules.are_in_place(plan.nat):
                 yield f"the pod's rules are gone or changed in the nftables table {POD_TABLE.name}"
-
-
-def _add_route(link: Link, route: Route) -> Message:
-    options = route.options
-    entry = routes.Route(
-        route.destination.network_address.packed,
-        route.destination.prefixlen,
-        route.gateway.packed if route.gateway else b"",
-        priority=options.get("priority", 0),
-        table=options.get("table") or routes.MAIN_TABLE,
-        scope=options.get("scope", 0 if route.gateway else routes.SCOPE_LINK),
-    )
-    mtu, advmss = options.get("mtu", 0), options.get("advmss", 0)
-    return routes.add_route(link.ifindex, entry, mtu=mtu, advmss=advmss)
 
 
 def _addresses_in_use(network: str, skipped: Collection[Owner]) -> set[Address]:

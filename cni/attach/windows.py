@@ -6,13 +6,14 @@ from functools import partial
 
 import hns
 from cni.attach import Site, windows_plan, windows_sandbox
-from cni.attach.windows_sandbox import Sandbox, id_of
+from cni.attach.windows_sandbox import Sandbox
 from cni.cleanup import Step, attempt_all
 from cni.config import Address
 from cni.endpoint import Endpoint, covers
 from cni.errors import CniError, Code, ConfigError
 from cni.request import Owner, Request
 from cni.result import Result
+from hns.schema import id_of
 
 DEBUG_VARIABLE = "PYFLANNEL_HNS_DEBUG"
 

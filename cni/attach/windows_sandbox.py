@@ -9,6 +9,7 @@ from uuid import UUID
 import hns
 from cni.errors import CniError, Code
 from cni.request import Request
+from hns.schema import id_of
 from hns.v1 import endpoint_document
 
 
@@ -88,12 +89,6 @@ def _remove(client: hns.Client, endpoint: hns.Endpoint) -> None:
             namespace.remove_endpoint(id_of(endpoint))
     with suppress(hns.NotFoundError):
         client.delete_endpoint(id_of(endpoint))
-
-
-def id_of(found: hns.Endpoint | hns.EndpointSummary | hns.Network) -> UUID:
-    if found.id is None:
-        raise CniError(Code.IO_FAILURE, f"HNS gave {found.name or 'an object'} no ID")
-    return found.id
 
 
 class _Namespace:

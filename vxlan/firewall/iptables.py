@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Self
 
 from vxlan.firewall import iptables_nft, nftables
-from vxlan.firewall.nftables import find_program
+from vxlan.firewall.executables import find_program
 
 _WAIT = ["-w", "5"]
 _STEMS = {4: "ip", 6: "ip6"}

@@ -1,11 +1,11 @@
 """nftables: written through `nft` in one transaction, and read by netlink, which is far cheaper."""
 
 import errno
-import os
 import struct
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from vxlan.firewall.executables import find_nft
 from vxlan.firewall.nftables_state import (
     ChainState,
     Element,
@@ -58,22 +58,6 @@ class Set(NamedTuple):
     @property
     def keyword(self) -> str:
         return "map" if " : " in self.definition else "set"
-
-
-def find_program(name: str) -> str | None:
-    import shutil  # Slow to import, and most pods need no rules.
-
-    # Runtimes often start plugins with a PATH that lacks the sbin directories.
-    search_path = os.pathsep.join([os.environ.get("PATH") or os.defpath, "/usr/sbin", "/sbin"])
-    return shutil.which(name, path=search_path)
-
-
-def find_nft() -> str:
-    if nft := find_program("nft"):
-        return nft
-    raise OSError(
-        errno.ENOENT, "NAT and forward rules need the nft program: install the nftables package"
-    )
 
 
 def generation() -> int:

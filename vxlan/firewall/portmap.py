@@ -5,7 +5,8 @@ import json
 import subprocess
 from functools import cached_property
 
-from vxlan.firewall import iptables, iptables_nft, nftables
+from vxlan.firewall import iptables, iptables_nft
+from vxlan.firewall.executables import find_nft
 
 _JUMPS = "CNI-HOSTPORT-DNAT"
 _NFT_TABLE = "cni_hostport"
@@ -43,7 +44,7 @@ def _remove_commented(family: str, container_id: str) -> None:
 
 
 def _nft(commands: str) -> str:
-    command = [nftables.find_nft(), "--json", commands]
+    command = [find_nft(), "--json", commands]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if done.returncode:
         raise OSError(f"nft cannot {commands}: {' '.join(done.stderr.split())}")

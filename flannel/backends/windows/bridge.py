@@ -8,9 +8,10 @@ from dataclasses import replace
 import hns
 from cni.config import Address, Prefix
 from flannel.backends.windows.leased_subnets import LeasedSubnets
-from flannel.backends.windows.network import described, gateway_name, id_of
+from flannel.backends.windows.network import described, gateway_name
 from flannel.errors import FlannelError, SetupError, check_writes
 from flannel.model.netconf import NetConf
+from hns.schema import id_of
 from vxlan.peers import Peer
 
 log = logging.getLogger(__name__)

@@ -15,6 +15,7 @@ from cni.config import Address, Prefix
 from cni.endpoint import covers
 from flannel.backends.windows.host_routes import SavedRoutes
 from flannel.errors import FlannelError, SetupError
+from hns.schema import id_of
 
 log = logging.getLogger(__name__)
 
@@ -146,12 +147,6 @@ def described(
 
 def gateway_name(network: str) -> str:
     return f"{network}_ep"
-
-
-def id_of(found: hns.Network | hns.EndpointSummary) -> UUID:
-    if found.id is None:
-        raise FlannelError(f"HNS gave {found.name} no ID")
-    return found.id
 
 
 def _matches(network: hns.Network, wanted: hns.Network) -> bool:

@@ -6,12 +6,13 @@ from dataclasses import replace
 import hns
 from cni.config import Field, Prefix
 from cni.errors import CniError
-from flannel.backends.windows.network import described, id_of
+from flannel.backends.windows.network import described
 from flannel.errors import FlannelError, SetupError, check_writes
 from flannel.inputs.reading import ipv4_address
 from flannel.model.lease import parse_mac
 from flannel.model.netconf import NetConf
 from hns.client import RequestType
+from hns.schema import id_of
 from vxlan.peers import Peer
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ import subprocess
 import sys
 
 from flannel.errors import SetupError
-from vxlan.firewall.nftables import find_nft
+from vxlan.firewall.executables import find_nft
 
 # A kept demo does not exit, so it ends its output with one of these lines instead.
 KEPT_STATUS = {"\0passed\n": 0, "\0failed\n": 1}

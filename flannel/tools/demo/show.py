@@ -16,7 +16,7 @@ from flannel.tools.demo import cluster, hosts, probes
 from flannel.tools.demo.cluster import Pod
 from flannel.tools.demo.hosts import Host
 from flannel.tools.demo.launch import KEPT_STATUS
-from vxlan.firewall.nftables import find_nft
+from vxlan.firewall.executables import find_nft
 
 _OUTSIDE = IPv4Address("192.0.2.100")
 

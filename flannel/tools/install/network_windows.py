@@ -13,11 +13,12 @@ from cni.leaks.traces import Holder
 from flannel.backends.windows import host_routes
 from flannel.backends.windows.bridge import Bridge
 from flannel.backends.windows.leased_subnets import LeasedSubnets
-from flannel.backends.windows.network import ON_THE_HOSTS_LINK, id_of
+from flannel.backends.windows.network import ON_THE_HOSTS_LINK
 from flannel.errors import FlannelError
 from flannel.model.netconf import NetConf
 from flannel.tools.install import Step, pods
 from flannel.tools.install.pods import Lease
+from hns.schema import id_of
 
 _OUTAGE_SECONDS = 60
 
@@ -83,7 +84,7 @@ class WindowsNetwork:
         client, address = self._client, network.provider_address
         for each in client.endpoint_summaries():
             if each.network_id == network.id and not each.is_remote:
-                windows_sandbox.remove(client, windows_sandbox.id_of(each))
+                windows_sandbox.remove(client, id_of(each))
         saved = host_routes.SavedRoutes(self._routes_path, client.host, self._leased.has)
         if address and (before := client.host.adapter_with(address)):
             saved.save(before, address)

@@ -11,7 +11,7 @@ from flannel.backends.linux import held_peers
 from flannel.model.netconf import NetConf
 from flannel.tools.survey.system import End
 from vxlan import addresses, links
-from vxlan.firewall.nftables import find_program
+from vxlan.firewall.executables import find_program
 from vxlan.netlink import Socket
 from vxlan.peers import Peer
 

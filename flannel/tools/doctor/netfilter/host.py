@@ -7,8 +7,8 @@ from flannel.errors import FlannelError
 from flannel.tools.doctor.netfilter.iptables import Filter
 from flannel.tools.doctor.netfilter.nft import Ruleset
 from flannel.tools.doctor.netfilter.walk import Match, Packet
+from vxlan.firewall.executables import find_nft
 from vxlan.firewall.iptables import programs as iptables_programs
-from vxlan.firewall.nftables import find_nft
 
 
 class Firewall:
