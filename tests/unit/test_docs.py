@@ -1,16 +1,28 @@
+import argparse
 import json
 import re
 
+from flannel.cli import pyflannel
+from flannel.cli.commands.config import generate
 from tests.support.calls import SUBNET_ENV, reservations
 from tests.support.tools import ROOT, examples
 
 
 def test_every_link_leads_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             headings = re.findall("^#+ (.*)", (page.parent / (name or page.name)).read_text(), re.M)
             anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
             assert not anchor or anchor in anchors, (page.name, name, anchor)
+
+
+def test_the_readmes_command_installs_the_readmes_conflist(client):
+    ((_, *arguments),) = map(str.split, examples("../README.md", "powershell"))
+    (shown,) = examples("../README.md", "json")
+    options = pyflannel._parser().parse_args(arguments, argparse.Namespace(client=client))
+    path, written = next(iter(generate(options).files.items()))
+    assert json.loads(written) == json.loads(shown)
+    assert f"`{path}`" in (ROOT / "README.md").read_text()
 
 
 def test_the_conflist_attaches_a_pod(on_hns, sim, tmp_path):
