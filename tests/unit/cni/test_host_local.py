@@ -11,7 +11,7 @@ import pytest
 from tests.support.calls import environment, in_process, keeping, reservations
 from tests.support.tools import corpus_files, eventually
 
-V4, V6 = [{"subnet": "10.244.1.0/24"}], [{"subnet": "fd00::/64"}]
+V4, V6 = [{"subnet": "10.244.1.0/24"}], [{"subnet": "fd00:10:244::/64"}]
 SMALL = {"subnet": "10.244.1.0/29"}
 
 
@@ -35,12 +35,12 @@ def addresses(answer):
 
 
 def test_the_files_are_upstreams(call, store):
-    assert addresses(call("ADD", {"ranges": [V4, V6]})) == ["10.244.1.2/24", "fd00::2/64"]
+    assert addresses(call("ADD", {"ranges": [V4, V6]})) == ["10.244.1.2/24", "fd00:10:244::2/64"]
     assert {file.name: file.read_bytes() for file in store.iterdir()} == {
         "10.244.1.2": b"pod1\r\neth0",
-        "fd00::2": b"pod1\r\neth0",
+        "fd00:10:244::2": b"pod1\r\neth0",
         "last_reserved_ip.0": b"10.244.1.2",
-        "last_reserved_ip.1": b"fd00::2",
+        "last_reserved_ip.1": b"fd00:10:244::2",
         "lock": b"",
     }
     assert (store / "10.244.1.2").stat().st_mode & 0o777 == 0o600
@@ -87,7 +87,7 @@ def test_a_set_runs_through_its_ranges_each_with_its_own_gateway(call):
 def test_runtime_ranges_come_first_and_then_the_bare_subnet(call):
     runtime = {"ipRanges": [[{"subnet": "10.0.0.0/24"}]]}
     answer = call("ADD", {**V4[0], "ranges": [V6]}, runtimeConfig=runtime)
-    assert addresses(answer) == ["10.0.0.2/24", "10.244.1.2/24", "fd00::2/64"]
+    assert addresses(answer) == ["10.0.0.2/24", "10.244.1.2/24", "fd00:10:244::2/64"]
 
 
 def test_a_repeated_add_gives_the_same_result_and_another_interface_does_not(call):
@@ -110,7 +110,7 @@ def test_a_node_that_moved_gives_no_old_address(call):
 )
 def test_requested_addresses(call, store, asking):
     ipam = {"ranges": [V6, V4]}
-    assert addresses(call("ADD", ipam, **asking)) == ["fd00::2/64", "10.244.1.77/24"]
+    assert addresses(call("ADD", ipam, **asking)) == ["fd00:10:244::2/64", "10.244.1.77/24"]
     assert "10.244.1.77 is in use" in call("ADD", ipam, "pod2", **asking).error(11)
     assert set(reservations(store).values()) == {"pod1"}
 
@@ -136,11 +136,11 @@ def test_impossible_requests(call, store, ips, problem):
         ({}, 'give a "subnet"'),
         ({"subnet": "10.244.1.1/24"}, "ipam.subnet: 10.244.1.1/24 has host bits"),
         ({"subnet": "10.244.1.0/31"}, "too small"),
-        ({"subnet": "fd00::/127"}, "too small"),
-        ({"subnet": "fd00::%../64"}, "is not an address"),
+        ({"subnet": "fd00:10:244::/127"}, "too small"),
+        ({"subnet": "fd00:10:244::%../64"}, "is not an address"),
         ({**SMALL, "rangeStart": "10.244.2.1"}, "ipam.rangeStart: 10.244.2.1 is outside"),
         ({**SMALL, "rangeStart": "10.244.1.5", "rangeEnd": "10.244.1.4"}, "comes before"),
-        ({**SMALL, "gateway": "fd00::1"}, "same family"),
+        ({**SMALL, "gateway": "fd00:10:244::1"}, "same family"),
         ({**SMALL, "ranges": [V4]}, "overlap"),
         ({"ranges": [V4 + V6]}, "ipam.ranges[0]: a range set cannot mix"),
         ({"ranges": [[]]}, "cannot be empty"),

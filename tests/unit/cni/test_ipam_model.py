@@ -12,11 +12,11 @@ from tests.support.properties import repeatable
 
 RANGES = [
     [{"subnet": "10.244.1.0/29", "rangeEnd": "10.244.1.4"}, {"subnet": "10.244.2.0/30"}],
-    [{"subnet": "fd00::/64", "rangeEnd": "fd00::6", "gateway": "fd00::3"}],
+    [{"subnet": "fd00:10:244::/64", "rangeEnd": "fd00:10:244::6", "gateway": "fd00:10:244::3"}],
 ]
 POOLS = [
     ["10.244.1.2", "10.244.1.3", "10.244.1.4", "10.244.2.2"],
-    ["fd00::1", "fd00::2", "fd00::4", "fd00::5", "fd00::6"],
+    ["fd00:10:244::1", "fd00:10:244::2", "fd00:10:244::4", "fd00:10:244::5", "fd00:10:244::6"],
 ]
 ADDRESSES = [*POOLS[0], *POOLS[1]]
 SOURCE_VIP = ("kube-proxy", "source-vip")
