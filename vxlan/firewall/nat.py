@@ -5,10 +5,10 @@ from vxlan.links import Prefix
 
 NODE_TABLE = Table("pyflannel")
 
-_SRCNAT = 100
-_IP = {4: "ip", 6: "ip6"}
-_MULTICAST = {4: "224.0.0.0/4", 6: "ff00::/8"}
-_LEAVE_TO_KUBE_PROXY = "meta mark & 0x4000 == 0x4000 return"  # It masquerades what it has marked.
+DSTNAT, SRCNAT = -100, 100  # Where kube-proxy's rules are in every mode, and all of iptables'.
+IP = {4: "ip", 6: "ip6"}
+MULTICAST = {4: "224.0.0.0/4", 6: "ff00::/8"}
+LEAVE_TO_KUBE_PROXY = "meta mark & 0x4000 == 0x4000 return"  # It masquerades what it has marked.
 
 
 def node_chain_names(network: Prefix) -> tuple[str, str]:
@@ -18,21 +18,21 @@ def node_chain_names(network: Prefix) -> tuple[str, str]:
 
 
 def masquerading(network: Prefix, subnet: Prefix, randomises_ports: bool) -> Chain:
-    ip = _IP[network.version]
+    ip = IP[network.version]
     action = "masquerade fully-random" if randomises_ports else "masquerade"
     rules = [
-        _LEAVE_TO_KUBE_PROXY,
+        LEAVE_TO_KUBE_PROXY,
         f"{ip} saddr {subnet} {ip} daddr {network} return",
         f"{ip} saddr {network} {ip} daddr {subnet} return",
-        f"{ip} saddr {network} {ip} daddr != {_MULTICAST[network.version]} {action}",
+        f"{ip} saddr {network} {ip} daddr != {MULTICAST[network.version]} {action}",
         # Local pods see their outside clients' addresses.
         f"{ip} daddr {subnet} return",
         # A remote pod's reply has to come back through this node.
         f"{ip} daddr {network} {action}",
     ]
-    return Chain("postrouting", _SRCNAT, rules)
+    return Chain("postrouting", SRCNAT, rules)
 
 
 def forwarding(network: Prefix) -> Chain:
-    rules = [f"{_IP[network.version]} {end} {network} accept" for end in ("saddr", "daddr")]
+    rules = [f"{IP[network.version]} {end} {network} accept" for end in ("saddr", "daddr")]
     return Chain("forward", 0, rules, "filter")

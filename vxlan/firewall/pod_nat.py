@@ -10,6 +10,7 @@ from ipaddress import ip_address
 from typing import NamedTuple
 
 from vxlan import links
+from vxlan.firewall.nat import DSTNAT, IP, LEAVE_TO_KUBE_PROXY, MULTICAST, SRCNAT
 from vxlan.firewall.nftables import Chain, Set, Table
 from vxlan.firewall.nftables_state import Element
 from vxlan.links import Address, InterfaceAddress, Prefix
@@ -19,11 +20,7 @@ from vxlan.port_mapping import PortMapping
 POD_TABLE = Table("pyflannel-pods")
 PROTOCOLS = {6: "tcp", 17: "udp", 132: "sctp"}
 
-_DSTNAT, _SRCNAT = -100, 100  # Where kube-proxy's rules are in every mode, and all of iptables'.
-_IP = {4: "ip", 6: "ip6"}
-_MULTICAST = {4: "224.0.0.0/4", 6: "ff00::/8"}
 _LOOPBACK = {4: "127.0.0.0/8", 6: "::1"}
-_LEAVE_TO_KUBE_PROXY = "meta mark & 0x4000 == 0x4000 return"  # It masquerades what it has marked.
 _SERVICE_LINK = "kube-ipvs0"  # In IPVS mode, kube-proxy puts Services' addresses on it.
 _PREFIX, _ROLES = "pod-", ("dnat", "snat", "masquerade")
 _MAP_KEYS = {
@@ -35,7 +32,7 @@ _MAP_KEYS = {
 MAPS = {
     f"{name}{version}": Set(f"type {key.format(address=f'ipv{version}_addr')} : verdict;")
     for name, key in _MAP_KEYS.items()
-    for version in _IP
+    for version in IP
 }
 
 
@@ -96,10 +93,10 @@ class PodNat(NamedTuple):
             # Another plugin may delete this pod and give its address away, with another MAC.
             strangers = [f"@ll,48,48 != 0x{self.mac.hex()} return"] if self.mac else []
             if spared := [rule for a in self.addresses for rule in _spare(a, self.exceptions)]:
-                snat += [*strangers, _LEAVE_TO_KUBE_PROXY, *spared]
+                snat += [*strangers, LEAVE_TO_KUBE_PROXY, *spared]
             masquerade += strangers
             for address in self.addresses:
-                from_pod = f"{_IP[address.version]} saddr {address.ip}"
+                from_pod = f"{IP[address.version]} saddr {address.ip}"
                 masquerade += [*_stay_local(address), f"{from_pod} masquerade fully-random"]
         rules = map(Chain.regular, (dnat, snat, masquerade))
         used = set(self.entries().values())
@@ -138,10 +135,10 @@ def shared_chains(own_addresses: Collection[Address] | None) -> dict[str, Chain]
     inbound = local = ["fib daddr type local jump host-ports"]
     if own_addresses is not None:
         # IPVS takes a Service's packets only after NAT, so coming after kube-proxy is not enough.
-        local = [f"{_IP[each.version]} daddr {each} jump host-ports" for each in own_addresses]
+        local = [f"{IP[each.version]} daddr {each} jump host-ports" for each in own_addresses]
         inbound = ["fib daddr . iif type local jump host-ports", *local]
     ports, snat, masquerade, loopback = [], [], [], []
-    for version, ip in _IP.items():
+    for version, ip in IP.items():
         port = "meta l4proto . th dport"
         ports.append(f"{ip} daddr . {port} vmap @bound-ports{version}")
         ports.append(f"meta nfproto ipv{version} {port} vmap @ports{version}")
@@ -153,10 +150,10 @@ def shared_chains(own_addresses: Collection[Address] | None) -> dict[str, Chain]
     # over the node's masquerade, and an operator's SNAT wins over the pod's masquerade.
     return {
         "host-ports": Chain.regular(ports),
-        "prerouting": Chain("prerouting", _DSTNAT + 10, inbound),
-        "output": Chain("output", _DSTNAT + 10, [*loopback, *local]),
-        "postrouting": Chain("postrouting", _SRCNAT - 10, snat),
-        "postrouting-last": Chain("postrouting", _SRCNAT + 10, masquerade),
+        "prerouting": Chain("prerouting", DSTNAT + 10, inbound),
+        "output": Chain("output", DSTNAT + 10, [*loopback, *local]),
+        "postrouting": Chain("postrouting", SRCNAT - 10, snat),
+        "postrouting-last": Chain("postrouting", SRCNAT + 10, masquerade),
     }
 
 
@@ -171,7 +168,7 @@ def _entry(map_name: str, element: Element) -> Entry:
 
 
 def _forward(address: InterfaceAddress, forward: PortMapping) -> str:
-    ip = _IP[address.version]
+    ip = IP[address.version]
     host = f"meta nfproto ipv{address.version}"
     if forward.bound_to:
         host = f"{ip} daddr {forward.bound_to}"
@@ -185,18 +182,18 @@ def _hairpin(address: InterfaceAddress, forward: PortMapping) -> str:
 
     Without it the pod would answer such a client directly, from the wrong port.
     """
-    ip = _IP[address.version]
+    ip = IP[address.version]
     port = f"meta l4proto {forward.protocol} ct original proto-dst {forward.host_port}"
     return f"{ip} saddr {address.network} {ip} daddr {address.ip} {port} ct status dnat masquerade"
 
 
 def _stay_local(address: InterfaceAddress) -> list[str]:
-    ip, near = _IP[address.version], (address.network, _MULTICAST[address.version])
+    ip, near = IP[address.version], (address.network, MULTICAST[address.version])
     return [f"{ip} saddr {address.ip} {ip} daddr {each} return" for each in near]
 
 
 def _spare(address: InterfaceAddress, exceptions: Collection[Prefix]) -> list[str]:
-    ip = _IP[address.version]
+    ip = IP[address.version]
     # An accept would not stop a later masquerade; a NAT decision does.
     rules = [
         f"{ip} saddr {address.ip} {ip} daddr {exception} snat {ip} to {address.ip}"
