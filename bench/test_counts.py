@@ -14,7 +14,7 @@ from bench.clusters import NET_CONF, peers
 from flannel.daemon import loop
 from flannel.daemon.reconcile import Reconciler
 from flannel.model.lease import claim_for
-from flannel.model.netconf import NetConf
+from flannel.model.netconf.vxlan import Vxlan
 from tests.support.calls import SUBNET_ENV, encode, environment, in_process, stock_conflist
 from tests.support.tools import eventually
 from tests.support.windows_node import OVERLAY, Node, remote_subnets
@@ -83,7 +83,7 @@ class Store(flannel.Store):
 
 @pytest.mark.parametrize("count", [50, 5000])
 def test_netlink_messages_of_a_heartbeat_and_a_new_lease(node, messages, monkeypatch, count):
-    config, (own, new, *others) = NetConf(None, 4096, 4789, 0, ""), peers(count + 2)
+    config, (own, new, *others) = Vxlan(None, "", 4096, 4789), peers(count + 2)
 
     def lease(peer):
         return flannel.Lease(claim_for(peer, config), backend_type="vxlan")

@@ -13,7 +13,7 @@ from cni.config import Field
 from cni.result import IpConfig, Result
 from flannel.backends.windows.network import described
 from flannel.model.lease import Lease, claim_for
-from flannel.model.netconf import NetConf
+from flannel.model.netconf.vxlan import Vxlan
 from flannel.model.peers import PeerTable
 from tests.support.calls import encode, environment, in_process, policies, v2
 from vxlan.peers import changes, entries_of
@@ -28,7 +28,7 @@ OVERLAY = {
     ),
     "runtimeConfig": {"portMappings": [{"hostPort": 8080, "containerPort": 80}]},
 }
-CONFIG = NetConf(ip_network("10.0.0.0/8"), 4096, 4789, 0, "flannel.4096")
+CONFIG = Vxlan(ip_network("10.0.0.0/8"), "flannel.4096", 4096, 4789)
 
 
 def parsed(stdin):

@@ -62,11 +62,7 @@ def _write(
     missing = [route for route in wanted if held.get(route) != OUR_PROTOCOL]
     additions = {routes.replace_route(ifindex, route): wanted[route] for route in missing}
     refusals = socket.write_all(list(additions))
-    unreachable = {
-        additions[each.request]: "its public IP is not on this node's LAN"
-        for each in refusals
-        if each.errno in _OFF_LINK
-    }
+    unreachable = {additions[each.request] for each in refusals if each.errno in _OFF_LINK}
     # A new route has taken the place of an old one, and so left no gap.
     replaced = {_place(route) for route in missing if wanted[route] not in unreachable}
     stale = [route for route in held.keys() - wanted.keys() if _place(route) not in replaced]

@@ -7,7 +7,7 @@ Each costs three kernel entries, and nothing is learned or flooded. For a peer w
     FDB         MAC -> its public IP   fills in the outer packet
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Set
 from ipaddress import ip_address
 from itertools import islice
 from typing import NamedTuple, TypeVar
@@ -49,7 +49,7 @@ class Entries(NamedTuple):
 class Outcome(NamedTuple):
     writes: int
     failures: list[Refusal]
-    unreachable: Mapping[Peer, str] = {}  # Refused for a fault of the peer's own.
+    unreachable: Set[Peer] = frozenset()  # Refused because their public IPs are not on the LAN.
 
 
 def missing_entries(held: Entries, peers: Iterable[Peer]) -> Entries:

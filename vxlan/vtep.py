@@ -104,14 +104,14 @@ def _as_bytes(mac: str) -> bytes:
 def _settings(vtep: Vtep) -> dict[str, Any]:
     return {
         "vxlan_id": vtep.vni,
-        "vxlan_port": vtep.port or _kernel_port(),
+        "vxlan_port": vtep.port or kernel_port(),
         "vxlan_link": vtep.parent,
         "vxlan_local" if vtep.local.version == 4 else "vxlan_local6": str(vtep.local),
         "vxlan_learning": int(vtep.learning),
     }
 
 
-def _kernel_port() -> int:
+def kernel_port() -> int:
     with suppress(OSError), open("/sys/module/vxlan/parameters/udp_port") as parameter:
         return int(parameter.read())
     return 8472  # The module is not loaded yet.

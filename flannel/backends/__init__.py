@@ -1,1 +1,1 @@
-"""The tunnel, on each system."""
+"""What each backend programs into the OS, on each system."""

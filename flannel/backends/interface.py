@@ -1,11 +1,21 @@
 """What the daemon asks of a backend."""
 
 from collections.abc import Iterator, Mapping, Set
+from importlib import import_module
+from types import ModuleType
 from typing import Any, Protocol
 
 from cni.config import Prefix
 from flannel.backends.underlay import Underlay
+from flannel.model.faults import Fault
+from flannel.model.netconf import NetConf
 from vxlan.peers import Peer
+
+
+def backend_module(package: str, config: NetConf) -> ModuleType:
+    """This backend's part of a package: the module with the same name as in model/netconf."""
+    _, _, name = type(config).__module__.rpartition(".")
+    return import_module(f"{package}.{name}")
 
 
 class Backend(Protocol):
@@ -13,21 +23,21 @@ class Backend(Protocol):
 
     @property
     def writes(self) -> int:
-        """To the OS, so far."""
+        """The number of writes to the OS so far."""
 
     def prepare(
         self, underlay: Underlay, subnet: Prefix, mac: bytes | None, *, force_mac: bool
     ) -> bytes:
-        """Create, adopt or repair this end, with `mac` if it can. Returns its MAC, if any."""
+        """Create, adopt or repair this node's device, with `mac` if possible. Returns its MAC."""
 
     def held_peers(self) -> set[Peer]:
         """After `prepare`, the peers that the OS has a path to, as an earlier daemon left them."""
 
-    def sync(self, peers: list[Peer], /) -> Mapping[Peer, str]:
+    def sync(self, peers: list[Peer], /) -> Mapping[Peer, Fault]:
         """After `prepare`, make the OS hold exactly these peers. Returns why any cannot work."""
 
     def replace(self, old: list[Peer], new: list[Peer]) -> bool:
-        """After `sync`, change these peers and look at no others. False if that takes a `sync`."""
+        """After `sync`, change only these peers. Returns False if a full `sync` is needed."""
 
     def retire(self, subnet: Prefix, awaited: Set[Prefix]) -> None:
         """After `sync`, remove what earlier settings left, except the paths to `awaited`."""

@@ -8,10 +8,10 @@ from cni.config import Field
 from flannel.cli.tables import table
 from flannel.cli.terminal import plain
 from flannel.tools.survey.facts import if_known
-from flannel.tools.survey.node import Node
+from flannel.tools.survey.node import NodeSurvey
 
 
-def describe(node: Node, status: dict[str, Any]) -> Iterator[str]:
+def describe(node: NodeSurvey, status: dict[str, Any]) -> Iterator[str]:
     yield from map(plain, _summary(node, status))
     peer_columns = {"PEER": "name", "SUBNET": "subnet", "ADDRESS": "publicIP", "STATE": "state"}
     pod_columns = {"POD": "pod", "ADDRESS": "address", "CONTAINER": "container"}
@@ -20,7 +20,7 @@ def describe(node: Node, status: dict[str, Any]) -> Iterator[str]:
             yield "\n" + table(columns, [[row[key] for key in columns.values()] for row in rows])
 
 
-def _summary(node: Node, status: dict[str, Any]) -> Iterator[str]:
+def _summary(node: NodeSurvey, status: dict[str, Any]) -> Iterator[str]:
     document, listed = Field(status), status["peerList"]
     yield f"flanneld    {node.daemon.summary}"
     if (last := document["lastError"]) and last["text"].text() != node.daemon.error:
@@ -53,11 +53,9 @@ def _summary(node: Node, status: dict[str, Any]) -> Iterator[str]:
     yield from (f"unknown     {', '.join(what)}: {why}" for why, what in by_reason.items())
 
 
-def _backend(node: Node) -> str:
+def _backend(node: NodeSurvey) -> str:
     config = node.configs[0]
     networks = " and ".join(str(each.network) for each in node.configs)
-    if not config.is_vxlan:
-        return f"host-gw, for {networks}"
-    end = if_known(lambda: node.end(config))
-    port = (end.port if end else config.port) or "the kernel's default"
-    return f"vxlan, for {networks}: {config.name}, VNI {config.vni}, port {port}"
+    device = if_known(lambda: node.device(config))
+    details = config.details(device.port if device else None)
+    return f"{config.backend}, for {networks}" + (f": {details}" if details else "")

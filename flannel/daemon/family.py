@@ -17,20 +17,24 @@ from vxlan.peers import Peer
 log = logging.getLogger(__name__)
 
 
-class Place(NamedTuple):
+class Attachment(NamedTuple):
+    """This node's subnet, and the interface that leads to its peers."""
+
     subnet: Prefix
     underlay: Underlay
 
 
 class Family:
+    """Joins one address family's peer table to its backend."""
+
     def __init__(self, config: NetConf, locator: Locator, backend: Backend) -> None:
         self.config, self.backend, self.table = config, backend, PeerTable(config)
         self.version, self._locator = config.network.version, locator
         self._has_adopted = False
         self._own_addresses: set[bytes] = set()
 
-    def place(self, node: str, lease: Lease) -> Place:
-        """Where this node is to be. Raises, before anything has changed, if that cannot work."""
+    def attachment(self, node: str, lease: Lease) -> Attachment:
+        """Check the lease and choose the interface. This changes nothing in the OS."""
         claim, network = lease.claim(self.version), self.config.network
         if (subnet := claim.subnet) is None:
             hint = "kube-controller-manager needs --allocate-node-cidrs and --cluster-cidr"
@@ -43,30 +47,29 @@ class Family:
         underlay = self._locator.locate(claim.preferred_ip)
         if (address := underlay.address) in subnet:
             raise SetupError(f"{node}'s podCIDR {subnet} holds the host's address {address}")
-        if not self.config.is_vxlan and underlay.public_ip != address:
-            raise SetupError(f"host-gw cannot cross NAT, and {underlay.public_ip} is not {address}")
-        return Place(subnet, underlay)
+        self.config.check_public_ip(underlay.public_ip, address)
+        return Attachment(subnet, underlay)
 
-    def set_up(self, place: Place, lease: Lease, *, is_fixed: bool) -> Peer:
-        """Returns this node, as its peers are to see it."""
-        claim, (subnet, underlay) = lease.claim(self.version), place
+    def set_up(self, attachment: Attachment, lease: Lease, *, is_fixed: bool) -> Peer:
+        """Prepare this node's device. Returns this node as its peers are to see it."""
+        claim, (subnet, underlay) = lease.claim(self.version), attachment
         mac = self.backend.prepare(underlay, subnet, published_mac(claim), force_mac=is_fixed)
         own = Peer(subnet, claim.overwrite_ip or underlay.public_ip, mac)
         known = (own.public_ip, underlay.address, *claim.other_addresses)
         self._own_addresses = {address.packed for address in known}
         return own
 
-    def sync_peers(self, place: Place, own: Peer) -> None:
+    def sync_peers(self, attachment: Attachment, own: Peer) -> None:
         if not self._has_adopted:
             self.table.adopt(self.backend.held_peers)
             self._has_adopted = True
-        peers, before = self.table.peers(own, place.underlay.address), self.backend.writes
+        peers, before = self.table.peers(own, attachment.underlay.address), self.backend.writes
         self.table.note_unreachable(self.backend.sync(peers))
         self._log_writes(before)
         self.backend.retire(own.subnet, self.table.awaited())
 
     def sync_changed_peers(self) -> bool:
-        """False if it takes `sync_peers`."""
+        """Program only the peers that changed. Return False if a full sync is needed."""
         changes, before = self.table.changes(), self.backend.writes
         if changes is None or (any(changes) and not self.backend.replace(*changes)):
             return False

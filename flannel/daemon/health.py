@@ -20,6 +20,8 @@ _STUCK_SECONDS = 180
 
 
 class Health:
+    """The daemon's current problems, and the status document that shows them. Thread-safe."""
+
     def __init__(self, path: str, metrics: "Metrics | None") -> None:
         self._path, self._metrics = path, metrics
         if metrics:

@@ -126,9 +126,7 @@ class Daemon:
             for each in configs
         ]
         first, networks = configs[0], " and ".join(str(each.network) for each in configs)
-        log.info(
-            "%s: %s by %s", node, networks, f"VNI {first.vni}" if first.is_vxlan else "host-gw"
-        )
+        log.info("%s: %s by %s", node, networks, first.label())
         reconciler = Reconciler(node, store, families, self._options)
         with _alone_with(configs):
             Agent(follower, reconciler, self._health, self._stop).run(_tell_systemd)
@@ -189,7 +187,8 @@ def _lock(stack: ExitStack, subnet_file: str) -> None:
 @contextmanager
 def _alone_with(configs: list[NetConf]) -> Iterator[None]:
     """Another --subnet-file is for another network, and no way to run two daemons on one."""
-    names = [str(each.network) for each in configs] + [c.name for c in configs if c.is_vxlan]
+    names = [str(each.network) for each in configs]
+    names += [device for each in configs for device in each.linux_devices()]
     with ExitStack() as stack:
         for name in names if sys.platform == "linux" else ():
             try:

@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections import deque
+from collections import Counter, deque
 from functools import partial, reduce
 from typing import Any
 
@@ -11,7 +11,7 @@ from cni import files
 from cni.cleanup import attempt_all
 from cni.subnet_env import SubnetEnv
 from flannel.backends.underlay import Underlay
-from flannel.daemon.family import Family, Place
+from flannel.daemon.family import Attachment, Family
 from flannel.errors import FlannelError
 from flannel.model.lease import Lease, Update
 from flannel.model.options import Options
@@ -26,6 +26,8 @@ _MOST_NAMED = 100  # In the status document, which stays small.
 
 
 class Reconciler:
+    """Holds the known leases, and runs the passes that bring every family in line with them."""
+
     def __init__(self, node: str, store: Store, families: list[Family], options: Options) -> None:
         self._node, self._store, self.families, self._options = node, store, families, options
         self._published: deque[tuple[Lease, float]] = deque(maxlen=_MOST_REPEATS)
@@ -48,7 +50,7 @@ class Reconciler:
     def reconcile_changes(self) -> bool:
         """After a pass that succeeded, program the leases that have changed since, and no others.
 
-        False if it takes a whole pass.
+        Returns False if a full pass is needed.
         """
         return not self._is_own_lease_new and all(f.sync_changed_peers() for f in self.families)
 
@@ -57,32 +59,38 @@ class Reconciler:
         lease, self._is_own_lease_new = self._known.leases.get(self._node), False
         if lease is None:
             raise FlannelError(f"waiting for the node {self._node!r} to exist; is NODE_NAME right?")
-        ends: dict[Family, tuple[Place, Peer]] = {}
+        prepared: dict[Family, tuple[Attachment, Peer]] = {}
 
         def program(family: Family) -> None:
-            place = family.place(self._node, lease)
+            attachment = family.attachment(self._node, lease)
             if family is self.families[0]:
-                self._underlay = place.underlay
-            ends[family] = place, family.set_up(place, lease, is_fixed=self._store.is_read_only)
-            attempt_all([partial(family.sync_peers, *ends[family]), family.admit_senders])
+                self._underlay = attachment.underlay
+            prepared[family] = (
+                attachment,
+                family.set_up(attachment, lease, is_fixed=self._store.is_read_only),
+            )
+            attempt_all([partial(family.sync_peers, *prepared[family]), family.admit_senders])
 
-        def come_up() -> None:
+        def publish_and_admit_pods() -> None:
             steps = [
-                partial(f.backend.prepare_for_pods, own.subnet) for f, (_, own) in ends.items()
+                partial(f.backend.prepare_for_pods, own.subnet) for f, (_, own) in prepared.items()
             ]
-            attempt_all([partial(self._publish, lease, ends), *steps] if ends else [])
-            if len(ends) == len(self.families):
-                self._admit_pods(ends)
+            attempt_all([partial(self._publish, lease, prepared), *steps] if prepared else [])
+            if len(prepared) == len(self.families):
+                self._admit_pods(prepared)
 
         # No step's trouble holds up another that can do without it.
-        attempt_all([*(partial(program, family) for family in self.families), come_up])
+        attempt_all(
+            [*(partial(program, family) for family in self.families), publish_and_admit_pods]
+        )
 
     def status(self) -> dict[str, Any]:
         tables, config = [family.table for family in self.families], self.families[0].config
         own = self._known.leases.get(self._node, Lease())
         subnets = (own.claim(family.version).subnet for family in self.families)
         pending = {node for table in tables for node in table.pending}
-        faults = {node: why for table in reversed(tables) for node, why in table.faults.items()}
+        faults = {node: each for table in reversed(tables) for node, each in table.faults.items()}
+        named = sorted(faults)[:_MOST_NAMED]
         return {
             "node": self._node,
             "backend": config.backend,
@@ -95,16 +103,21 @@ class Reconciler:
                 "pending": len(pending),
                 "faulty": len(faults),
                 "pendingNodes": sorted(pending)[:_MOST_NAMED],
-                "faults": dict(sorted(faults.items())[:_MOST_NAMED]),
+                "faults": {node: str(faults[node]) for node in named},
+                "faultKinds": {node: faults[node].kind.value for node in named},
+                "faultCounts": Counter(sorted(fault.kind.value for fault in faults.values())),
             },
             **self.families[0].backend.status(),
         }
 
-    def _admit_pods(self, ends: dict[Family, tuple[Place, Peer]]) -> None:
+    def _admit_pods(self, prepared: dict[Family, tuple[Attachment, Peer]]) -> None:
         env = SubnetEnv(
-            [family.config.network for family in ends],
-            [own.subnet for _, own in ends.values()],
-            min(family.config.pod_mtu(place.underlay.mtu) for family, (place, _) in ends.items()),
+            [family.config.network for family in prepared],
+            [own.subnet for _, own in prepared.values()],
+            min(
+                family.config.pod_mtu(attachment.underlay.mtu)
+                for family, (attachment, _) in prepared.items()
+            ),
             self._options.ip_masq,
         )
         if files.read(path := self._options.subnet_file) != env.render():
@@ -113,11 +126,11 @@ class Reconciler:
             log.info("wrote %s", path)
         self._store.announce_ready(self._node)
 
-    def _publish(self, stored: Lease, ends: dict[Family, tuple[Place, Peer]]) -> None:
+    def _publish(self, stored: Lease, prepared: dict[Family, tuple[Attachment, Peer]]) -> None:
         # A family that is no longer enabled is withdrawn; one that is in trouble stays as it was.
         claims = {v: stored.claim(v)._replace(public_ip=None, backend_data="") for v in (4, 6)}
         claims |= {family.version: stored.claim(family.version) for family in self.families}
-        for family, (_, own) in ends.items():
+        for family, (_, own) in prepared.items():
             claims[family.version] = family.published(own, stored.claim(family.version))
         lease = Lease(claims[4], claims[6], self.families[0].config.backend)
         if lease == stored:
@@ -134,4 +147,4 @@ class Reconciler:
         self._store.publish(self._node, lease)
         self._published.append((lease, now))
         self._known.leases[self._node] = lease
-        log.info("published %s", " and ".join(str(own) for _, own in ends.values()))
+        log.info("published %s", " and ".join(str(own) for _, own in prepared.values()))

@@ -4,6 +4,7 @@ from bisect import bisect_left, insort
 from typing import NamedTuple
 
 from cni.config import Address, Prefix
+from flannel.model.faults import Fault, FaultKind
 from vxlan.peers import Peer
 
 _SELF = "this node"
@@ -11,11 +12,17 @@ _SELF = "this node"
 
 class Clash(NamedTuple):
     rival: str
-    reason: str
-    is_kept: bool = False
+    fault: Fault
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether the peer is programmed in spite of the clash."""
+        return self.fault.kind is FaultKind.SHARED_PUBLIC_IP
 
 
-class Claims:
+class PeerIndex:
+    """The admitted peers, indexed by subnet, MAC and public IP."""
+
     def __init__(self, own: Peer, host_address: Address) -> None:
         self.peers: dict[str, Peer] = {}
         self._host_address, self._own_ips = host_address, {own.public_ip, host_address}
@@ -24,26 +31,31 @@ class Claims:
         self._hosts: dict[Address, str] = {}
 
     def admit(self, node: str, peer: Peer) -> Clash | None:
+        """Add the peer, unless it clashes with an earlier one. Returns the clash, if any."""
         first, last = _span(peer.subnet)
         at = bisect_left(self._spans, (last + 1,))
         if at and self._spans[at - 1][1] >= first:
             rival = self._spans[at - 1][2]
-            return Clash(rival, f"its subnet {peer.subnet} overlaps that of {rival}")
+            return Clash(rival, Fault(FaultKind.SUBNET_OVERLAP, subnet=peer.subnet, rival=rival))
         if first <= int(host := self._host_address) <= last:  # Its route would hide the LAN's.
-            return Clash(_SELF, f"its subnet {peer.subnet} holds this host's address {host}")
+            return Clash(
+                _SELF, Fault(FaultKind.SUBNET_HOLDS_OUR_IP, subnet=peer.subnet, address=host)
+            )
         if peer.public_ip in self._own_ips:
-            return Clash(_SELF, f"its public IP {peer.public_ip} is that of {_SELF}")
+            return Clash(_SELF, Fault(FaultKind.OUR_PUBLIC_IP, address=peer.public_ip))
         if peer.mac and (rival := self._macs.setdefault(peer.mac, node)) != node:
-            return Clash(rival, f"its VtepMAC {peer.mac.hex(':')} is that of {rival}")
+            return Clash(rival, Fault(FaultKind.SHARED_MAC, mac=peer.mac.hex(":"), rival=rival))
         insort(self._spans, (first, last, node), at)
         self.peers[node] = peer
         # Both stay: the older may be the stale one, and neither's entries harm the other.
         if (rival := self._hosts.setdefault(peer.public_ip, node)) != node:
-            return Clash(rival, f"its public IP {peer.public_ip} is also that of {rival}", True)
+            return Clash(
+                rival, Fault(FaultKind.SHARED_PUBLIC_IP, address=peer.public_ip, rival=rival)
+            )
         return None
 
     def release(self, node: str) -> Peer:
-        """Only for a node that is party to no clash."""
+        """Remove a node and return its peer. The node must not be part of a clash."""
         peer = self.peers.pop(node)
         del self._spans[bisect_left(self._spans, _span(peer.subnet))]
         del self._hosts[peer.public_ip]

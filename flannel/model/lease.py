@@ -1,19 +1,16 @@
 """A node's lease: its subnets, and how other nodes reach them."""
 
-import json
-import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from cni.config import Address, Field, Prefix
+from cni.config import Address, Prefix
 from cni.errors import CniError
-from cni.text import parse_json
-from flannel.model.netconf import MAX_VNI, NetConf
+from flannel.model.netconf import NetConf
+from flannel.model.netconf.base import LARGEST_BACKEND_DATA
+from flannel.model.netconf.vxlan import VtepData
 from vxlan.peers import Peer
 
-LARGEST_LEASE = 8 << 10  # In etcd, or in one annotation. A real one has some 100 bytes.
-
-_USUAL_MAC = re.compile("[0-9a-fA-F]{2}(?:[:-][0-9a-fA-F]{2}){5}")
+LARGEST_LEASE = LARGEST_BACKEND_DATA  # In etcd, or in one annotation.
 
 
 class Claim(NamedTuple):
@@ -40,43 +37,13 @@ class Lease(NamedTuple):
         return self.ipv4 if version == 4 else self.ipv6
 
 
-class VtepData(NamedTuple):
-    """The vxlan backend's data. A node that is starting may have no MAC; an old one, no VNI."""
-
-    vni: int | None
-    mac: bytes | None
-
-    @classmethod
-    def parse(cls, backend_data: str) -> "VtepData":
-        written = backend_data.encode(errors="replace")
-        data = Field(parse_json(written, "its backend data", LARGEST_LEASE))
-        vni = data["VNI"].number(0, MAX_VNI) if data["VNI"] else None
-        return cls(vni, parse_mac(data["VtepMAC"]) if data["VtepMAC"] else None)
-
-    def render(self) -> str:
-        # Compact, with the MAC last: Go's flanneld finds its own by splitting the text.
-        data = {"VNI": self.vni, "VtepMAC": (self.mac or b"").hex(":")}
-        return json.dumps(data, separators=(",", ":"))
+def other_family(version: int) -> int:
+    return 6 if version == 4 else 4
 
 
 def claim_for(peer: Peer, config: NetConf) -> Claim:
     """What a node publishes."""
-    data = VtepData(config.vni, peer.mac).render() if config.is_vxlan else "null"
-    return Claim(peer.subnet, peer.public_ip, data)
-
-
-def parse_mac(field: Field) -> bytes:
-    text = field.text().strip()
-    mac = bytes.fromhex(re.sub("[:-]", "", text)) if _USUAL_MAC.fullmatch(text) else _odd_mac(text)
-    if not any(mac) or mac[0] & 1:
-        raise field.error(f"{text!r:.100} is not a unicast MAC address")
-    return mac
-
-
-def _odd_mac(text: str) -> bytes:
-    import netaddr  # It reads every spelling, at ten times the cost.
-
-    return bytes(netaddr.EUI(text).packed) if netaddr.valid_mac(text) else b""
+    return Claim(peer.subnet, peer.public_ip, config.backend_data(peer))
 
 
 def published_mac(claim: Claim) -> bytes | None:

@@ -6,11 +6,10 @@ from itertools import chain
 
 from cni.config import Address, Prefix
 from cni.endpoint import covers
-from cni.errors import CniError
-from flannel.errors import FlannelError
 from flannel.inputs.reading import has_room
-from flannel.model.clashes import Claims, Clash
-from flannel.model.lease import Claim, Lease, VtepData
+from flannel.model.clashes import Clash, PeerIndex
+from flannel.model.faults import BadLease, Fault, FaultKind
+from flannel.model.lease import Claim, Lease, other_family
 from flannel.model.netconf import NetConf
 from vxlan.peers import Peer
 
@@ -20,54 +19,49 @@ _MOST_LOGGED = 100  # Of peers that arrive together, as at start-up. The pass lo
 
 
 def peer_of(lease: Lease, config: NetConf) -> Peer | None:
-    """None while the node is still starting. Raises if the lease cannot work here."""
+    """The peer to program, or None while the node is still starting. May raise BadLease."""
     version = config.network.version
     subnet, public_ip, backend_data, *_ = lease.claim(version)
     if not lease.backend_type:
         return None
     if lease.backend_type != config.backend:
-        raise FlannelError(f"its backend is {lease.backend_type!r:.100}, and ours {config.backend}")
+        raise BadLease(FaultKind.OTHER_BACKEND, theirs=lease.backend_type, ours=config.backend)
     if subnet is None:
-        raise FlannelError(f"it has no IPv{version} podCIDR")
+        raise BadLease(FaultKind.NO_SUBNET, version=version)
     if not covers(config.network, subnet):
-        raise FlannelError(f"its subnet {subnet} is outside the network {config.network}")
+        raise BadLease(FaultKind.SUBNET_OUTSIDE_NETWORK, subnet=subnet, network=config.network)
     if not has_room(subnet):
-        raise FlannelError(f"its subnet {subnet} is too small for a gateway and a pod")
+        raise BadLease(FaultKind.SUBNET_TOO_SMALL, subnet=subnet)
     is_host = public_ip and not (public_ip.is_unspecified or public_ip.is_multicast)
     if not public_ip or not is_host or public_ip.version != version:
-        raise FlannelError(f"its public IP is missing or is not a host's IPv{version} address")
+        raise BadLease(FaultKind.BAD_PUBLIC_IP, version=version)
     if public_ip in subnet:
-        raise FlannelError(f"its subnet {subnet} holds its own public IP {public_ip}")
-    if not config.is_vxlan:
-        return Peer(subnet, public_ip, b"")
-    try:
-        data = VtepData.parse(backend_data)
-    except CniError as error:
-        raise FlannelError(str(error)) from error
-    if data.vni not in (None, config.vni):
-        raise FlannelError(f"its VNI is {data.vni}, and ours {config.vni}")
-    return Peer(subnet, public_ip, data.mac) if data.mac else None
+        raise BadLease(FaultKind.SUBNET_HOLDS_OWN_IP, subnet=subnet, address=public_ip)
+    return config.peer(subnet, public_ip, backend_data)
 
 
 class PeerTable:
-    """In a clash over a subnet or a MAC this node wins, and then whoever was here first."""
+    """The other nodes of one address family: which are wanted as peers, pending or faulty.
+
+    In a clash over a subnet or a MAC this node wins, and after it the peer that came first.
+    """
 
     def __init__(self, config: NetConf) -> None:
         self._config, self._version = config, config.network.version
         self._wanted: dict[str, Peer] = {}  # Oldest claim first.
-        self._bad_leases: dict[str, str] = {}
+        self._bad_leases: dict[str, Fault] = {}
         self._unusable: dict[str, Prefix | None] = {}  # The subnets of pending and bad leases.
         self._addresses: dict[str, list[bytes]] = {}
-        self._claims: Claims | None = None
+        self._index: PeerIndex | None = None
         self._clashes: dict[str, Clash] = {}
         self._dirty: set[str] = set()
-        self._unreachable: dict[str, str] = {}
+        self._unreachable: dict[str, Fault] = {}
         self.programmed: set[str] = set()
         self.pending: set[str] = set()
 
     @property
-    def faults(self) -> dict[str, str]:
-        clashes = {node: clash.reason for node, clash in self._clashes.items()}
+    def faults(self) -> dict[str, Fault]:
+        clashes = {node: clash.fault for node, clash in self._clashes.items()}
         return self._bad_leases | clashes | self._unreachable
 
     def update(self, leases: Mapping[str, Lease | None]) -> None:
@@ -112,40 +106,41 @@ class PeerTable:
                 self._addresses[node].append(peer.public_ip.packed)
 
     def peers(self, own: Peer, host_address: Address) -> list[Peer]:
-        claims = Claims(own, host_address)
-        clashes = {n: clash for n, peer in self._wanted.items() if (clash := claims.admit(n, peer))}
-        for node, (_, reason, is_kept) in clashes.items() - self._clashes.items():
-            log.warning("peer %s is %s: %s", node, "kept" if is_kept else "left out", reason)
-        self._claims, self._clashes, self._dirty = claims, clashes, set()
-        self.programmed = set(claims.peers)
-        return list(claims.peers.values())
+        """Work out every clash again, and return the peers to program."""
+        index = PeerIndex(own, host_address)
+        clashes = {n: clash for n, peer in self._wanted.items() if (clash := index.admit(n, peer))}
+        for node, clash in clashes.items() - self._clashes.items():
+            log.warning(
+                "peer %s is %s: %s", node, "kept" if clash.is_kept else "left out", clash.fault
+            )
+        self._index, self._clashes, self._dirty = index, clashes, set()
+        self.programmed = set(index.peers)
+        return list(index.peers.values())
 
     def changes(self) -> tuple[list[Peer], list[Peer]] | None:
-        """The peers that have gone and come since it or `peers` was last called.
+        """The peers that have gone and come since the last call of `changes` or `peers`.
 
-        None if others may be affected too; then call `peers`.
+        Returns None if other peers may be affected too. Call `peers` then.
         """
-        claims, dirty, self._dirty = self._claims, self._dirty, set()
+        index, dirty, self._dirty = self._index, self._dirty, set()
         rivals = (clash.rival for clash in self._clashes.values())
-        if claims is None or not dirty.isdisjoint([*self._clashes, *rivals, *self._unreachable]):
+        if index is None or not dirty.isdisjoint([*self._clashes, *rivals, *self._unreachable]):
             return None
-        old = [claims.release(node) for node in dirty if node in claims.peers]
+        old = [index.release(node) for node in dirty if node in index.peers]
         new = {node: self._wanted[node] for node in dirty if node in self._wanted}
-        if any(claims.admit(node, peer) for node, peer in new.items()):
+        if any(index.admit(node, peer) for node, peer in new.items()):
             return None
         self.programmed -= dirty
         self.programmed.update(new)
         return old, list(new.values())
 
-    def note_unreachable(self, reasons: Mapping[Peer, str]) -> None:
-        """What the OS made of the last `peers`."""
-        found = (
-            {node: reasons[peer] for node, peer in self._wanted.items() if peer in reasons}
-            if reasons
-            else {}
-        )
-        for node, reason in found.items() - self._unreachable.items():
-            log.warning("peer %s is left out: %s", node, reason)
+    def note_unreachable(self, faults: Mapping[Peer, Fault]) -> None:
+        """Record which of the peers that `peers` last returned the OS refused, and why."""
+        found = {}
+        if faults:
+            found = {node: faults[peer] for node, peer in self._wanted.items() if peer in faults}
+        for node, fault in found.items() - self._unreachable.items():
+            log.warning("peer %s is left out: %s", node, fault)
         self._unreachable = found
         self.programmed -= found.keys()
 
@@ -155,17 +150,17 @@ class PeerTable:
         self._addresses[node] = list({a.packed for a in known if a and a.version == self._version})
 
     def _is_of_the_other_family(self, lease: Lease) -> bool:
-        """As a Windows node is, in a dual-stack cluster. That is no fault."""
-        ours, other = lease.claim(self._version), lease.claim(10 - self._version)
+        """Whether the node has only the other family, as Windows has in a dual-stack cluster."""
+        ours, other = lease.claim(self._version), lease.claim(other_family(self._version))
         return bool(other.public_ip and not ours.public_ip and ours.backend_data in ("", "null"))
 
     def _admit(self, node: str, lease: Lease, level: int) -> None:
         try:
             peer = peer_of(lease, self._config)
-        except FlannelError as error:
+        except BadLease as error:
             outcome = "keeps its last good entries" if node in self._wanted else "is left out"
             log.warning("peer %s %s: %s", node, outcome, error)
-            self._bad_leases[node] = str(error)
+            self._bad_leases[node] = error.fault
             self._unusable[node] = lease.claim(self._version).subnet
             return
         if peer is None:

@@ -11,7 +11,8 @@ from cni import files
 from cni.config import Address, Field, Prefix
 from flannel.errors import FlannelError, SetupError
 from flannel.inputs.reading import ipv4_address, parse_yaml, pod_network, read_yaml, reading
-from flannel.model.lease import Lease, Update, claim_for, parse_mac, published_mac
+from flannel.model.lease import Lease, Update, claim_for, published_mac
+from flannel.model.mac import parse_mac
 from flannel.model.netconf import NetConf
 from flannel.stores.interface import Store
 from vxlan.peers import Peer

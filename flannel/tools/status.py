@@ -8,10 +8,10 @@ from flannel.model import settings
 from flannel.tools.survey import peers
 from flannel.tools.survey.addresses import Addresses
 from flannel.tools.survey.facts import if_known
-from flannel.tools.survey.node import Node
+from flannel.tools.survey.node import NodeSurvey
 
 
-def report(node: Node) -> dict[str, Any]:
+def report(node: NodeSurvey) -> dict[str, Any]:
     """`unknown` says what could not be found out, and why."""
     daemon, unknown = node.daemon, {}
 
@@ -33,7 +33,7 @@ def report(node: Node) -> dict[str, Any]:
     return daemon.document | state | found | {"unknown": unknown}
 
 
-def _lease(node: Node) -> dict[str, Any]:
+def _lease(node: NodeSurvey) -> dict[str, Any]:
     subnets, underlay = [node.subnet(each) for each in node.configs], node.underlay(node.configs[0])
     return {
         "node": if_known(lambda: node.name),
@@ -44,5 +44,5 @@ def _lease(node: Node) -> dict[str, Any]:
     }
 
 
-def _pods(node: Node) -> list[dict[str, Any]]:
+def _pods(node: NodeSurvey) -> list[dict[str, Any]]:
     return [each.to_json() for each in Addresses(node).listed() if each.state == "live"]

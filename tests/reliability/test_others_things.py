@@ -264,11 +264,11 @@ def test_on_windows(sim, client, tmp_path, monkeypatch, backend, seed):
         "subnetFile": str(subnet_file),
     }
     config |= {"dataDir": str(saved), "ipam": {"dataDir": str(tmp_path)}}
-    config["delegate"] = {"type": "win-overlay" if node.config.is_vxlan else "win-bridge"}
+    config["delegate"] = {"type": "win-overlay" if node.config.backend == "vxlan" else "win-bridge"}
     path.write_text(listing(host.ADDRESS, []))
     for start in range(2):
         with running(node, path):
-            if node.config.is_vxlan:
+            if node.config.backend == "vxlan":
                 eventually(lambda: client.networks(name) and client.networks(name)[0].router_mac)
                 mac = client.networks(name)[0].router_mac.lower().replace("-", ":")
             lease(chance.sample(range(2, 8), 3))

@@ -49,7 +49,7 @@ class LinuxNode(_Node):
             self.machine.run("nft flush ruleset")
 
     def peers(self):
-        return self._direct(), self.machine.peers() if self.config.is_vxlan else entries()
+        return self._direct(), self.machine.peers() if self.config.backend == "vxlan" else entries()
 
     def _direct(self):
         listed = self.machine.ip("route show root 10.244.0.0/16 dev eth0")
@@ -57,7 +57,7 @@ class LinuxNode(_Node):
 
     def held(self):
         """The peers that have a whole path."""
-        if self.config.is_vxlan and DEVICE not in self.machine.links():
+        if self.config.backend == "vxlan" and DEVICE not in self.machine.links():
             direct, (routes, macs, hosts) = self._direct(), entries()
         else:
             direct, (routes, macs, hosts) = self.peers()
@@ -68,8 +68,10 @@ class LinuxNode(_Node):
     def holding(self, peers):
         """What `peers` should be."""
         near = [peer for peer in peers if peer.public_ip in LAN]
-        direct = near if self.config.direct_routing or not self.config.is_vxlan else []
-        tunnelled = [_spelled(p) for p in peers if p not in direct and self.config.is_vxlan]
+        direct = near if self.config.direct_routing or self.config.backend != "vxlan" else []
+        tunnelled = [
+            _spelled(p) for p in peers if p not in direct and self.config.backend == "vxlan"
+        ]
         return {str(p.subnet): str(p.public_ip) for p in direct}, entries(*tunnelled)
 
     def mac(self):
@@ -77,10 +79,10 @@ class LinuxNode(_Node):
 
     def drift(self, choice):
         kinds = ["route flush root 10.244.0.0/16"]
-        if self.config.direct_routing or not self.config.is_vxlan:
+        if self.config.direct_routing or self.config.backend != "vxlan":
             strays = (STRAY, "10.244.2.0/24")
             kinds += [f"route replace {to} via 192.0.2.99 proto {OUR_PROTOCOL}" for to in strays]
-        if self.config.is_vxlan:
+        if self.config.backend == "vxlan":
             kinds += [
                 f"link del {DEVICE}",
                 f"link set {DEVICE} down",
@@ -123,7 +125,9 @@ class HnsNode(_Node):
         return [_peer(*each) for each in self.peers()]
 
     def holding(self, peers):
-        return sorted(_spelled(peer)[: 2 + self.config.is_vxlan] for peer in peers)
+        return sorted(
+            _spelled(peer)[: 3 if self.config.backend == "vxlan" else 2] for peer in peers
+        )
 
     def mac(self):
         (network,) = self.sim.all("Network")
@@ -139,7 +143,7 @@ class HnsNode(_Node):
             for network in sim.objects["Network"].values():
                 held = network.get("Policies", [])
                 held[:] = [each for each in held if each["Type"] != "RemoteSubnetRoute"]
-        elif not self.config.is_vxlan:
+        elif self.config.backend != "vxlan":
             sim.host.routes = [
                 host.Route(*route[:2], "192.0.2.99") if route[1].startswith("10.244.") else route
                 for route in sim.host.routes

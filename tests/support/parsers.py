@@ -5,6 +5,7 @@ import json
 import struct
 import tempfile
 from contextlib import suppress
+from dataclasses import replace
 from ipaddress import ip_network
 from pathlib import Path
 from types import SimpleNamespace
@@ -103,7 +104,7 @@ def etcd_value(data):
     name, _, value = data.rpartition(b"\n")
     lease = etcd_format.parse(name.decode(errors="replace") or "10.244.2.0-24", value)
     etcd_format.render(lease)
-    for config in (OVERLAY, OVERLAY._replace(network=ip_network("fd00::/56"))):
+    for config in (OVERLAY, replace(OVERLAY, network=ip_network("fd00::/56"))):
         with suppress(FlannelError):
             peer_of(lease, config)
 

@@ -6,13 +6,14 @@ from flannel.backends.underlay import Underlay
 from flannel.backends.windows import WindowsBackend
 from flannel.backends.windows.host_routes import SavedRoutes
 from flannel.model.lease import Lease, claim_for
-from flannel.model.netconf import NetConf
+from flannel.model.netconf.host_gw import HostGw
+from flannel.model.netconf.vxlan import Vxlan
 from flannel.model.options import Options
 from tests.simulator import documents, model
 from vxlan.peers import Peer
 
-OVERLAY = NetConf(IPv4Network("10.244.0.0/16"), 4096, 4789, 0, "flannel.4096")
-BRIDGE = NetConf(OVERLAY.network, 0, 0, 0, "cbr0", "host-gw")
+OVERLAY = Vxlan(IPv4Network("10.244.0.0/16"), "flannel.4096", 4096, 4789)
+BRIDGE = HostGw(OVERLAY.network, "cbr0")
 SUBNET = IPv4Network("10.244.1.0/24")
 ADDRESS = IPv4Address(model.MANAGEMENT_IP)
 UNDERLAY = Underlay("eth0", 2, 1500, ADDRESS, ADDRESS)

@@ -5,33 +5,40 @@ from typing import Any
 
 import hns
 from cni.config import Prefix
+from flannel.backends.interface import backend_module
 from flannel.backends.underlay import Underlay
 from flannel.backends.windows import host_routes
-from flannel.backends.windows.bridge import Bridge
+from flannel.backends.windows.interface import Datapath
 from flannel.backends.windows.leased_subnets import LeasedSubnets
 from flannel.backends.windows.network import NodeNetwork
-from flannel.backends.windows.overlay import Overlay, peer_in
 from flannel.backends.windows.reservations import Reservations
+from flannel.model.faults import Fault
 from flannel.model.netconf import NetConf
 from flannel.model.options import Options
 from vxlan.peers import Peer
 
 
 def held_peers(config: NetConf, client: hns.Client) -> set[Peer]:
-    """Those that the node has a path to. One with a plain route has no MAC."""
-    if not config.is_vxlan:
-        return {
-            Peer(route.destination, route.next_hop, b"")
-            for route in client.host.routes()
-            if route.next_hop and config.is_leasable(route.destination)
-        }
-    networks = client.networks(config.name)
-    routes = (each for network in networks for each in network.policies_of("RemoteSubnetRoute"))
-    return {peer for route in routes if (peer := peer_in(route, config.vni))}
+    """The peers that the node has a path to. A peer with a plain route has no MAC."""
+    return _datapath_type(config).held_peers(config, client)
+
+
+def datapath(
+    config: NetConf, client: hns.Client, leased: LeasedSubnets, options: Options
+) -> Datapath:
+    return _datapath_type(config)(config, client, leased, options)
+
+
+def _datapath_type(config: NetConf) -> type[Datapath]:
+    found: type[Datapath] = backend_module(__name__, config).DATAPATH
+    return found
 
 
 class WindowsBackend:
-    """`on_link_back` is called once HNS has rebuilt the host's link, which kills connections."""
+    """The HNS network and the reservations that every backend needs, around its datapath.
+
+    `on_link_back` is called once HNS has rebuilt the host's link, which kills connections.
+    """
 
     def __init__(
         self,
@@ -42,11 +49,7 @@ class WindowsBackend:
     ) -> None:
         self._config, self._client = config, client
         self._leased = LeasedSubnets(options.subnet_file)
-        self._datapath = (
-            Overlay(config, client, batches=not options.hns_single_policies)
-            if config.is_vxlan
-            else Bridge(config, client, self._leased)
-        )
+        self._datapath = datapath(config, client, self._leased, options)
         path = host_routes.path_beside(options.subnet_file)
         saved = host_routes.SavedRoutes(path, client.host, self._leased.has)
         self._reservations = Reservations(client, config.name, options)
@@ -54,7 +57,6 @@ class WindowsBackend:
         self._network = NodeNetwork(
             config.name, client, self._datapath, saved, on_link_back, is_kube_proxys
         )
-        self._needs_source_vip = config.is_vxlan
         self._current = hns.Network()
 
     @property
@@ -73,7 +75,7 @@ class WindowsBackend:
     def held_peers(self) -> set[Peer]:
         return held_peers(self._config, self._client)
 
-    def sync(self, peers: list[Peer]) -> dict[Peer, str]:
+    def sync(self, peers: list[Peer]) -> dict[Peer, Fault]:
         subnets = {self._subnet, *(peer.subnet for peer in peers)}
         self._leased.add(subnets)
         self._datapath.sync(peers)
@@ -92,13 +94,10 @@ class WindowsBackend:
 
     def prepare_for_pods(self, subnet: Prefix) -> None:
         self._reservations.sweep_if_due(self._current.id)  # First, since it may make room.
-        if self._needs_source_vip:
-            self._reservations.keep_source_vip(subnet)
-        else:
-            self._reservations.forget_source_vip()
+        self._datapath.prepare_for_pods(self._reservations, subnet)
 
     def drift(self) -> list[Iterator[bool]]:
-        """None is reported; the timer's pass finds it."""
+        """HNS reports no changes, so the periodic pass finds drift."""
         return []
 
     def keepalives(self) -> list[Iterator[bool]]:

@@ -24,7 +24,9 @@ _OUTAGE_SECONDS = 60
 _REMEDY = "drain the node, stop kube-proxy and delete the network"
 
 
-class Kind(Protocol):
+class NetworkMaker(Protocol):
+    """How a backend describes and creates its HNS network."""
+
     def wanted(self, subnet: Prefix, adapter: str) -> hns.Network: ...
 
     def check_version(self) -> None: ...
@@ -33,16 +35,18 @@ class Kind(Protocol):
 
 
 class NodeNetwork:
+    """Keeps the node's one HNS network in being, and the host's routes across its creation."""
+
     def __init__(
         self,
         name: str,
         client: hns.Client,
-        kind: Kind,
+        maker: NetworkMaker,
         saved_routes: SavedRoutes,
         on_link_back: Callable[[], None],
         is_kube_proxys: Callable[[hns.EndpointSummary], bool],
     ) -> None:
-        self._name, self._client, self._kind = name, client, kind
+        self._name, self._client, self._maker = name, client, maker
         self._saved_routes, self._on_link_back = saved_routes, on_link_back
         self._is_kube_proxys = is_kube_proxys
         self._link: tuple[UUID | None, int] | None = None
@@ -72,7 +76,7 @@ class NodeNetwork:
         return network, adapter
 
     def _adopt(self, address: Address, subnet: Prefix) -> hns.Network | None:
-        wanted, found = self._kind.wanted(subnet, ""), self._client.networks(self._name)
+        wanted, found = self._maker.wanted(subnet, ""), self._client.networks(self._name)
         if match := next((network for network in found if _matches(network, wanted)), None):
             return match
         for network in found:
@@ -94,13 +98,13 @@ class NodeNetwork:
         mismatch = f"the HNS network {self._name} is {problem}"
         if live := self._live_endpoints(network):
             raise SetupError(f"{mismatch}; it has {live} endpoints, so {_REMEDY}")
-        self._kind.check_version()
+        self._maker.check_version()
         self._before_cut(address)
         log.warning("%s; replacing it", mismatch)
         self._client.delete_network(id_of(network))
 
     def _create(self, address: Address, subnet: Prefix) -> hns.Network:
-        self._kind.check_version()
+        self._maker.check_version()
         for other in self._client.networks():  # As after a change of VNI, which changes the name.
             prefixes = [each.prefix for each in other.subnets if each.prefix]
             if any(covers(each, subnet) or covers(subnet, each) for each in prefixes):
@@ -110,7 +114,7 @@ class NodeNetwork:
                 )
         adapter = self._before_cut(address)
         log.info("creating the HNS network %s for %s on %s", self._name, subnet, adapter.name)
-        self._kind.create(self._kind.wanted(subnet, adapter.name))
+        self._maker.create(self._maker.wanted(subnet, adapter.name))
         self.writes += 1
         for network in self._client.networks(self._name):
             return network

@@ -13,7 +13,7 @@ from flannel.tools.findings import Finding, exit_code, worst_first
 
 if TYPE_CHECKING:
     from flannel.tools.doctor.probe import Path
-    from flannel.tools.survey.node import Node
+    from flannel.tools.survey.node import NodeSurvey
 
 _EXAMPLES = (
     "",
@@ -70,7 +70,7 @@ def _doctor(options: argparse.Namespace) -> int:
     return exit_code(findings)
 
 
-def _probe(node: "Node", wanted: list[str]) -> "tuple[list[Path], list[Finding]]":
+def _probe(node: "NodeSurvey", wanted: list[str]) -> "tuple[list[Path], list[Finding]]":
     from flannel.tools.doctor import probe
 
     try:

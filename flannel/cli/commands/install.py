@@ -98,7 +98,7 @@ def _wanted(options: argparse.Namespace, ledger: "Ledger") -> "Wanted":
         net_conf = json.loads(made.net_conf)
         # The conflist last, since a runtime takes it as the sign that it can start pods.
         placed = {**dict.fromkeys(set_aside), **dict(reversed(made.files.items()))}
-        opens_firewall = made.is_vxlan and not options.no_firewall
+        opens_firewall = bool(made.windows_port) and not options.no_firewall
         if made.daemon_flags is not None and not options.no_service:
             ours = ["--register-service", "--serve-cni", *made.daemon_flags]
             given = flags.parse([*ours, *options.daemon_flags])

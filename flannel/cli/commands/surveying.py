@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from flannel.cli.commands import add_json, add_subnet_file
 
 if TYPE_CHECKING:
-    from flannel.tools.survey.node import Node
+    from flannel.tools.survey.node import NodeSurvey
 
 _STORES = {
     "kubeconfig-file": ("PATH", "leases are in Kubernetes"),
@@ -41,14 +41,14 @@ def add_daemon_flags(parser: argparse.ArgumentParser) -> None:
         (stores if name in _STORES else group).add_argument(*spellings, metavar=value, help=text)
 
 
-def node(options: argparse.Namespace) -> "Node":
-    from flannel.tools.survey.node import Node
+def node(options: argparse.Namespace) -> "NodeSurvey":
+    from flannel.tools.survey.node import NodeSurvey
 
     # The daemon's parts would log what the command is about to report.
     logging.getLogger("flannel").addHandler(logging.NullHandler())
     names = (*_STORES, *_OTHERS, "ipam-dir")
     given = {name: getattr(options, name.replace("-", "_"), None) for name in names}
-    return Node(
+    return NodeSurvey(
         options.subnet_file,
         options.client,
         {name: value for name, value in given.items() if value},

@@ -97,10 +97,9 @@ def _network(name: str, endpoint: Endpoint, context: Context) -> Iterator[Findin
         yield Finding("not checked", "network-name", cause, "give net-conf.json as well")
         return
     config = context.net_confs[0]
-    if config.is_vxlan != (endpoint.kind == "overlay"):
-        wanted = "win-overlay" if config.is_vxlan else "win-bridge"
+    if endpoint.kind != config.endpoint_kind:
         cause = f"its plugin is for {endpoint.kind} networks, and the backend is {config.backend}"
-        yield Finding("fail", "plugin-backend", cause, f"use {wanted}")
+        yield Finding("fail", "plugin-backend", cause, f"use {config.windows_plugin}")
     if name.lower() == config.name.lower():
         yield Finding("ok", "network-name", f"it names the daemon's HNS network, {name}")
     else:

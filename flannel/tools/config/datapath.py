@@ -19,7 +19,6 @@ _OTHER_BACKENDS = {
     "flannel.ipip": "ipip",
     "flannel0": "udp",
 }
-_HNS_BACKENDS = {"overlay": "vxlan", "l2bridge": "host-gw"}
 
 
 class Datapath(NamedTuple):
@@ -59,19 +58,15 @@ def on_linux(lease: SubnetEnv | None) -> list[Datapath]:
 def on_windows(client: hns.Client, host: Host, lease: SubnetEnv | None) -> list[Datapath]:
     found = []
     for network in client.networks():
-        backend = _HNS_BACKENDS.get(network.type.lower())
+        kind = netconf.type_of_hns_network(network.type)
         if lease:
             subnets = [each for each in network.subnets if each.prefix in lease.subnets]
         else:
             has_usual_name = re.fullmatch(r"flannel\.\d+|cbr0|vxlan0", network.name)
             subnets = network.subnets if has_usual_name else []
-        if not (backend and subnets):
+        if not (kind and subnets):
             continue
-        keys: dict[str, Any] = {"Type": backend}
-        if backend == "vxlan":
-            keys |= {"VNI": subnets[0].vni or netconf.WINDOWS_VNIS[0], "Port": netconf.WINDOWS_PORT}
-        if network.name != (f"flannel.{keys['VNI']}" if backend == "vxlan" else "cbr0"):
-            keys["Name"] = network.name
+        keys = {"Type": kind.backend, **kind.keys_of_hns_network(network.name, subnets[0].vni)}
         address = network.provider_address
         name = next((each.name for each in host.adapters() if address in each.addresses), "")
         found.append(Datapath(f"the HNS network {network.name}", keys, name, address))

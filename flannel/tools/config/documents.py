@@ -7,6 +7,7 @@ from netaddr import cidr_merge
 
 from cni.config import Field, Prefix
 from flannel.model.netconf import NetConf
+from flannel.model.netconf.host_gw import HostGw
 from flannel.tools.config.rehearsal import chain
 from flannel.tools.config.settings import Settings
 from hns.policies import to_v2
@@ -30,13 +31,13 @@ def for_windows(settings: Settings, config: NetConf) -> dict[str, Any]:
     services = [each for each in settings.service_cidrs if each.version == 4]
     spared = [config.network, *services, *settings.nat_exceptions]
     routed, provider = _merged(services), []
-    if not config.is_vxlan:
+    if isinstance(config, HostGw):
         spared += filter(None, [settings.lan])
         routed.append(f"{settings.node_ip}/32")
     elif settings.node_ip:
         provider.append(_policy("ProviderAddress", ProviderAddress=str(settings.node_ip)))
     delegate = {
-        "type": "win-overlay" if config.is_vxlan else "win-bridge",
+        "type": config.windows_plugin,
         "apiVersion": 2,
         # For a runtime that sends none of its own.
         "dns": {

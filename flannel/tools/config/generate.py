@@ -15,6 +15,8 @@ from flannel.errors import SetupError
 from flannel.inputs.reading import reading
 from flannel.model import netconf
 from flannel.model.netconf import NetConf
+from flannel.model.netconf.host_gw import HostGw
+from flannel.model.netconf.vxlan import Vxlan
 from flannel.tools.config import conf_dir, daemon_flags, discover, documents, existing, sources
 from flannel.tools.config.checks import Context, check_conflist
 from flannel.tools.config.daemon_flags import Flags, Flanneld
@@ -44,7 +46,7 @@ class Generated(NamedTuple):
     files: dict[str, bytes]  # By absolute path on the node.
     bin_dir: str
     daemon_flags: list[str] | None  # None when the distribution runs the daemon.
-    is_vxlan: bool
+    windows_port: int  # The UDP port that Windows Firewall must admit, or zero.
     notes: list[str]
     conflist: bytes
     net_conf: bytes
@@ -95,8 +97,8 @@ def generate(target: Target, flags: Mapping[str, str]) -> Generated:
     arguments = None
     if not target.preset.runs_daemon:
         arguments = _daemon_flags(layout, settings, facts, interface, node)
-    is_vxlan = configs[0].is_vxlan
-    return Generated(files, layout.bin_dir, arguments, is_vxlan, notes, conflist, net_conf)
+    port = configs[0].windows_port
+    return Generated(files, layout.bin_dir, arguments, port, notes, conflist, net_conf)
 
 
 def _layout(target: Target) -> Layout:
@@ -166,7 +168,7 @@ def _as_the_daemon_reads(settings: Settings, facts: Facts, target: Target) -> li
     config, layout = configs[0], target.preset.on(windows=target.windows)
     # Their kube-proxy looks for the network flannel.4096, and RKE2's daemon takes no other.
     is_fixed = target.preset.runs_daemon and (target.windows or not layout.net_conf_path)
-    if is_fixed and (config.name, config.port) != ("flannel.4096", 4789):
+    if is_fixed and (config.name, config.shared_settings().get("port")) != ("flannel.4096", 4789):
         raise SetupError(f"the {target.preset.name} preset needs vxlan with VNI 4096 and port 4789")
     if not layout.net_conf_path and facts.source("mtu"):
         raise SetupError(f"--mtu: {target.preset.name} writes its own net-conf.json; set it there")
@@ -236,7 +238,8 @@ def _cautions(
     target: Target, layout: Layout, settings: Settings, config: NetConf, cluster: Survey
 ) -> Iterator[str]:
     yield from layout.notes
-    ours = {"backend": config.backend, "vni": str(config.vni) if config.is_vxlan else None}
+    shared = config.shared_settings()
+    ours = {"backend": config.backend, "vni": str(shared.get("vni", ""))}
     for setting, value in ours.items():
         others = (
             f
@@ -245,9 +248,9 @@ def _cautions(
         )
         if value and (other := next(others, None)):
             yield f"{other.source} has {setting} {other.value}, not {value}; {_MOVING}"
-    if config.is_vxlan and (config.vni < 4096 or config.port != 4789):
+    if isinstance(config, Vxlan) and (config.vni < 4096 or config.port != 4789):
         yield f"Windows nodes cannot join VNI {config.vni} on port {config.port}; {_MOVING}"
-    if target.windows and not config.is_vxlan:
+    if target.windows and isinstance(config, HostGw):
         if settings.lan:
             yield f"hosts in {settings.lan} see pods' own addresses, and need a route back to them"
         else:

@@ -38,20 +38,21 @@ def _check(document: Field, *, windows: bool, linux: bool) -> Iterator[Finding]:
     yield Finding("ok", "net-conf", f"{networks} over {configs[0].backend}")
     yield from _unread(document, [*_KEYS, *_OUR_KEYS, *_ETCD_KEYS])
     yield from _unread(document["Backend"], _BACKEND_KEYS.split())
-    on_linux = netconf.parse(document, windows=False)[0]
+    on_linux = netconf.parse(document, windows=False)[0].shared_settings()
     try:
-        on_windows = netconf.parse(document, windows=True)[0]
+        on_windows = netconf.parse(document, windows=True)[0].shared_settings()
     except CniError as error:
         yield Finding("warn", "net-conf-mixed", f"Windows nodes cannot use it: {error}")
         return
-    if (on_linux.vni, on_linux.port) != (on_windows.vni, on_windows.port):
-        cause = (
-            f"Linux takes it for VNI {on_linux.vni} on port {on_linux.port or netconf.KERNEL_PORT}"
-            f", and Windows for VNI {on_windows.vni} on port {on_windows.port}"
-        )
+    if on_linux != on_windows:
+        cause = f"Linux takes it for {_shown(on_linux)}, and Windows for {_shown(on_windows)}"
         yield Finding(
             "fail" if windows and linux else "warn", "net-conf-mixed", cause, _FOR_WINDOWS
         )
+
+
+def _shown(shared: dict[str, int]) -> str:
+    return f"VNI {shared['vni']} on port {shared['port']}"
 
 
 def _unread(document: Field, known: list[str]) -> Iterator[Finding]:

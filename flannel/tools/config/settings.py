@@ -10,6 +10,7 @@ from cni.endpoint import covers
 from flannel.errors import SetupError
 from flannel.inputs.reading import comma_separated, ipv4_address, pod_network, reading, subnets
 from flannel.model import netconf
+from flannel.model.netconf.vxlan import KERNEL_PORT, MAX_VNI, WINDOWS_PORT, WINDOWS_VNIS
 from flannel.tools.config.discover import Fact, Node
 
 FLAG, DEFAULT = "a flag", "the defaults"
@@ -64,8 +65,7 @@ def unpacked(net_conf: Fact, *, windows: bool) -> list[Fact]:
         configs = netconf.parse(_document(net_conf.value, net_conf.source), windows=windows)
     first, networks = configs[0], ",".join(str(each.network) for each in configs)
     values = {"cluster_cidr": networks, "backend": first.backend}
-    if first.is_vxlan:
-        values |= {"vni": str(first.vni), "port": str(first.port or netconf.KERNEL_PORT)}
+    values |= {setting: str(value) for setting, value in first.shared_settings().items()}
     return [net_conf, *(Fact(setting, value, net_conf.source) for setting, value in values.items())]
 
 
@@ -132,11 +132,11 @@ def _net_conf(facts: Facts, networks: list[Prefix]) -> dict[str, Any]:
         raise facts["backend"].error(f"{problem}; all nodes need the same one of those two")
     keys: dict[str, Any] = {"Type": backend}
     if backend == "vxlan":
-        vni = facts["vni"].number(1, netconf.MAX_VNI)
+        vni = facts["vni"].number(1, MAX_VNI)
         # Nodes do not publish their port, and nearly every cluster has one of these two pairs.
         facts.offer(
             "port",
-            netconf.WINDOWS_PORT if vni >= netconf.WINDOWS_VNIS.start else netconf.KERNEL_PORT,
+            WINDOWS_PORT if vni >= WINDOWS_VNIS.start else KERNEL_PORT,
             DEFAULT,
         )
         keys |= {"VNI": vni, "Port": facts["port"].number(1, 65535)}

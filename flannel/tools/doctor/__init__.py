@@ -2,20 +2,29 @@
 
 from cni.config import Prefix
 from flannel.tools.doctor import cluster, local, plugins
+from flannel.tools.doctor.backends import in_each_family, in_first_family
 from flannel.tools.doctor.check import Check
 from flannel.tools.findings import Finding
-from flannel.tools.survey.node import Node
+from flannel.tools.survey.node import NodeSurvey
 
 _NETWORK = (
     Check("lease", cluster.lease, "this node has a subnet, and has published how to reach it"),
     Check("daemon", local.daemon, "flanneld is ready"),
     Check("interface", local.interface, "flanneld uses the interface that leads to other nodes"),
-    Check("linux-defaults", cluster.linux_defaults, "the VNI and the port suit Windows"),
+    Check(
+        "linux-defaults",
+        in_first_family(lambda backend: backend.linux_defaults()),
+        "the VNI and the port suit Windows",
+    ),
     Check("peer-backend", cluster.backends, "no peer has another backend"),
     Check("peer-vni", cluster.vnis, "no peer has another VNI"),
     Check("peer-cidr", cluster.cidrs, "every peer's subnet is its own, and inside the network"),
     Check("peer-lease", cluster.peer_leases, "every peer has published how to reach it"),
-    Check("device", local.device, "the VTEP or HNS network is as the lease says"),
+    Check(
+        "device",
+        in_each_family(lambda backend: backend.device()),
+        "the VTEP or HNS network is as the lease says",
+    ),
     Check("peer-entries", cluster.peer_entries, "the OS has a path to every usable peer"),
     Check("subnet-env", local.subnet_env, "subnet.env is up to date"),
 )
@@ -26,7 +35,7 @@ _PODS = (
 )
 
 
-def examine(node: Node, service_cidrs: list[Prefix]) -> list[Finding]:
+def examine(node: NodeSurvey, service_cidrs: list[Prefix]) -> list[Finding]:
     network = _on_windows() if node.client else _on_linux()
     return [
         *(finding for check in network for finding in check.run(node)),
@@ -36,17 +45,25 @@ def examine(node: Node, service_cidrs: list[Prefix]) -> list[Finding]:
 
 
 def _on_linux() -> tuple[Check, ...]:
-    from flannel.tools.doctor import linux, tunnel
+    from flannel.tools.doctor import linux
 
     return (
         *_NETWORK,
         Check("forwarding", linux.forwarding, "the kernel forwards"),
         Check("br-netfilter", linux.br_netfilter, "bridged packets pass through netfilter"),
         Check("firewall", linux.firewall, "this host's rules let pod traffic through"),
-        Check("tunnel-senders", tunnel.senders, "the tunnel admits only nodes, and refused none"),
+        Check(
+            "tunnel-senders",
+            in_each_family(lambda backend: backend.tunnel_senders()),
+            "the tunnel admits only nodes, and refused none",
+        ),
         Check("masquerade", linux.masquerade, "the masquerade rules are in place"),
         Check("pod-rules", linux.pod_rules, "every pod has the NAT rules that it was given"),
-        Check("checksum-offload", linux.checksum_offload, "the VTEP does not offload checksums"),
+        Check(
+            "checksum-offload",
+            in_each_family(lambda backend: backend.checksum_offload()),
+            "the VTEP does not offload checksums",
+        ),
     )
 
 
@@ -56,7 +73,15 @@ def _on_windows() -> tuple[Check, ...]:
     return (
         Check("hns-version", windows.hns_version, "HNS is 9.2 or later"),
         *_NETWORK,
-        Check("forwarding", windows.forwarding, "the node's and the gateway's adapters forward"),
-        Check("firewall", windows.firewall, "Windows Firewall admits UDP 4789"),
+        Check(
+            "forwarding",
+            in_first_family(lambda backend: backend.windows_forwarding()),
+            "the node's and the gateway's adapters forward",
+        ),
+        Check(
+            "firewall",
+            in_first_family(lambda backend: backend.windows_firewall()),
+            "Windows Firewall admits UDP 4789",
+        ),
         Check("lost-pods", windows.lost_pods, "no pod has lost its endpoint"),
     )

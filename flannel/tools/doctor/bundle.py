@@ -15,7 +15,7 @@ from flannel.tools import status
 from flannel.tools.config.conf_dir import SUFFIXES
 from flannel.tools.doctor import redaction
 from flannel.tools.survey.addresses import Addresses
-from flannel.tools.survey.node import Node
+from flannel.tools.survey.node import NodeSurvey
 
 _LOG_BYTES = 1 << 20
 
@@ -27,7 +27,7 @@ def require_free(path: str) -> None:
         raise FlannelError(f"--bundle: there is no directory {directory}")
 
 
-def write(path: str, node: Node, report: dict[str, Any]) -> None:
+def write(path: str, node: NodeSurvey, report: dict[str, Any]) -> None:
     secrets = {node.flags.etcd_password}
     if node.flags.kubeconfig_file:
         secrets.update(redaction.in_kubeconfig(node.flags.kubeconfig_file))
@@ -42,7 +42,7 @@ def write(path: str, node: Node, report: dict[str, Any]) -> None:
     files.create(path, packed.getvalue(), 0o600)
 
 
-def _parts(node: Node) -> dict[str, Any]:
+def _parts(node: NodeSurvey) -> dict[str, Any]:
     versions = {"pyflannel": build_id(), "python": platform.python_version()}
     sources: dict[str, Callable[[], dict[str, Any]]] = {
         "versions": lambda: {"versions.json": versions | {"system": platform.platform()}},

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from flannel.errors import TRANSIENT_ERRORS
 from flannel.tools.findings import Finding, Verdict
-from flannel.tools.survey.node import Node
+from flannel.tools.survey.node import NodeSurvey
 
 START_FLANNELD = "flanneld repairs this; start it, or see `pyflannel status` for its error"
 
@@ -22,10 +22,10 @@ class Check(NamedTuple):
     """`find` raises when it cannot tell, and yields nothing when all is as `fine` says."""
 
     code: str
-    find: Callable[[Node], Iterable[Problem]]
+    find: Callable[[NodeSurvey], Iterable[Problem]]
     fine: str
 
-    def run(self, node: Node) -> list[Finding]:
+    def run(self, node: NodeSurvey) -> list[Finding]:
         problems = []
         try:
             for problem in self.find(node):

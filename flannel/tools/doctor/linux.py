@@ -1,12 +1,7 @@
 """Checks of a Linux node's kernel."""
 
-import os
-import platform
-import re
 from collections.abc import Iterator
 from ipaddress import ip_interface
-
-from pyroute2.ethtool.ioctl import EthtoolError, IoctlEthtool
 
 from cni import files, plugins
 from cni.attach import linux_plan
@@ -17,7 +12,7 @@ from cni.endpoint import LinuxLink
 from cni.plugins.interface import InterfacePlugin
 from cni.request import Request
 from cni.result import IpConfig, Result
-from flannel.backends import linux_rules
+from flannel.backends.linux.rules import masquerades
 from flannel.errors import FlannelError
 from flannel.model.netconf import NetConf
 from flannel.tools.doctor.check import Problem, some
@@ -27,15 +22,12 @@ from flannel.tools.findings import Verdict
 from flannel.tools.survey import peers
 from flannel.tools.survey.addresses import Addresses, Reservation, record_of
 from flannel.tools.survey.facts import if_known
-from flannel.tools.survey.node import Node
+from flannel.tools.survey.node import NodeSurvey
 from vxlan import links
 from vxlan.netlink import Socket
 
-_OFFLOAD = "tx-checksum-ip-generic"
-_FIRST_GOOD_KERNEL = (5, 7)  # Earlier ones can spoil a UDP checksum in NAT.
 
-
-def forwarding(node: Node) -> Iterator[Problem]:
+def forwarding(node: NodeSurvey) -> Iterator[Problem]:
     for version in _versions(node):
         settings = ["ipv6/conf/all/forwarding"]
         if version == 4:
@@ -51,7 +43,7 @@ def forwarding(node: Node) -> Iterator[Problem]:
             yield Problem("fail" if has_pods else "warn", cause, remedy)
 
 
-def br_netfilter(node: Node) -> Iterator[Problem]:
+def br_netfilter(node: NodeSurvey) -> Iterator[Problem]:
     for version in _versions(node):
         setting = f"bridge/bridge-nf-call-{'ip' if version == 4 else 'ip6'}tables"
         if (value := _sysctl(setting)) != "1":
@@ -63,7 +55,7 @@ def br_netfilter(node: Node) -> Iterator[Problem]:
             yield Problem("warn" if is_moot else "fail", cause, remedy)
 
 
-def firewall(node: Node) -> Iterator[Problem]:
+def firewall(node: NodeSurvey) -> Iterator[Problem]:
     for config in node.configs:
         version = config.network.version
         known = (
@@ -85,12 +77,12 @@ def firewall(node: Node) -> Iterator[Problem]:
                     yield Problem("not checked", cause, "try --probe")
 
 
-def masquerade(node: Node) -> Iterator[Problem]:
+def masquerade(node: NodeSurvey) -> Iterator[Problem]:
     if not node.env.ip_masq:
         yield Problem("ok", "flanneld is not asked to masquerade")
         return
     for config in node.configs:
-        if linux_rules.masquerades(config.network, node.subnet(config)):
+        if masquerades(config.network, node.subnet(config)):
             continue
         if not node.daemon.is_running:
             raise FlannelError("our flanneld is not running, and Go's may have other rules")
@@ -98,7 +90,7 @@ def masquerade(node: Node) -> Iterator[Problem]:
         yield Problem("fail", cause, "flanneld restores them; find what rewrites the firewall")
 
 
-def pod_rules(node: Node) -> Iterator[Problem]:
+def pod_rules(node: NodeSurvey) -> Iterator[Problem]:
     with Socket() as socket:
         veths = {link.name for link in links.veths(socket)}
     by_veth: dict[str, list[Reservation]] = {}
@@ -116,41 +108,28 @@ def pod_rules(node: Node) -> Iterator[Problem]:
         yield Problem("fail", f"the NAT rules of {some(lost)} are gone or changed", remedy)
 
 
-def checksum_offload(node: Node) -> Iterator[Problem]:
-    """It is on by default and mostly right, so it is named only where it is known to do harm."""
-    for config in node.configs:
-        if not config.is_vxlan:
-            yield Problem("ok", "host-gw has no VTEP")
-        elif not _offloads_checksums(config.name):
-            continue
-        elif risk := _offload_risk(node, config):
-            cause = f"{config.name} offloads checksums {risk}, where pings pass and TCP may not"
-            yield Problem("warn", cause, f"if so, run `ethtool -K {config.name} {_OFFLOAD} off`")
-        else:
-            yield Problem(
-                "ok", f"{config.name} offloads checksums, with no known risk on this host"
-            )
-
-
 def _traffic(
-    node: Node, config: NetConf, subnet: Prefix, host: Address
+    node: NodeSurvey, config: NetConf, subnet: Prefix, host: Address
 ) -> Iterator[tuple[Packet, str]]:
     """Packets that must pass, to and from the peer with this subnet."""
-    own, end = node.underlay(config), node.end(config)
-    if end:
-        tunnel = f"VXLAN (UDP {end.port})"
-        yield Packet("input", host, own.address, "udp", end.port, own.name), f"{tunnel} coming in"
-        outgoing = Packet("output", own.address, host, "udp", end.port, "", own.name)
+    own, device = node.underlay(config), node.device(config)
+    if device:
+        tunnel = f"VXLAN (UDP {device.port})"
+        yield (
+            Packet("input", host, own.address, "udp", device.port, own.name),
+            f"{tunnel} coming in",
+        )
+        outgoing = Packet("output", own.address, host, "udp", device.port, "", own.name)
         yield outgoing, f"{tunnel} going out"
     # The last addresses, since a live pod's may have a network policy.
     near, far = node.subnet(config)[-2], subnet[-2]
-    bridge, way = _bridge(node), end.name if end else own.name
+    bridge, way = _bridge(node), device.name if device else own.name
     traffic = f"what is forwarded between pods in {config.network}"
     yield Packet("forward", near, far, "tcp", 80, bridge, way), traffic
     yield Packet("forward", far, near, "tcp", 80, way, bridge), traffic
 
 
-def _has_its_rules(node: Node, held: list[Reservation]) -> bool:
+def _has_its_rules(node: NodeSurvey, held: list[Reservation]) -> bool:
     network, owner = held[0].network, held[0].owner
     config = record_of(node, network, owner) or node.plugin
     plugin = plugins.built_in(config["type"].text())
@@ -163,32 +142,11 @@ def _has_its_rules(node: Node, held: list[Reservation]) -> bool:
     return not plan.nat or are_in_place(plan.nat)
 
 
-def _offloads_checksums(name: str) -> bool:
-    ethtool = IoctlEthtool(name)
-    try:
-        return bool(ethtool.get_features().is_active(_OFFLOAD))
-    except EthtoolError as error:
-        raise FlannelError(f"cannot read the features of {name}") from error
-    finally:
-        ethtool.close()
-
-
-def _offload_risk(node: Node, config: NetConf) -> str:
-    own = node.underlay(config)
-    if os.path.realpath(f"/sys/class/net/{own.name}/device/driver").endswith("/vmxnet3"):
-        return "over VMware's vmxnet3"
-    if own.public_ip != own.address:
-        return "behind NAT"
-    release = platform.release()
-    is_old = tuple(map(int, re.findall(r"\d+", release)[:2])) < _FIRST_GOOD_KERNEL
-    return f"on Linux {release}" if is_old else ""
-
-
-def _versions(node: Node) -> list[int]:
+def _versions(node: NodeSurvey) -> list[int]:
     return if_known(lambda: [each.network.version for each in node.configs]) or [4]
 
 
-def _bridge(node: Node) -> str:
+def _bridge(node: NodeSurvey) -> str:
     return (node.plugin["delegate"] or node.plugin)["bridge"].text(LinuxLink().bridge)
 
 

@@ -8,14 +8,12 @@ from cni.config import Address
 from cni.subnet_env import DEFAULT_PATH
 from flannel.backends.underlay import Locator, Underlay
 from flannel.errors import SetupError
-from flannel.model.lease import published_mac
-from flannel.model.netconf import NetConf
 from flannel.model.options import Options
 from flannel.tools.doctor.check import START_FLANNELD, Problem, some
 from flannel.tools.survey import peers
 from flannel.tools.survey.addresses import Addresses
 from flannel.tools.survey.facts import if_known
-from flannel.tools.survey.node import Node
+from flannel.tools.survey.node import NodeSurvey
 from flannel.tools.survey.system import holds_subnet
 from vxlan import links
 from vxlan.netlink import Socket
@@ -23,7 +21,7 @@ from vxlan.netlink import Socket
 _MOST_LOOKED_UP = 16
 
 
-def daemon(node: Node) -> Iterator[Problem]:
+def daemon(node: NodeSurvey) -> Iterator[Problem]:
     """Pods keep their network without it, so it fails only where they never had one."""
     held, cause = node.daemon, f"flanneld is {node.daemon.summary}"
     if not held.is_ready and not if_known(lambda: node.env):
@@ -34,13 +32,13 @@ def daemon(node: Node) -> Iterator[Problem]:
         yield Problem("warn", cause, "until it is ready, this node may miss changes in the cluster")
 
 
-def interface(node: Node) -> Iterator[Problem]:
+def interface(node: NodeSurvey) -> Iterator[Problem]:
     for config in node.configs:
-        own, end = node.underlay(config), node.end(config)
+        own, device = node.underlay(config), node.device(config)
         where = f"flanneld uses {own.name} ({own.address})"
-        if node.client and end and end.local not in (None, own.address):
-            remedy = f"drain the node, delete the HNS network {end.name}, and restart flanneld"
-            yield Problem("fail", f"{where}, but {end.name} is bound to {end.local}", remedy)
+        if node.client and device and device.local not in (None, own.address):
+            remedy = f"drain the node, delete the HNS network {device.name}, and restart flanneld"
+            yield Problem("fail", f"{where}, but {device.name} is bound to {device.local}", remedy)
         hosts = {p.public_ip: p.name for p in peers.of(node) if p.public_ip and p.state != "stale"}
         remedy = "start flanneld with --iface, or with --iface-can-reach=<another node's address>"
         if own.public_ip in hosts:  # As on VirtualBox, where each first interface is 10.0.2.15.
@@ -56,19 +54,7 @@ def interface(node: Node) -> Iterator[Problem]:
             yield Problem("fail" if is_sure else "warn", cause, remedy)
 
 
-def device(node: Node) -> Iterator[Problem]:
-    for config in node.configs:
-        kind = "HNS network" if node.client else "device"
-        if node.client or config.is_vxlan:
-            if faults := list(_device_faults(node, config)):
-                yield Problem(
-                    "fail", f"the {kind} {config.name} {', and '.join(faults)}", START_FLANNELD
-                )
-        else:
-            yield Problem("ok", "host-gw needs no device")
-
-
-def subnet_env(node: Node) -> Iterator[Problem]:
+def subnet_env(node: NodeSurvey) -> Iterator[Problem]:
     try:
         env = node.env
     except SetupError as error:
@@ -84,10 +70,10 @@ def subnet_env(node: Node) -> Iterator[Problem]:
             yield Problem(
                 "fail", f"{stale} {_all(env.networks)}, not {config.network}", START_FLANNELD
             )
-        end = node.end(config)
-        if end and not if_known(lambda: node.leases):
-            if not any(holds_subnet(end, subnet) for subnet in env.subnets):
-                cause = f"{stale} {_all(env.subnets)}, and {end.name} {end.subnet_start}"
+        device = node.device(config)
+        if device and not if_known(lambda: node.leases):
+            if not any(holds_subnet(device, subnet) for subnet in env.subnets):
+                cause = f"{stale} {_all(env.subnets)}, and {device.name} {device.subnet_start}"
                 yield Problem("fail", cause, START_FLANNELD)
         elif (leased := node.claim(config).subnet) not in env.subnets:
             yield Problem(
@@ -97,7 +83,7 @@ def subnet_env(node: Node) -> Iterator[Problem]:
         yield Problem("fail", f"{stale} the MTU {env.mtu}, and only {most} fits", START_FLANNELD)
 
 
-def leaked_addresses(node: Node) -> Iterator[Problem]:
+def leaked_addresses(node: NodeSurvey) -> Iterator[Problem]:
     reserved = Addresses(node).listed()
     leaked = [each.address for each in reserved if each.state == "leaked"]
     unknown = [each.address for each in reserved if each.state == "unknown"]
@@ -108,8 +94,10 @@ def leaked_addresses(node: Node) -> Iterator[Problem]:
     env = if_known(lambda: node.env)
     for subnet in env.subnets if env else []:
         if any(address in subnet for address in leaked or unknown):
-            # Its first two addresses and its last are no pod's, nor on L2Bridge is the third.
-            room = subnet.num_addresses - 3 - bool(node.client and not node.configs[0].is_vxlan)
+            # Its first two addresses and its last are no pod's, and Windows may take more.
+            room = subnet.num_addresses - 3
+            if node.client:
+                room -= node.configs[0].windows_host_addresses
             if len({each.address for each in reserved if each.address in subnet}) >= room:
                 yield Problem("fail", f"{subnet} is full, and {cause}", remedy)
                 return
@@ -117,24 +105,7 @@ def leaked_addresses(node: Node) -> Iterator[Problem]:
         yield Problem("warn", f"{cause}, though reserved", remedy)
 
 
-def _device_faults(node: Node, config: NetConf) -> Iterator[str]:
-    if (end := node.end(config)) is None:
-        yield "is missing"
-        return
-    if not end.is_up:
-        yield "is down"
-    if end.backend != config.backend:
-        yield f"is for {end.backend}, not {config.backend}"
-    elif (end.vni, end.port) != (config.vni, config.port or end.port):
-        yield f"has VNI {end.vni} and port {end.port}, unlike net-conf.json"
-    if claim := if_known(lambda: node.claim(config)):
-        if claim.subnet and not holds_subnet(end, claim.subnet):
-            yield f"is not for the lease's {claim.subnet}"
-        if (mac := published_mac(claim)) and mac != end.mac:
-            yield f"has the MAC {end.mac.hex(':')}, while peers send to {mac.hex(':')}"
-
-
-def _way_to(node: Node, address: Address) -> Underlay | None:
+def _way_to(node: NodeSurvey, address: Address) -> Underlay | None:
     options = Options(iface_can_reach=address)
     return if_known(Locator(node.system.host, options, address.version).locate)
 

@@ -16,12 +16,12 @@ from flannel.tools.doctor.check import Problem, some
 from flannel.tools.findings import Finding
 from flannel.tools.install import launchers as installed
 from flannel.tools.survey.facts import if_known
-from flannel.tools.survey.node import Node
+from flannel.tools.survey.node import NodeSurvey
 
 _LARGEST_LAUNCHER = 1 << 20  # Go's plugins are all larger.
 
 
-def config_findings(node: Node, service_cidrs: list[Prefix]) -> list[Finding]:
+def config_findings(node: NodeSurvey, service_cidrs: list[Prefix]) -> list[Finding]:
     path, findings = conf_dir.check_directory(node.conf_dir)
     if not path:
         return findings
@@ -36,14 +36,14 @@ def config_findings(node: Node, service_cidrs: list[Prefix]) -> list[Finding]:
     return findings + checks.check_conflist(node.conflist, path, context)
 
 
-def missing(node: Node) -> Iterator[Problem]:
+def missing(node: NodeSurvey) -> Iterator[Problem]:
     if absent := [name for name in _needed(node) if not _executable(node, name)]:
         cause = f"the CNI config needs {some(absent)}, which {node.bin_dir} lacks"
         remedy = "`pyflannel install` places ours; the others come from containernetworking/plugins"
         yield Problem("fail", cause, remedy)
 
 
-def launchers(node: Node) -> Iterator[Problem]:
+def launchers(node: NodeSurvey) -> Iterator[Problem]:
     states, remedy = installed.states(node.bin_dir), "run `pyflannel install` again"
     needed = if_known(lambda: _needed(node)) or []
     for name in (name for name, state in states.items() if state == "foreign"):
@@ -67,14 +67,14 @@ def _is_a_plugin(path: str | None) -> bool:
     return False
 
 
-def _discovered(node: Node) -> list[Prefix]:
+def _discovered(node: NodeSurvey) -> list[Prefix]:
     if not node.flags.kube_subnet_mgr or not node.leases:  # One wait for a dead server is enough.
         return []
     with kubeconfig.connect(node.flags.kubeconfig_file, node.flags.kube_api_url) as api:
         return discover.service_cidrs(api)
 
 
-def _needed(node: Node) -> list[str]:
+def _needed(node: NodeSurvey) -> list[str]:
     """The chain's plugins, and those that the first starts. Ours start none that they contain."""
     first, *later = chain(node.conflist)
     name, started = first["type"].text(), []
@@ -90,7 +90,7 @@ def _needed(node: Node) -> list[str]:
     return list(dict.fromkeys([name, *started, *(each["type"].text() for each in later)]))
 
 
-def _executable(node: Node, name: str) -> str | None:
+def _executable(node: NodeSurvey, name: str) -> str | None:
     names = (f"{name}.exe", name) if node.client else (name,)
     paths = (os.path.join(node.bin_dir, each) for each in names if os.path.basename(each) == each)
     return next((p for p in paths if os.path.isfile(p) and os.access(p, os.X_OK)), None)

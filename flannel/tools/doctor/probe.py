@@ -14,12 +14,13 @@ from flannel.errors import FlannelError
 from flannel.inputs.reading import address_or_none
 from flannel.model.netconf import NetConf
 from flannel.tools.doctor import echo
+from flannel.tools.doctor.backends import checks_of
 from flannel.tools.doctor.check import some
 from flannel.tools.doctor.echo import Echo
 from flannel.tools.findings import Finding
 from flannel.tools.survey import peers
 from flannel.tools.survey.facts import if_known
-from flannel.tools.survey.node import Node
+from flannel.tools.survey.node import NodeSurvey
 from flannel.tools.survey.peers import PeerState
 from flannel.tools.survey.store import HYPER_V_MAC
 
@@ -35,7 +36,7 @@ Outcome = Literal["ok", "unreachable", "blocked", "MTU too small"]
 
 @dataclass
 class Path:
-    """To one peer."""
+    """The path to one peer, and what the probes found on it."""
 
     peer: str
     host: Address
@@ -66,7 +67,7 @@ class Path:
         }
 
 
-def plan(node: Node, wanted: Sequence[str]) -> tuple[list[Path], int]:
+def plan(node: NodeSurvey, wanted: Sequence[str]) -> tuple[list[Path], int]:
     """To every programmed peer, or those wanted, by name or a pod's address; and how many more."""
     known = [each for each in peers.of(node) if each.state == "programmed"]
     chosen: list[tuple[PeerState, Address | None]] = [] if wanted else [(p, None) for p in known]
@@ -117,28 +118,27 @@ def findings(paths: list[Path], left_out: int) -> Iterator[Finding]:
         yield Finding("not checked", "probe", "this node has no programmed peer")
 
 
-def _path(node: Node, peer: PeerState, pod: Address | None) -> Path:
+def _path(node: NodeSurvey, peer: PeerState, pod: Address | None) -> Path:
     subnet, host = peer.subnet, peer.public_ip
     assert subnet is not None
     assert host is not None
     config = next(each for each in node.configs if each.network.version == subnet.version)
     windows = if_known(lambda: node.windows_nodes)
     is_windows = peer.name in (windows or ()) or peer.mac.startswith(HYPER_V_MAC)
-    # A Linux VTEP has the subnet's first address. The others are the pods' gateways.
-    own = subnet[1 + is_windows] if not config.is_vxlan else subnet[int(is_windows)]
+    target = checks_of(node, config).probe_target(subnet, is_windows=is_windows)
     return Path(
         peer=peer.name or str(subnet),
         host=host,
-        target=pod or own,
-        mtu=config.pod_mtu(node.underlay(config).mtu) if config.is_vxlan else node.env.mtu,
+        target=pod or target.address,
+        mtu=target.mtu,
         port=_port(node, config),
-        must_answer=pod is not None or (config.is_vxlan and not is_windows),
+        must_answer=pod is not None or target.must_answer,
     )
 
 
-def _port(node: Node, config: NetConf) -> int:
-    end = node.end(config)
-    return end.port if end else 0
+def _port(node: NodeSurvey, config: NetConf) -> int:
+    device = node.device(config)
+    return device.port if device else 0
 
 
 def _narrow(too_large: list[tuple[Path, int]], seconds: float) -> list[tuple[Path, int]]:

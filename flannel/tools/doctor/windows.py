@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 import hns
 from flannel.errors import FlannelError
-from flannel.model.netconf import WINDOWS_PORT
+from flannel.model.netconf import NetConf
+from flannel.model.netconf.vxlan import WINDOWS_PORT
 from flannel.tools.doctor.check import START_FLANNELD, Problem, some
-from flannel.tools.survey.node import Node
+from flannel.tools.survey.node import NodeSurvey
 from hns import firewall as windows_firewall
 
 _OPEN_THE_PORT = (
@@ -15,7 +16,7 @@ _OPEN_THE_PORT = (
 )
 
 
-def hns_version(node: Node) -> Iterator[Problem]:
+def hns_version(node: NodeSurvey) -> Iterator[Problem]:
     try:
         version = _client(node).version()
     except hns.UnavailableError as error:
@@ -27,11 +28,8 @@ def hns_version(node: Node) -> Iterator[Problem]:
         yield Problem("fail", cause, "use Windows Server 2019 or later, with its updates")
 
 
-def forwarding(node: Node) -> Iterator[Problem]:
-    config, host = node.configs[0], _client(node).host
-    if config.is_vxlan:
-        yield Problem("ok", "an overlay needs none")
-        return
+def forwarding(node: NodeSurvey, config: NetConf) -> Iterator[Problem]:
+    host = _client(node).host
     for address in (node.underlay(config).address, node.subnet(config)[2]):
         if (adapter := host.adapter_with(address)) is None:
             yield Problem("fail", f"no adapter has {address}, the pods' gateway", START_FLANNELD)
@@ -39,23 +37,20 @@ def forwarding(node: Node) -> Iterator[Problem]:
             yield Problem("fail", f"{adapter.name} does not forward", START_FLANNELD)
 
 
-def firewall(node: Node) -> Iterator[Problem]:
-    if not node.configs[0].is_vxlan:
-        yield Problem("ok", "host-gw needs no port")
-        return
+def firewall() -> Iterator[Problem]:
     profiles = windows_firewall.profiles()
     if shut := [name for name, on in profiles.items() if on and not on.admits_udp(WINDOWS_PORT)]:
         cause = f"Windows Firewall does not admit UDP {WINDOWS_PORT} in: {', '.join(shut)}"
         yield Problem("fail" if len(shut) == len(profiles) else "warn", cause, _OPEN_THE_PORT)
 
 
-def lost_pods(node: Node) -> Iterator[Problem]:
+def lost_pods(node: NodeSurvey) -> Iterator[Problem]:
     if not node.daemon.is_running:
         raise FlannelError("only a running flanneld of ours keeps track of them")
     if lost := [f"{pod} ({address})" for pod, address in node.daemon.lost_pods.items()]:
         yield Problem("fail", f"HNS has no endpoint for {some(lost)}", "delete the pods")
 
 
-def _client(node: Node) -> hns.Client:
+def _client(node: NodeSurvey) -> hns.Client:
     assert node.client is not None
     return node.client

@@ -6,6 +6,7 @@ from functools import partial
 from cni.config import Prefix
 from flannel.errors import check_writes
 from flannel.model.netconf import NetConf
+from flannel.model.netconf.vxlan import Vxlan
 from flannel.tools.install import Step
 from vxlan import addresses, links, peers, routes, veths, vtep
 from vxlan.links import InterfaceAddress, Link
@@ -52,7 +53,7 @@ def bridge_steps(
 
 
 def vtep_steps(socket: Socket, config: NetConf, subnets: Collection[Prefix]) -> Iterator[Step]:
-    if not (config.is_vxlan and vtep.is_flannels(config.name, config.vni)):
+    if not (isinstance(config, Vxlan) and vtep.is_flannels(config.name, config.vni)):
         return
     link, starts = links.get(socket, config.name), {each.network_address for each in subnets}
 

@@ -11,7 +11,7 @@ from cni.endpoint import LinuxLink
 from cni.ipam.known_stores import Location
 from cni.leaks.linux import LinuxPods
 from cni.leaks.traces import Holder
-from flannel.backends import linux_rules
+from flannel.backends.linux import rules as node_rules
 from flannel.errors import check_writes
 from flannel.model.netconf import NetConf
 from flannel.tools.config.documents import LINUX_NETWORK
@@ -86,5 +86,5 @@ def _clear(config: NetConf) -> None:
     check_writes(outcome.writes, outcome.failures)
     with Socket() as socket:
         routes.remove_blackholes(socket, config.network)
-    linux_rules.remove(config.network)
+    node_rules.remove(config.network)
     TunnelFilter(config.name).remove()

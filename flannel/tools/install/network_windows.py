@@ -10,12 +10,12 @@ from cni.attach import windows_sandbox
 from cni.endpoint import covers
 from cni.ipam.known_stores import Location
 from cni.leaks.traces import Holder
-from flannel.backends.windows import host_routes
-from flannel.backends.windows.bridge import Bridge
+from flannel.backends.windows import datapath, host_routes
 from flannel.backends.windows.leased_subnets import LeasedSubnets
 from flannel.backends.windows.network import ON_THE_HOSTS_LINK
 from flannel.errors import FlannelError
 from flannel.model.netconf import NetConf
+from flannel.model.options import Options
 from flannel.tools.install import Step, pods
 from flannel.tools.install.pods import Lease
 from hns.schema import id_of
@@ -47,9 +47,8 @@ class WindowsNetwork:
 
     def steps(self, configs: list[NetConf]) -> Iterator[Step]:
         (config,) = configs
-        if not config.is_vxlan:
-            bridge = Bridge(config, self._client, self._leased)
-            yield Step("remove the routes to peers", partial(bridge.sync, []))
+        removals = datapath(config, self._client, self._leased, Options()).removals()
+        yield from (Step(text, remove) for text, remove in removals.items())
         for each in self._pod_endpoints():
             remove = partial(windows_sandbox.remove, self._client, id_of(each))
             yield Step(f"delete the endpoint {each.name}", remove)

@@ -11,7 +11,7 @@ import hns
 from cni.endpoint import covers
 from flannel.backends.windows.host_routes import SavedRoutes
 from flannel.backends.windows.network import ON_THE_HOSTS_LINK, described
-from flannel.backends.windows.overlay import NON_PERSISTENT
+from flannel.backends.windows.vxlan import NON_PERSISTENT
 from flannel.errors import FlannelError
 from flannel.tools.selftest import checks
 from flannel.tools.selftest.scratch import RANGE, SUBNET, Broken, Scratch, expect

@@ -18,7 +18,7 @@ from cni.request import Owner
 from flannel.backends.sweep import hidden_stores, locations
 from flannel.errors import FlannelError
 from flannel.inputs.reading import reading
-from flannel.tools.survey.node import Node
+from flannel.tools.survey.node import NodeSurvey
 
 State = ledger.State | Literal["source VIP"]
 
@@ -44,7 +44,7 @@ class Reservation(NamedTuple):
 class Addresses:
     """Of every network, or of just the one named."""
 
-    def __init__(self, node: Node, network: str | None = None) -> None:
+    def __init__(self, node: NodeSurvey, network: str | None = None) -> None:
         self._node, self._network, self.directory = node, network, node.ipam_dir
 
     def listed(self) -> list[Reservation]:
@@ -112,7 +112,7 @@ class Addresses:
         return address is not None and all(address not in each.addresses for each in adapters)
 
 
-def record_of(node: Node, network: str, owner: Owner) -> Field:
+def record_of(node: NodeSurvey, network: str, owner: Owner) -> Field:
     """The config that the flannel plugin gave this pod's delegate. Unset if there is none."""
     with suppress(OSError):
         record = saved_config.load_record(os.path.join(_saved_directory(node), owner.container_id))
@@ -121,7 +121,7 @@ def record_of(node: Node, network: str, owner: Owner) -> Field:
     return Field(None)
 
 
-def _saved_directory(node: Node) -> str:
+def _saved_directory(node: NodeSurvey) -> str:
     return node.plugin["dataDir"].text(saved_config.DEFAULT_DIRECTORY)
 
 

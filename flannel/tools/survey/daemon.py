@@ -6,10 +6,16 @@ from cni import daemon_status, files, text
 from cni.config import Address, Field
 from flannel.errors import FlannelError
 from flannel.inputs.reading import reading
+from flannel.model.faults import FaultKind
 
 
-class Daemon(NamedTuple):
-    """As it last reported. With no document, it is not running and knows nothing."""
+class ReportedFault(NamedTuple):
+    kind: FaultKind | None  # None if the document names no kind that we know.
+    text: str
+
+
+class DaemonStatus(NamedTuple):
+    """What the daemon last reported. With no document, it is not running and all is empty."""
 
     document: dict[str, Any]
     is_running: bool
@@ -20,7 +26,7 @@ class Daemon(NamedTuple):
     flags: dict[str, Any]
     net_conf: dict[str, Any]
     pending: list[str]
-    faults: dict[str, str]
+    faults: dict[str, ReportedFault]
     lost_pods: dict[str, str]
 
     @property
@@ -29,7 +35,7 @@ class Daemon(NamedTuple):
         return state + (f": {self.error}" if self.error else "")
 
 
-def read(subnet_file: str) -> Daemon:
+def read(subnet_file: str) -> DaemonStatus:
     path = daemon_status.path_beside(subnet_file)
     try:
         with reading(path):
@@ -43,9 +49,14 @@ def read(subnet_file: str) -> Daemon:
         return _parsed(Field({}), is_running=False)._replace(error=str(error))
 
 
-def _parsed(document: Field, is_running: bool) -> Daemon:
+def _kind(value: object) -> FaultKind | None:
+    return next((kind for kind in FaultKind if kind.value == value), None)
+
+
+def _parsed(document: Field, is_running: bool) -> DaemonStatus:
     settings, peers = document["settings"], document["peers"]
-    return Daemon(
+    kinds = peers["faultKinds"].mapping()
+    return DaemonStatus(
         document=document.mapping(),
         is_running=is_running,
         is_ready=is_running and document["ready"].flag(),
@@ -55,6 +66,9 @@ def _parsed(document: Field, is_running: bool) -> Daemon:
         flags=settings["flags"].mapping(),
         net_conf=settings["netConf"].mapping(),
         pending=peers["pendingNodes"].texts(),
-        faults={name: str(why) for name, why in peers["faults"].mapping().items()},
+        faults={
+            name: ReportedFault(_kind(kinds.get(name)), str(why))
+            for name, why in peers["faults"].mapping().items()
+        },
         lost_pods={pod: str(address) for pod, address in document["lostPods"].mapping().items()},
     )

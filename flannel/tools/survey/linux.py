@@ -9,7 +9,8 @@ from pyroute2 import IPRoute
 from flannel.backends import underlay
 from flannel.backends.linux import held_peers
 from flannel.model.netconf import NetConf
-from flannel.tools.survey.system import End
+from flannel.model.netconf.vxlan import Vxlan
+from flannel.tools.survey.system import Device
 from vxlan import addresses, links
 from vxlan.firewall.executables import find_program
 from vxlan.netlink import Socket
@@ -31,10 +32,10 @@ class Linux:
     def __init__(self) -> None:
         self.host = underlay.this_host()
 
-    def ends(self, version: int) -> list[End]:
+    def devices(self, version: int) -> list[Device]:
         with Socket() as socket, IPRoute(groups=0) as ip:
             return [
-                _end(socket, link, ip.link("get", index=link.ifindex)[0], version)
+                _device(socket, link, ip.link("get", index=link.ifindex)[0], version)
                 for link in links.every(socket)
                 if link.kind == "vxlan" and link.name.startswith(_DEVICE_STEMS[version])
             ]
@@ -46,14 +47,14 @@ class Linux:
         return {name: _output(*command.split()) for name, command in _DUMPS.items()}
 
 
-def _end(socket: Socket, link: links.Link, details: Any, version: int) -> End:
+def _device(socket: Socket, link: links.Link, details: Any, version: int) -> Device:
     tunnel = details.get(("linkinfo", "data"))
     local = tunnel.get("vxlan_local" if version == 4 else "vxlan_local6")
     ours_first = sorted(addresses.held(socket, link), key=lambda each: not each.is_marked)
     held = [each.address.ip for each in ours_first if each.address.version == version]
-    return End(
+    return Device(
         name=link.name,
-        backend="vxlan",
+        backend=Vxlan.backend,
         vni=tunnel.get("vxlan_id"),
         port=tunnel.get("vxlan_port"),
         mac=bytes.fromhex(link.mac.replace(":", "")),

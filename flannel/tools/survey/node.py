@@ -18,15 +18,18 @@ from flannel.inputs.reading import load_json, reading
 from flannel.model import netconf
 from flannel.model.lease import Claim, Lease
 from flannel.model.netconf import NetConf
+from flannel.model.netconf.host_gw import HostGw
 from flannel.tools.config.conf_dir import check_directory
 from flannel.tools.config.rehearsal import chain
 from flannel.tools.survey import daemon, layout, store
 from flannel.tools.survey.facts import fact, if_known
-from flannel.tools.survey.system import End, System, holds_subnet
+from flannel.tools.survey.system import Device, System, holds_subnet
 
 
-class Node:
-    """Whatever cannot be found out raises one of TRANSIENT_ERRORS, with the reason.
+class NodeSurvey:
+    """What `status` and `doctor` know of this node. Each fact is looked up once, when asked for.
+
+    A fact that cannot be found out raises one of TRANSIENT_ERRORS, with the reason.
 
     `overrides` are flanneld's flags by name, and take the place of those that the daemon has.
     """
@@ -115,15 +118,15 @@ class Node:
                 return subnet
         raise FlannelError(f"this node has no IPv{config.network.version} subnet")
 
-    def end(self, config: NetConf) -> End | None:
-        ends = self.system.ends(config.network.version)
-        return next((each for each in ends if each.name == config.name), None)
+    def device(self, config: NetConf) -> Device | None:
+        devices = self.system.devices(config.network.version)
+        return next((each for each in devices if each.name == config.name), None)
 
     def underlay(self, config: NetConf) -> Underlay:
         """The one that the daemon has chosen, or else the one that its flags would choose."""
         host, options, chosen = self.system.host, flags.options(self.flags), self.daemon.address
-        if not self.daemon.flags and (end := self.end(config)):
-            chosen = end.local
+        if not self.daemon.flags and (device := self.device(config)):
+            chosen = device.local
         is_held = any(chosen in adapter.addresses for adapter in host.adapters())
         if chosen and is_held and chosen.version == config.network.version:
             options = dataclasses.replace(options, iface=[str(chosen)])
@@ -146,16 +149,21 @@ class Node:
         networks = {each.version: str(each) for each in reversed(self.env.networks)}
         document = {"EnableIPv4": 4 in networks, "Network": networks.get(4)}
         document |= {"EnableIPv6": 6 in networks, "IPv6Network": networks.get(6)}
-        ends = self.system.ends(first.version)
-        ours = [each for each in ends if holds_subnet(each, first)]
+        devices = self.system.devices(first.version)
+        ours = [each for each in devices if holds_subnet(each, first)]
         # A lone one with another subnet shows that subnet.env is stale.
-        named = [each for each in ends if each.name.startswith(("flannel", "cbr0"))]
-        if len(ends := ours or named) == 1:
-            (end,) = ends
-            backend = {"Type": end.backend, "Name": end.name, "VNI": end.vni, "Port": end.port}
+        named = [each for each in devices if each.name.startswith(("flannel", "cbr0"))]
+        if len(devices := ours or named) == 1:
+            (device,) = devices
+            backend = {
+                "Type": device.backend,
+                "Name": device.name,
+                "VNI": device.vni,
+                "Port": device.port,
+            }
             return document | {"Backend": backend}
-        routed = NetConf(self.env.networks[0], 0, 0, 0, "", "host-gw")
-        if not ends and self.system.peers(routed):
+        routed = HostGw(self.env.networks[0])
+        if not devices and self.system.peers(routed):
             return document | {"Backend": {"Type": routed.backend}}
         raise FlannelError("the backend is unknown; pass --net-config-path")
 

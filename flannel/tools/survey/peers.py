@@ -5,11 +5,12 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from cni.config import Address, Prefix
+from flannel.model.faults import FaultKind
 from flannel.model.lease import published_mac
 from flannel.model.netconf import NetConf
 from flannel.model.peers import PeerTable
 from flannel.tools.survey.facts import if_known
-from flannel.tools.survey.node import Node
+from flannel.tools.survey.node import NodeSurvey
 from vxlan.peers import Peer
 
 State = Literal["programmed", "pending", "faulty", "missing", "stale"]
@@ -21,6 +22,7 @@ class PeerState(NamedTuple):
     subnet: Prefix | None = None
     public_ip: Address | None = None
     mac: bytes = b""
+    fault_kind: FaultKind | None = None
     reason: str = ""
 
     def to_json(self) -> dict[str, str]:
@@ -31,16 +33,17 @@ class PeerState(NamedTuple):
             "publicIP": str(self.public_ip or ""),
             "vtepMAC": self.mac.hex(":"),
             "reason": self.reason,
+            "faultKind": self.fault_kind.value if self.fault_kind else "",
         }
 
 
 @lru_cache(maxsize=1)
-def of(node: Node) -> list[PeerState]:
+def of(node: NodeSurvey) -> list[PeerState]:
     """A peer of both families is listed once for each."""
     return [peer for config in node.configs for peer in _in_family(node, config)]
 
 
-def _in_family(node: Node, config: NetConf) -> list[PeerState]:
+def _in_family(node: NodeSurvey, config: NetConf) -> list[PeerState]:
     """Without the store: those that the OS holds, and those that a running daemon has named."""
     held = node.system.peers(config)
     if if_known(lambda: node.claim(config)):
@@ -48,11 +51,14 @@ def _in_family(node: Node, config: NetConf) -> list[PeerState]:
     found = _unnamed(held, "programmed")
     if node.daemon.is_running and config == node.configs[0]:
         found += [PeerState(name, "pending") for name in node.daemon.pending]
-        found += [PeerState(n, "faulty", reason=why) for n, why in node.daemon.faults.items()]
+        found += [
+            PeerState(n, "faulty", fault_kind=kind, reason=text)
+            for n, (kind, text) in node.daemon.faults.items()
+        ]
     return found
 
 
-def _by_lease(node: Node, config: NetConf, held: set[Peer]) -> Iterator[PeerState]:
+def _by_lease(node: NodeSurvey, config: NetConf, held: set[Peer]) -> Iterator[PeerState]:
     others = {name: lease for name, lease in node.leases.items() if name != node.name}
     table = PeerTable(config)
     table.update(others)
@@ -64,7 +70,7 @@ def _by_lease(node: Node, config: NetConf, held: set[Peer]) -> Iterator[PeerStat
         where = (claim.subnet, claim.public_ip, published_mac(claim) or b"")
         claimed.add(claim.subnet)
         if name in faults:
-            yield PeerState(name, "faulty", *where, faults[name])
+            yield PeerState(name, "faulty", *where, faults[name].kind, str(faults[name]))
         elif name in table.pending:
             yield PeerState(name, "pending", *where)
         elif claim.subnet and claim.public_ip:  # Or else it is only of the other family.
@@ -72,13 +78,13 @@ def _by_lease(node: Node, config: NetConf, held: set[Peer]) -> Iterator[PeerStat
             if direct in held or direct._replace(mac=where[2]) in held:
                 yield PeerState(name, "programmed", *where)
             elif node.daemon.is_running and name in node.daemon.faults:  # The OS refused it.
-                yield PeerState(name, "faulty", *where, node.daemon.faults[name])
+                yield PeerState(name, "faulty", *where, *node.daemon.faults[name])
             else:
                 yield PeerState(name, "missing", *where)
     yield from _unnamed({peer for peer in held if peer.subnet not in claimed}, "stale")
 
 
-def _own(node: Node, config: NetConf) -> tuple[Peer, Address]:
+def _own(node: NodeSurvey, config: NetConf) -> tuple[Peer, Address]:
     underlay, mac = node.underlay(config), published_mac(node.claim(config))
     return Peer(node.subnet(config), underlay.public_ip, mac or b""), underlay.address
 

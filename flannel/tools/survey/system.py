@@ -8,7 +8,7 @@ from flannel.model.netconf import NetConf
 from vxlan.peers import Peer
 
 
-class End(NamedTuple):
+class Device(NamedTuple):
     """This node's VTEP, or its HNS network."""
 
     name: str
@@ -26,8 +26,8 @@ class System(Protocol):
     @property
     def host(self) -> Host: ...
 
-    def ends(self, version: int) -> list[End]:
-        """Every one that could be flannel's."""
+    def devices(self, version: int) -> list[Device]:
+        """Every VTEP or HNS network that could be flannel's."""
 
     def peers(self, config: NetConf) -> set[Peer]:
         """Those that the OS has a whole path to. One with a plain route has no MAC."""
@@ -36,5 +36,5 @@ class System(Protocol):
         """Its network state, by file name, for a support bundle."""
 
 
-def holds_subnet(end: End, subnet: Prefix) -> bool:
-    return subnet.network_address in (end.subnet_start, *end.other_addresses)
+def holds_subnet(device: Device, subnet: Prefix) -> bool:
+    return subnet.network_address in (device.subnet_start, *device.other_addresses)

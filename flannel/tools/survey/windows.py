@@ -6,12 +6,10 @@ import hns
 from cni.config import Field
 from flannel.backends.underlay import windows_host
 from flannel.backends.windows import held_peers
-from flannel.model.lease import parse_mac
-from flannel.model.netconf import WINDOWS_PORT, NetConf
-from flannel.tools.survey.system import End
+from flannel.model.mac import parse_mac
+from flannel.model.netconf import NetConf, type_of_hns_network
+from flannel.tools.survey.system import Device
 from vxlan.peers import Peer
-
-_BACKENDS = {"overlay": "vxlan", "l2bridge": "host-gw"}
 
 
 class Windows:
@@ -19,9 +17,13 @@ class Windows:
         self._client = client
         self.host = windows_host(client.host)
 
-    def ends(self, version: int) -> list[End]:
+    def devices(self, version: int) -> list[Device]:
         networks = self._client.networks() if version == 4 else []
-        return [self._end(each) for each in networks if each.type.lower() in _BACKENDS]
+        return [
+            self._device(each, kind)
+            for each in networks
+            if (kind := type_of_hns_network(each.type))
+        ]
 
     def peers(self, config: NetConf) -> set[Peer]:
         return held_peers(config, self._client)
@@ -36,14 +38,13 @@ class Windows:
             "routes.json": [each._asdict() for each in client.host.routes()],
         }
 
-    def _end(self, network: hns.Network) -> End:
+    def _device(self, network: hns.Network, kind: type[NetConf]) -> Device:
         subnet, local = next(iter(network.subnets), hns.Subnet()), network.provider_address
-        backend = _BACKENDS[network.type.lower()]
-        return End(
+        return Device(
             name=network.name,
-            backend=backend,
+            backend=kind.backend,
             vni=subnet.vni or 0,
-            port=WINDOWS_PORT if backend == "vxlan" else 0,
+            port=kind.windows_port,
             mac=parse_mac(Field(network.router_mac)) if network.router_mac else b"",
             local=local,
             subnet_start=subnet.prefix.network_address if subnet.prefix else None,

@@ -13,7 +13,7 @@ import cni
 from cni.attach import linux_rules
 from cni.attach.linux_records import Record
 from cni.attach.linux_table import locked
-from flannel.backends.linux_pod_rules import PodRules
+from flannel.backends.linux.pod_rules import PodRules
 from tests.support import calls
 from tests.support.calls import policies, v2
 from tests.support.hosts import source_seen

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from flannel.backends import linux_rules
+from flannel.backends.linux import rules as linux_rules
 from tests.support.calls import stock_conflist
 from tests.support.hosts import DUAL_STACK, MIXED_NET_CONF, source_seen
 from tests.support.tools import PATH, program

@@ -77,7 +77,9 @@ def run(node, first, *disturbance):
 
         Health.end_pass, lifecycle.Daemon._backend = stop_when_done, backend
         retries._FIRST_SECONDS = retries._LAST_SECONDS = following._SHORTEST_WATCH_SECONDS = 0.001
-        if node.sim or node.config.is_vxlan:  # Half of all steps, and the same on every backend.
+        if (
+            node.sim or node.config.backend == "vxlan"
+        ):  # Half of all steps, and the same on every backend.
             Health.publish = lambda _: None
         if node.sim:
             underlay.this_host, lifecycle._alone_with = lambda: node.host, nullcontext

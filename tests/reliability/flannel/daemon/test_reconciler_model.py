@@ -134,7 +134,7 @@ class Machine(RuleBasedStateMachine):
             self.world.calls_until_error = None
             self.timer()
             assert self.health.problems() == []
-            if self.node.config.is_vxlan:
+            if self.node.config.backend == "vxlan":
                 assert published_mac(self.cluster.own.ipv4).hex(":") == self.node.mac()
             writes = self.reconciler.writes
             self.timer()
@@ -212,7 +212,11 @@ class Machine(RuleBasedStateMachine):
             admitted = []
             for peer in order:
                 subnets = [nodes.SUBNET, *(each.subnet for each in admitted)]
-                macs = [each.mac for each in admitted if each.mac and self.node.config.is_vxlan]
+                macs = [
+                    each.mac
+                    for each in admitted
+                    if each.mac and self.node.config.backend == "vxlan"
+                ]
                 if not any(map(peer.subnet.overlaps, subnets)) and peer.mac not in macs:
                     admitted.append(peer)
             yield admitted

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from flannel.errors import FlannelError
@@ -11,7 +13,7 @@ def peer_routes(sim):
 
 
 def test_the_host_becomes_the_gateway_and_a_restart_writes_nothing(start, sim):
-    assert start(BRIDGE._replace(dns_servers=("10.96.0.10",))).reconcile(peer(2)) == b""
+    assert start(replace(BRIDGE, dns_servers=("10.96.0.10",))).reconcile(peer(2)) == b""
     (network,), (gateway,) = sim.all("Network"), sim.all("Endpoint")
     assert (network["Type"], network["Dns"]) == ("L2Bridge", {"ServerList": ["10.96.0.10"]})
     assert (gateway["Name"], gateway["_attached"]) == ("cbr0_ep", ["host"])

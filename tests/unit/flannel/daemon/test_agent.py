@@ -4,6 +4,7 @@ import json
 import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -84,7 +85,7 @@ def test_subnet_env_waits_for_the_source_vip(daemon, sim, tmp_path):
 def test_status_names_each_peer_that_is_not_programmed(daemon, sim):
     daemon.store.leases |= {
         "good": lease_for(peer(2), OVERLAY),
-        "linux": lease_for(peer(3), OVERLAY._replace(vni=1)),
+        "linux": lease_for(peer(3), replace(OVERLAY, vni=1)),
         "starting": lease_for(peer(4)._replace(mac=b""), OVERLAY),
     }
     daemon.run()
@@ -94,6 +95,8 @@ def test_status_names_each_peer_that_is_not_programmed(daemon, sim):
         "faulty": 1,
         "pendingNodes": ["starting"],
         "faults": {"linux": "its VNI is 1, and ours 4096"},
+        "faultKinds": {"linux": "other-vni"},
+        "faultCounts": {"other-vni": 1},
     }
     garbled = Lease(Claim(*peer(2)[:2], "null"), backend_type="vxlan")
     changes = {"good": garbled, "linux": None, "starting": lease_for(peer(4), OVERLAY)}

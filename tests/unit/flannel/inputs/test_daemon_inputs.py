@@ -10,6 +10,8 @@ from flannel.errors import SetupError
 from flannel.inputs.reading import load_json, reading
 from flannel.model import netconf
 from flannel.model.lease import Claim, Lease
+from flannel.model.netconf.host_gw import HostGw
+from flannel.model.netconf.vxlan import Vxlan
 from flannel.stores import file
 from tests.support.hosts import DUAL_STACK
 from tests.support.tools import corpus_files
@@ -50,25 +52,29 @@ def net_conf(**backend):
 @pytest.mark.parametrize(
     ("backend", "windows", "expected"),
     [
-        ({}, False, (1, 0, 0, "flannel.1")),
-        ({"Type": "VXLAN"}, True, (4096, 4789, 0, "flannel.4096")),
-        ({"vni": "4096", "port": 4789, "MTU": 9000}, False, (4096, 4789, 9000, "flannel.4096")),
+        ({}, False, Vxlan(NETWORK, "flannel.1", 1, 0)),
+        ({"Type": "VXLAN"}, True, Vxlan(NETWORK, "flannel.4096", 4096, 4789)),
+        (
+            {"vni": "4096", "port": 4789, "MTU": 9000},
+            False,
+            Vxlan(NETWORK, "flannel.4096", 4096, 4789, 9000),
+        ),
         (
             {"Type": "host-gw", "DNSServerList": "10.96.0.10, 10.96.0.11"},
             True,
-            (0, 0, 0, "cbr0", "host-gw", ("10.96.0.10", "10.96.0.11")),
+            HostGw(NETWORK, "cbr0", ("10.96.0.10", "10.96.0.11")),
         ),
         (
             {"GBP": True, "Learning": "true"},
             False,
-            (1, 0, 0, "flannel.1", "vxlan", (), False, True, True),
+            Vxlan(NETWORK, "flannel.1", 1, 0, gbp=True, learning=True),
         ),
-        ({"name": "vxlan0"}, True, (4096, 4789, 0, "vxlan0")),
+        ({"name": "vxlan0"}, True, Vxlan(NETWORK, "vxlan0", 4096, 4789)),
     ],
 )
 def test_net_conf_defaults_are_upstreams_for_each_system(saved, backend, windows, expected):
     (loaded,) = load(saved(net_conf(**backend), "utf-16"), windows=windows)
-    assert loaded == netconf.NetConf(NETWORK, *expected)
+    assert loaded == expected
 
 
 @pytest.mark.parametrize(

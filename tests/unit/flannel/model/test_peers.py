@@ -5,12 +5,12 @@ from ipaddress import IPv4Address, IPv4Network
 import pytest
 
 from flannel.model.lease import Claim, Lease, Update
-from flannel.model.netconf import NetConf
+from flannel.model.netconf.vxlan import Vxlan
 from flannel.model.peers import PeerTable
 from flannel.stores.following import Inbox
 from vxlan.peers import Peer
 
-CONFIG = NetConf(IPv4Network("10.244.0.0/16"), 4096, 4789, 0, "flannel.4096")
+CONFIG = Vxlan(IPv4Network("10.244.0.0/16"), "flannel.4096", 4096, 4789)
 OWN = Peer(IPv4Network("10.244.1.0/24"), IPv4Address("192.0.2.11"), bytes([2, 0, 0, 0, 0, 1]))
 HOST = IPv4Address("10.244.200.1")
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from dataclasses import replace
 
 import pytest
 import yaml
@@ -79,7 +80,7 @@ def test_this_hosts_address_is_found_and_the_daemon_left_to_follow_it(generate):
     ]
     assert json.loads(made.files[r"C:\etc\kube-flannel\net-conf.json"]) == MIXED_NET_CONF
     assert made.files[r"C:\etc\cni\net.d\10-flannel.conflist"] == made.conflist
-    assert (made.bin_dir, made.is_vxlan) == (r"C:\opt\cni\bin", True)
+    assert (made.bin_dir, made.windows_port) == (r"C:\opt\cni\bin", 4789)
 
 
 def test_exceptions_and_routes_are_merged(generate):
@@ -189,7 +190,7 @@ def test_standard_output_is_only_what_was_asked_for(capsys):
 
 
 def test_a_windows_nodes_network_and_conflist_are_kept(generate, start, tmp_path):
-    start(OVERLAY._replace(vni=5000, name="vxlan0")).reconcile()
+    start(replace(OVERLAY, vni=5000, name="vxlan0")).reconcile()
     acl = {"name": "EndpointPolicy", "value": {"Type": "ACL", "Action": "Block", "LocalPort": 22}}
     values = [
         {"Type": "OutBoundNAT", "ExceptionList": ["10.244.0.0/16", "10.8.0.0/16", "172.16.0.0/12"]},

@@ -8,9 +8,11 @@ import logging
 import re
 import time
 from collections.abc import Iterator, Set
+from typing import Any
 
 from cni.config import Prefix
 from cni.subnet_env import SubnetEnv
+from flannel.backends.linux.datapath import Datapath
 from flannel.model.netconf import NetConf
 from vxlan import gateways, links, peers, routes, vtep
 from vxlan.firewall.tunnel_filter import TunnelFilter
@@ -24,9 +26,10 @@ _VTEP_NAMES = {4: r"flannel\.(\d+)", 6: r"flannel-v6\.(\d+)"}
 
 
 class Leftovers:
-    """One address family's. Once none is left, it asks the kernel no more."""
+    """Removes one family's old devices and routes. Once none is left, it stops looking."""
 
-    def __init__(self, config: NetConf, previous: SubnetEnv) -> None:
+    def __init__(self, config: NetConf, previous: SubnetEnv, datapath: Datapath[Any]) -> None:
+        self._datapath = datapath
         self._config, self._version = config, config.network.version
         self._earlier_subnets = previous.subnets
         self._earlier_networks = [
@@ -47,7 +50,7 @@ class Leftovers:
                 writes += gateways.sync(routes.ANY_LINK, network, []).writes
                 routes.remove_blackholes(socket, network)
             self._earlier_networks = []
-            if config.is_vxlan and not config.direct_routing:
+            if not self._datapath.has_plain_routes:
                 plain = gateways.held_peers(config.network)
                 gone = [peer for peer in plain if peer.subnet not in awaited]
                 gateways.replace(routes.ANY_LINK, gone, [])  # It deletes only what has our mark.
@@ -63,10 +66,10 @@ class Leftovers:
     def _old_vteps(self, socket: Socket, subnet: Prefix) -> Iterator[Link]:
         """The address tells one of this network's from that of another network's daemon."""
         ours = {each.network_address for each in (subnet, *self._earlier_subnets)}
-        current = self._config.name if self._config.is_vxlan else ""
+        current = self._config.linux_devices()
         for link in links.every(socket):
             named = re.fullmatch(_VTEP_NAMES[self._version], link.name)
-            if named and link.name != current and vtep.is_flannels(link.name, int(named[1])):
+            if named and link.name not in current and vtep.is_flannels(link.name, int(named[1])):
                 held = {each.ip for each in links.addresses(socket, link)}
                 if held & ours and held <= ours:
                     yield link

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -9,8 +10,10 @@ import hns
 from cni.config import Address, Prefix
 from flannel.backends.windows.leased_subnets import LeasedSubnets
 from flannel.backends.windows.network import described, gateway_name
+from flannel.backends.windows.reservations import Reservations
 from flannel.errors import FlannelError, SetupError, check_writes
-from flannel.model.netconf import NetConf
+from flannel.model.netconf.host_gw import HostGw
+from flannel.model.options import Options
 from hns.schema import id_of
 from vxlan.peers import Peer
 
@@ -20,11 +23,23 @@ _ATTACH_SECONDS = 30
 
 
 class Bridge:
-    def __init__(self, config: NetConf, client: hns.Client, leased: LeasedSubnets) -> None:
+    """The L2Bridge network, its gateway endpoint, and the host's routes to peers."""
+
+    def __init__(
+        self, config: HostGw, client: hns.Client, leased: LeasedSubnets, options: Options
+    ) -> None:
         self._config, self._client, self._host = config, client, client.host
         self._leased = leased
         self._ifindex = self.writes = 0
         self._attaching_since: float | None = None
+
+    @staticmethod
+    def held_peers(config: HostGw, client: hns.Client) -> set[Peer]:
+        return {
+            Peer(route.destination, route.next_hop, b"")
+            for route in client.host.routes()
+            if route.next_hop and config.is_leasable(route.destination)
+        }
 
     def wanted(self, subnet: Prefix, adapter: str) -> hns.Network:
         network = described(self._config.name, "L2Bridge", subnet, adapter)
@@ -63,6 +78,12 @@ class Bridge:
         self.writes += len(writes)
         check_writes(len(writes), failures)
 
+    def prepare_for_pods(self, reservations: Reservations, subnet: Prefix) -> None:
+        reservations.forget_source_vip()
+
+    def removals(self) -> dict[str, Callable[[], None]]:
+        return {"remove the routes to peers": lambda: self.sync([])}
+
     def _gateway(self, network: hns.Network, address: Address) -> hns.EndpointSummary:
         name = gateway_name(network.name)
         for found in self._client.endpoint_summaries():
@@ -94,3 +115,6 @@ class Bridge:
             raise FlannelError(f"waiting for the host's adapter for {gateway.name} ({address})")
         self._attaching_since = None
         return adapter
+
+
+DATAPATH = Bridge

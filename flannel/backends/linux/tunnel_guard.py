@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from cni.config import Address, Prefix
 from cni.endpoint import LinuxLink
-from flannel.model.netconf import NetConf
+from flannel.model.netconf.vxlan import Vxlan
 from vxlan import links, vtep
 from vxlan.firewall.nftables_state import Snapshot
 from vxlan.firewall.tunnel_filter import LIFETIME_SECONDS, Policy, TunnelFilter
@@ -25,7 +25,7 @@ _MOST_NAMED = 10
 class TunnelGuard:
     """The wanted state of one VTEP's filter. Passes, drift checks and renewals share it."""
 
-    def __init__(self, config: NetConf) -> None:
+    def __init__(self, config: Vxlan) -> None:
         self._config, self._filter = config, TunnelFilter(config.name)
         self._lock = threading.Lock()
         self._policy: Policy | None = None
@@ -37,7 +37,7 @@ class TunnelGuard:
     def prepare(self, subnet: Prefix, underlay: str) -> None:
         config = self._config
         pod_links = sorted({config.name, LinuxLink().bridge, *_gateways(subnet)} - {underlay})
-        port = config.port or vtep._kernel_port()
+        port = config.port or vtep.kernel_port()
         policy = Policy(config.vni, port, subnet, pod_links, config.tunnel_sources)
         with self._lock:
             if policy != self._policy:

@@ -1,16 +1,20 @@
 """VXLAN through HNS: an Overlay network, with one RemoteSubnetRoute policy for each peer."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 
 import hns
 from cni.config import Field, Prefix
 from cni.errors import CniError
+from flannel.backends.windows.leased_subnets import LeasedSubnets
 from flannel.backends.windows.network import described
+from flannel.backends.windows.reservations import Reservations
 from flannel.errors import FlannelError, SetupError, check_writes
 from flannel.inputs.reading import ipv4_address
-from flannel.model.lease import parse_mac
-from flannel.model.netconf import NetConf
+from flannel.model.mac import parse_mac
+from flannel.model.netconf.vxlan import Vxlan
+from flannel.model.options import Options
 from hns.client import RequestType
 from hns.schema import id_of
 from vxlan.peers import Peer
@@ -23,11 +27,21 @@ _BATCH_SIZE = 500
 
 
 class Overlay:
-    def __init__(self, config: NetConf, client: hns.Client, *, batches: bool) -> None:
-        self._config, self._client, self._batches = config, client, batches
+    """The Overlay network and its policies, which are sent in batches while HNS takes them."""
+
+    def __init__(
+        self, config: Vxlan, client: hns.Client, leased: LeasedSubnets, options: Options
+    ) -> None:
+        self._config, self._client, self._batches = config, client, not options.hns_single_policies
         self._network = hns.Network()
         self._host_route_refusals: list[str] = []
         self.writes = 0
+
+    @staticmethod
+    def held_peers(config: Vxlan, client: hns.Client) -> set[Peer]:
+        networks = client.networks(config.name)
+        routes = (each for network in networks for each in network.policies_of(_ROUTE))
+        return {peer for route in routes if (peer := peer_in(route, config.vni))}
 
     def wanted(self, subnet: Prefix, adapter: str) -> hns.Network:
         vsid = hns.policy("VSID", IsolationId=self._config.vni)
@@ -61,6 +75,12 @@ class Overlay:
             failures += self._send_singly(action, changes[action])
         self.writes += writes
         check_writes(writes, failures)
+
+    def prepare_for_pods(self, reservations: Reservations, subnet: Prefix) -> None:
+        reservations.keep_source_vip(subnet)
+
+    def removals(self) -> dict[str, Callable[[], None]]:
+        return {}  # The policies go with the network.
 
     def _changes(self, peers: list[Peer]) -> dict[RequestType, list[hns.Policy]]:
         missing, stale = set(peers), []
@@ -120,6 +140,9 @@ class Overlay:
             "DistributedRouterMacAddress": peer.mac.hex(":"),
         }
         return hns.Policy(_ROUTE, settings)
+
+
+DATAPATH = Overlay
 
 
 def peer_in(policy: hns.Policy, vni: int) -> Peer | None:

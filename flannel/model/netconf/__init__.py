@@ -1,0 +1,55 @@
+"""net-conf.json: the cluster network and the backend's settings."""
+
+import logging
+from dataclasses import replace
+
+from cni.config import Field
+from flannel.inputs.reading import pod_network
+from flannel.model.netconf.base import NetConf
+from flannel.model.netconf.host_gw import HostGw
+from flannel.model.netconf.vxlan import Vxlan
+
+__all__ = ["TYPES", "NetConf", "parse", "type_of_hns_network"]
+
+log = logging.getLogger(__name__)
+
+# Every backend. The layers above find its other parts by the name of its module.
+TYPES: dict[str, type[NetConf]] = {each.backend: each for each in (Vxlan, HostGw)}
+
+_MOST_TUNNEL_SOURCES = 1024
+
+
+def parse(config: Field, *, windows: bool) -> list[NetConf]:
+    """Return the settings of each address family that is enabled, IPv4 first."""
+    backend, networks = config["Backend"], []
+    backend_type = backend["Type"].text().strip().lower()
+    if backend_type not in TYPES:
+        written = (
+            f"{backend['Type'].value!r:.100}" if backend["Type"] else "unset, which means udp,"
+        )
+        choices = " or ".join(f'"{name}"' for name in TYPES)
+        raise backend["Type"].error(f"{written} is not supported; use {choices}")
+    if config["EnableIPv4"].flag(default=True):
+        networks.append(pod_network(config["Network"], 4))
+    elif windows or not config["EnableIPv6"].flag():
+        reason = "Windows nodes are IPv4" if windows else "EnableIPv6 is not true either"
+        raise config["EnableIPv4"].error(f"false cannot work: {reason}")
+    if config["EnableIPv6"].flag() and windows:
+        log.info("EnableIPv6 is for the Linux nodes; this one is IPv4")
+    elif config["EnableIPv6"].flag():
+        networks.append(pod_network(config["IPv6Network"], 6))
+    nftables = config["EnableNFTables"].flag()
+    sources = [each.prefix() for each in config["TunnelSources"].items(_MOST_TUNNEL_SOURCES)]
+    return [
+        replace(
+            TYPES[backend_type].read(backend, network, windows=windows),
+            prefers_nftables=nftables,
+            tunnel_sources=tuple(each for each in sources if each.version == network.version),
+        )
+        for network in networks
+    ]
+
+
+def type_of_hns_network(hns_type: str) -> type[NetConf] | None:
+    """The backend that makes HNS networks of this type, if any does."""
+    return next((each for each in TYPES.values() if each.hns_type == hns_type.lower()), None)
