@@ -1,7 +1,9 @@
 VENV := .venv
 BIN := $(VENV)/bin
+LOCK := $(BIN)/uv pip compile pyproject.toml --quiet --upgrade --generate-hashes \
+	--only-binary :all: --system-certs --custom-compile-command 'make lock'
 
-.PHONY: demo test unit bench soak fuzz dist lint clean
+.PHONY: demo test unit bench soak fuzz dist lock lint clean
 
 demo: $(VENV)/.run
 	@scripts/apt-install nftables iproute2 util-linux
@@ -31,6 +33,12 @@ dist: $(VENV)/.run
 	rm -rf dist
 	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
 	$(BIN)/python scripts/make-windows-zip dist/*.whl dist
+
+# The Python versions are those of deploy/linux.Dockerfile and of the zip.
+lock: | $(BIN)/pip
+	$(BIN)/pip install --quiet uv
+	$(LOCK) --python-platform linux --python-version 3.13 -o deploy/requirements-linux.txt
+	$(LOCK) --python-platform windows --python-version 3.11 -o deploy/requirements-windows.txt
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -6,10 +6,12 @@ FROM python:3.13-slim-bookworm
 RUN apt-get update \
     && apt-get install -y --no-install-recommends iptables nftables patchelf \
     && rm -rf /var/lib/apt/lists/*
+COPY deploy/requirements-linux.txt /src/
+RUN pip install --no-cache-dir --only-binary :all: --require-hashes -r /src/requirements-linux.txt
 COPY pyproject.toml README.md /src/
 COPY cni /src/cni
 COPY flannel /src/flannel
 COPY hns /src/hns
 COPY vxlan /src/vxlan
-RUN pip install --no-cache-dir /src && rm -r /src
+RUN pip install --no-cache-dir --no-deps /src && pip check && rm -r /src
 CMD ["flanneld"]
