@@ -1,4 +1,4 @@
-"""Credentials that change while the daemon runs: rotated files, and exec plugins' tokens."""
+"""Certificates and tokens. Files are rotated, and exec plugins' tokens expire, while we run."""
 
 import json
 import os
@@ -6,7 +6,6 @@ import ssl
 import subprocess
 from collections.abc import Callable, Generator
 from datetime import UTC, datetime
-from typing import Any
 
 import httpx2
 
@@ -15,6 +14,7 @@ from cni.config import Field
 from cni.errors import CniError
 from cni.limits import LARGEST_SETTINGS
 from flannel.clients import http
+from flannel.clients.kubeconfig_format import Exec
 from flannel.errors import FlannelError
 
 _EXEC_SECONDS = 60
@@ -40,8 +40,19 @@ class Certificate:
             self._presented = current
 
 
+class Token(httpx2.Auth):
+    def __init__(self, token: str) -> None:
+        self._token = token
+
+    def auth_flow(
+        self, request: httpx2.Request
+    ) -> Generator[httpx2.Request, httpx2.Response, None]:
+        request.headers["Authorization"] = f"Bearer {self._token}"
+        yield request
+
+
 class TokenFile(httpx2.Auth):
-    """Read for each request: a replaced token stays valid, so no 401 says that it is stale."""
+    """A token that is read for each request: a replaced one stays valid, so no 401 would tell."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -58,15 +69,15 @@ class TokenFile(httpx2.Auth):
 
 
 class ExecPlugin(httpx2.Auth):
-    """lightkube's own lacks the v1 API, KUBERNETES_EXEC_INFO, expiry and certificates."""
+    """A token or a certificate from a program, which is run again on expiry or after a 401."""
 
-    def __init__(self, tls: ssl.SSLContext, plugin: Any, directory: str) -> None:
+    def __init__(self, tls: ssl.SSLContext, plugin: Exec, directory: str) -> None:
         self._tls = tls
         has_path = os.path.dirname(plugin.command)
         program = os.path.join(directory, plugin.command) if has_path else plugin.command
         self._command = [program, *(plugin.args or [])]
         info = {
-            "apiVersion": plugin.apiVersion,
+            "apiVersion": plugin.api_version,
             "kind": "ExecCredential",
             "spec": {"interactive": False},
         }

@@ -16,17 +16,18 @@ from cni.config import Field
 from flannel.backends import underlay
 from flannel.backends.interface import Backend
 from flannel.build import build_id
+from flannel.clients.follower import Follower
 from flannel.clients.retries import Retries
 from flannel.daemon.family import Family
 from flannel.daemon.health import Health
-from flannel.daemon.loop import Agent
+from flannel.daemon.loop import Agent, Stopped
 from flannel.daemon.reconcile import Reconciler
 from flannel.errors import TRANSIENT_ERRORS, FatalError, SetupError
 from flannel.inputs.reading import reading
 from flannel.model import netconf, settings
+from flannel.model.lease import Lease
 from flannel.model.netconf import NetConf
 from flannel.model.options import Options
-from flannel.stores.following import Follower
 from flannel.stores.interface import Store
 from vxlan import exclusion
 
@@ -35,10 +36,6 @@ log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 _LOCK_SECONDS = 1  # `pyflannel status` takes the lock for an instant.
 _LINK_SECONDS = 60
-
-
-class _Stopped(Exception):
-    pass
 
 
 def run(
@@ -81,7 +78,7 @@ def started(
                 stack.enter_context(health_port.serving(health, metrics, *where))
             if options.serve_cni:
                 _serve_plugins(stack, options.subnet_file)
-            with suppress(_Stopped):
+            with suppress(Stopped):
                 yield Daemon(options, stop, health)
         except Exception as error:
             ending = (
@@ -93,6 +90,8 @@ def started(
 
 
 class Daemon:
+    """A daemon that holds the node's lock. `serve` builds its backends and runs its loop."""
+
     def __init__(self, options: Options, stop: threading.Event, health: Health) -> None:
         self._options, self._stop, self._health = options, stop, health
         self._on_store_problem = partial(health.report, "store")
@@ -103,24 +102,24 @@ class Daemon:
     def locate(self, config: NetConf) -> underlay.Underlay:
         return self._locators[config.network.version].locate()
 
-    def retry_until_answered(self, ask: Callable[[], _T]) -> _T:
+    def retry_until_answered(self, request: Callable[[], _T]) -> _T:
         """Ask the store something until it answers."""
         retries = Retries(self._on_store_problem)
         while True:
             try:
-                answer = ask()
+                answer = request()
             except SetupError:
                 raise
             except TRANSIENT_ERRORS as error:
                 if self._stop.wait(retries.failed(error)):
-                    raise _Stopped from error
+                    raise Stopped from error
             else:
                 retries.succeeded()
                 return answer
 
     def serve(self, store: Store, node: str, configs: list[NetConf]) -> None:
         self._health.describe("netConf", settings.net_conf(configs))
-        follower = Follower(store, self._on_store_problem)
+        follower: Follower[Lease] = Follower(store.watch, self._on_store_problem)
         families = [
             Family(each, self._locators[each.network.version], self._backend(each, follower))
             for each in configs
@@ -131,7 +130,7 @@ class Daemon:
         with _alone_with(configs):
             Agent(follower, reconciler, self._health, self._stop).run(_tell_systemd)
 
-    def _backend(self, config: NetConf, follower: Follower) -> Backend:
+    def _backend(self, config: NetConf, follower: Follower[Lease]) -> Backend:
         options = self._options
         if sys.platform == "win32":
             import hns
@@ -186,17 +185,18 @@ def _lock(stack: ExitStack, subnet_file: str) -> None:
 
 @contextmanager
 def _alone_with(configs: list[NetConf]) -> Iterator[None]:
-    """Another --subnet-file is for another network, and no way to run two daemons on one."""
+    """Refuse a second daemon on these networks or VTEPs, even with another --subnet-file."""
     names = [str(each.network) for each in configs]
     names += [device for each in configs for device in each.linux_devices()]
     with ExitStack() as stack:
-        for name in names if sys.platform == "linux" else ():
-            try:
-                stack.enter_context(exclusion.held(name))
-            except BlockingIOError as error:
-                raise SetupError(
-                    f"another flanneld is running on this node: it has {name}"
-                ) from error
+        if sys.platform == "linux":
+            for name in names:
+                try:
+                    stack.enter_context(exclusion.held(name))
+                except BlockingIOError as error:
+                    raise SetupError(
+                        f"another flanneld is running on this node: it has {name}"
+                    ) from error
         yield
 
 

@@ -8,12 +8,12 @@ from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
+from flannel.clients.follower import Follower
 from flannel.clients.retries import Retries
 from flannel.daemon.health import Health
 from flannel.daemon.reconcile import Reconciler
 from flannel.errors import TRANSIENT_ERRORS, SetupError
-from flannel.model.lease import Update
-from flannel.stores.following import Follower
+from flannel.model.lease import Lease, Update
 
 log = logging.getLogger(__name__)
 
@@ -24,13 +24,22 @@ _LAST_PASS_SECONDS = 3
 _SECONDS_BETWEEN_REPAIRS = 0.25
 
 
-class _Stopped(Exception):
-    pass
+class Stopped(Exception):
+    """Ends a wait, because the daemon was told to stop."""
 
 
 class Agent:
+    """Decides when to reconcile: when a lease changes, when the host drifts, and on a timer.
+
+    A full pass compares everything. Where only peers have changed, it programs only those.
+    """
+
     def __init__(
-        self, follower: Follower, reconciler: Reconciler, health: Health, stop: threading.Event
+        self,
+        follower: Follower[Lease],
+        reconciler: Reconciler,
+        health: Health,
+        stop: threading.Event,
     ) -> None:
         self._follower, self._inbox = follower, follower.inbox
         self._reconciler, self._health, self._stop = reconciler, health, stop
@@ -52,7 +61,7 @@ class Agent:
         finally:
             self._has_ended.set()
             self._follower.stop()
-            self._inbox.interrupt(_Stopped())
+            self._inbox.interrupt(Stopped())
             worker.join(_LAST_PASS_SECONDS)
             if worker.is_alive():
                 log.warning("not waiting for the pass that is still running")
@@ -62,7 +71,7 @@ class Agent:
     def _start(self, name: str, work: Callable[[], None]) -> threading.Thread:
         def guarded() -> None:
             try:
-                with suppress(_Stopped):
+                with suppress(Stopped):
                     work()
             except BaseException as error:
                 self._failures.append(error)
@@ -82,17 +91,17 @@ class Agent:
     def _reconcile_forever(self, on_ready: Callable[[], None]) -> NoReturn:
         update = Update({})
         while not update.is_complete:
-            update = self._inbox.take(None)
+            update = Update(*self._inbox.take(None))
         due = last = 0.0
         while True:
-            has_news = self._reconciler.observe(update)
+            needs_full_pass = self._reconciler.observe(update)
             if self._has_drifted.is_set():
                 due = min(due, last + _SECONDS_BETWEEN_REPAIRS)
-            if has_news and last and not self._retries.problem:
-                has_news = not self._reconcile_changed_peers()
-            if has_news or time.monotonic() >= due:
+            if needs_full_pass and last and not self._retries.problem:
+                needs_full_pass = not self._reconcile_changed_peers()
+            if needs_full_pass or time.monotonic() >= due:
                 self._has_drifted.clear()
-                delay = self._pass(is_repair=self._has_been_ready and not has_news)
+                delay = self._full_pass(is_repair=self._has_been_ready and not needs_full_pass)
                 if not last:  # Only now, since the first pass's own events would slow it.
                     self._watch_for_drift()
                 last = time.monotonic()
@@ -101,7 +110,7 @@ class Agent:
                     log.info("ready")
                     self._has_been_ready = True
                     on_ready()
-            update = self._inbox.take(due - time.monotonic())
+            update = Update(*self._inbox.take(due - time.monotonic()))
 
     def _watch_for_drift(self) -> None:
         for family in self._reconciler.families:
@@ -109,7 +118,10 @@ class Agent:
                 self._start("drift", partial(self._relay, watch))
 
     def _reconcile_changed_peers(self) -> bool:
-        """False if it takes a whole pass, which will also meet and report any failure."""
+        """Program only the peers that changed. Return False if a full pass is needed.
+
+        A failure is not reported here: the full pass will meet it again.
+        """
         self._health.begin_pass()
         with suppress(*TRANSIENT_ERRORS):
             if self._reconciler.reconcile_changes():
@@ -117,8 +129,8 @@ class Agent:
                 return True
         return False
 
-    def _pass(self, *, is_repair: bool) -> float:
-        """Returns the seconds until the next one."""
+    def _full_pass(self, *, is_repair: bool) -> float:
+        """Reconcile everything, and return the seconds until the next full pass is due."""
         writes, delay = self._reconciler.writes, RESYNC_SECONDS
         self._health.begin_pass()
         try:
@@ -129,6 +141,6 @@ class Agent:
             delay = self._retries.failed(error)
         else:
             self._retries.succeeded()
-        repairs = (self._reconciler.writes - writes) * is_repair
+        repairs = self._reconciler.writes - writes if is_repair else 0
         self._health.end_pass(self._retries.problem, self._reconciler.status(), repairs)
         return delay

@@ -8,7 +8,7 @@ import yaml
 
 from cni import subnet_env, text
 from cni.config import Field
-from flannel.clients import kubeconfig
+from flannel.clients import kubeconfig_format
 from flannel.errors import SetupError
 from flannel.inputs.reading import load_json, reading
 from flannel.model import netconf
@@ -53,7 +53,7 @@ def read_conflist(path):
 
 
 def read_kubeconfig(path):
-    config = kubeconfig._from_file(path)
+    config = kubeconfig_format.load(path)
     return config.cluster, config.user
 
 

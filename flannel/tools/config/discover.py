@@ -2,20 +2,27 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import NamedTuple
+from contextlib import contextmanager, suppress
+from typing import NamedTuple, TypeVar
 
-import httpx2
-import lightkube
-
-from cni import text
 from cni.config import Field, Prefix
 from cni.errors import CniError
-from flannel.errors import FlannelError
+from flannel.clients.kubernetes import ApiError, KubernetesClient
+from flannel.clients.kubernetes_types import (
+    BETA_SERVICE_CIDRS,
+    CONFIG_MAPS,
+    NODES,
+    PODS,
+    SERVICE_CIDRS,
+    SERVICES,
+    Object,
+    Resource,
+)
 from flannel.inputs.reading import parse_yaml, reading, subnets
 from flannel.stores.kubernetes import DEFAULT_PREFIX
 
-_SYSTEM = "/api/v1/namespaces/kube-system"
+_O = TypeVar("_O", bound=Object)
+_SYSTEM = "kube-system"
 _FORBIDDEN_OR_ABSENT = (403, 404)
 _RANGE_FLAGS = {
     "--cluster-cidr": "cluster_cidr",
@@ -44,7 +51,7 @@ class Survey(NamedTuple):
     nodes: list[Node]
 
 
-def service_cidrs(api: httpx2.Client) -> list[Prefix]:
+def service_cidrs(api: KubernetesClient) -> list[Prefix]:
     """Empty if the cluster will not say. Raises FlannelError if it cannot be asked."""
     with reading("the cluster"):
         for source in (_service_ranges, _kubeadm, _controller_manager):
@@ -54,7 +61,7 @@ def service_cidrs(api: httpx2.Client) -> list[Prefix]:
     return []
 
 
-def survey(api: httpx2.Client) -> Survey:
+def survey(api: KubernetesClient) -> Survey:
     with reading("the cluster"):
         nodes = list(_nodes(api))
         facts = [
@@ -72,44 +79,41 @@ def published(nodes: list[Node]) -> list[Fact]:
     return [fact for node in nodes for fact in _published(node) if fact.value]
 
 
-def _flannel(api: httpx2.Client) -> Iterator[Fact]:
+def _flannel(api: KubernetesClient) -> Iterator[Fact]:
     for namespace in ("kube-flannel", "kube-system"):
-        found = _get(api, f"/api/v1/namespaces/{namespace}/configmaps/kube-flannel-cfg")
-        net_conf = Field(found["data"].mapping().get("net-conf.json")).text()
+        net_conf = _config_map(api, namespace, "kube-flannel-cfg").get("net-conf.json", "")
         yield Fact("net_conf", net_conf, f"the ConfigMap {namespace}/kube-flannel-cfg")
 
 
-def _service_ranges(api: httpx2.Client) -> Iterator[Fact]:
-    for version in ("v1", "v1beta1"):
-        items = _get(api, f"/apis/networking.k8s.io/{version}/servicecidrs")["items"].items()
+def _service_ranges(api: KubernetesClient) -> Iterator[Fact]:
+    for resource in (SERVICE_CIDRS, BETA_SERVICE_CIDRS):
+        items = _list(api, resource)
         # The DNS address is derived from the first range, which must be the original one.
-        items.sort(key=lambda item: item["metadata"]["name"].text() != "kubernetes")
-        if cidrs := [cidr for item in items for cidr in item["spec"]["cidrs"].texts()]:
+        items.sort(key=lambda item: item.metadata.name != "kubernetes")
+        if cidrs := [cidr for item in items for cidr in item.spec.cidrs]:
             yield Fact("service_cidr", ",".join(cidrs), "the cluster's ServiceCIDRs")
             return
 
 
-def _kubeadm(api: httpx2.Client) -> Iterator[Fact]:
-    content = _get(api, f"{_SYSTEM}/configmaps/kubeadm-config")["data"]["ClusterConfiguration"]
-    networking = Field(parse_yaml(content.text()), "kubeadm-config")["networking"]
+def _kubeadm(api: KubernetesClient) -> Iterator[Fact]:
+    content = _config_map(api, _SYSTEM, "kubeadm-config").get("ClusterConfiguration", "")
+    networking = Field(parse_yaml(content), "kubeadm-config")["networking"]
     keys = {"cluster_cidr": "podSubnet", "service_cidr": "serviceSubnet", "domain": "dnsDomain"}
     for setting, key in keys.items():
         yield Fact(setting, networking[key].text(), "the ConfigMap kube-system/kubeadm-config")
 
 
-def _controller_manager(api: httpx2.Client) -> Iterator[Fact]:
+def _controller_manager(api: KubernetesClient) -> Iterator[Fact]:
     for label in ("component", "k8s-app"):  # kops uses the second.
-        pods = _get(api, f"{_SYSTEM}/pods", labelSelector=f"{label}=kube-controller-manager")
-        for pod in pods["items"].items():
-            for container in pod["spec"]["containers"].items():
-                words = container["command"].texts() + container["args"].texts()
-                yield from _from_flags(words, f"the pod {pod['metadata']['name'].text()}")
+        for pod in _list(api, PODS.within(_SYSTEM), f"{label}=kube-controller-manager"):
+            for container in pod.spec.containers or []:
+                words = container.command + container.args
+                yield from _from_flags(words, f"the pod {pod.metadata.name}")
 
 
-def _dns_service(api: httpx2.Client) -> Iterator[Fact]:
-    services = _get(api, f"{_SYSTEM}/services", labelSelector="k8s-app=kube-dns")
-    for service in services["items"].items():
-        name, address = service["metadata"]["name"].text(), service["spec"]["clusterIP"].text()
+def _dns_service(api: KubernetesClient) -> Iterator[Fact]:
+    for service in _list(api, SERVICES.within(_SYSTEM), "k8s-app=kube-dns"):
+        name, address = service.metadata.name, service.spec.cluster_ip
         # NodeLocal DNSCache's way to reach CoreDNS is not the address for pods.
         if address != "None" and not name.endswith("-upstream"):
             yield Fact("dns", address, f"the Service kube-system/{name}")
@@ -138,31 +142,31 @@ def _from_flags(words: list[str], source: str) -> Iterator[Fact]:
         yield Fact(setting, ",".join(listed), source)
 
 
-def _nodes(api: httpx2.Client) -> Iterator[Node]:
-    query = {"limit": "500"}
-    while True:
-        page = _get(api, "/api/v1/nodes", **query)
-        for item in page["items"].items():
-            metadata, listed = item["metadata"], item["status"]["addresses"].items()
-            own = [each["address"].text() for each in listed if each["type"].text() == "InternalIP"]
-            cidrs = item["spec"]["podCIDRs"].texts()
-            yield Node(metadata["name"].text(), own, cidrs, metadata["annotations"])
-        if not page["metadata"]["continue"]:
-            return
-        query["continue"] = page["metadata"]["continue"].text()
+def _nodes(api: KubernetesClient) -> Iterator[Node]:
+    with _if_available():
+        for node in api.list(NODES):
+            own = [each.address for each in node.status.addresses if each.type == "InternalIP"]
+            annotations = Field(node.metadata.annotations, "metadata.annotations")
+            yield Node(node.metadata.name, own, node.spec.cidrs, annotations)
 
 
-def _get(api: httpx2.Client, path: str, **query: str) -> Field:
-    failed = f"cannot ask the API server at {api.base_url.netloc.decode()}"
+def _config_map(api: KubernetesClient, namespace: str, name: str) -> dict[str, str]:
+    with _if_available():
+        return api.get(CONFIG_MAPS.within(namespace), name).data
+    return {}
+
+
+def _list(api: KubernetesClient, resource: Resource[_O], labels: str = "") -> list[_O]:
+    with _if_available():
+        return list(api.list(resource, labels))
+    return []
+
+
+@contextmanager
+def _if_available() -> Iterator[None]:
+    """Skip the rest of the block if RBAC forbids its request, or there is no such thing."""
     try:
-        response = api.get(path, params=query)
-    except (httpx2.LocalProtocolError, ValueError):
-        # Not the error's own text, which can quote the token.
-        raise FlannelError(f"{failed}: the token is malformed") from None
-    except (httpx2.HTTPError, lightkube.ConfigError) as error:
-        raise FlannelError(f"{failed}: {str(error) or type(error).__name__}") from error
-    if response.status_code in _FORBIDDEN_OR_ABSENT:
-        return Field(None)
-    if not response.is_success:
-        raise FlannelError(f"{failed}: {response.status_code} {response.reason_phrase}")
-    return Field(text.parse_json(response.content, f"the answer to {path}"))
+        yield
+    except ApiError as error:
+        if error.status not in _FORBIDDEN_OR_ABSENT:
+            raise

@@ -8,13 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import httpx2
-import msgspec
-
 from flannel.clients import kubeconfig
-from flannel.clients.kubernetes_types import NodeList
+from flannel.clients.kubernetes_types import NODES
 from flannel.daemon import open_store
-from flannel.errors import FlannelError
 from flannel.inputs.host_process import in_sandbox
 from flannel.model.lease import Lease, published_mac
 from flannel.model.netconf import NetConf
@@ -78,12 +74,5 @@ def _noted_if_slow() -> Iterator[None]:
 
 def _labelled_windows(given: argparse.Namespace) -> set[str]:
     """These count even if their flanneld has refused to start, and so has published nothing."""
-    try:
-        with kubeconfig.connect(given.kubeconfig_file, given.kube_api_url) as client:
-            reply = client.get(
-                "/api/v1/nodes", params={"labelSelector": "kubernetes.io/os=windows"}
-            )
-        listed = msgspec.json.decode(reply.raise_for_status().content, type=NodeList)
-    except (httpx2.HTTPError, msgspec.DecodeError) as error:
-        raise FlannelError(f"cannot list the Windows Nodes: {type(error).__name__}") from error
-    return {node.metadata.name for node in listed.items}
+    with kubeconfig.connect(given.kubeconfig_file, given.kube_api_url) as api:
+        return {node.metadata.name for node in api.list(NODES, "kubernetes.io/os=windows")}

@@ -203,7 +203,7 @@ def test_retry_after_keeps_the_pages_read_so_far_and_the_oldest_node_comes_first
 
 
 def test_a_listing_that_goes_on_past_the_limit_is_refused(lan, monkeypatch):
-    monkeypatch.setattr("flannel.stores.kubernetes.MOST_ITEMS", 2)
+    monkeypatch.setattr("flannel.clients.kubernetes.MOST_ITEMS", 2)
     with (
         scripted(*[page("a", **{"continue": "more"})] * 9) as (url, _),
         pytest.raises(flannel.FlannelError, match="more Nodes than the limit of 2"),
