@@ -15,7 +15,7 @@ from flannel.errors import FlannelError, SetupError
 
 # A token expires, or is outdated by any change to etcd's users and roles.
 _STALE_TOKEN = ("401 ", "revision of auth store is old")
-# A member that has lost its quorum would otherwise go on serving a watch that hears nothing.
+# Otherwise a member that has lost its quorum keeps a watch open, and sends it no changes.
 _HEADERS = {"Grpc-Metadata-Hasleader": "true"}
 
 
@@ -33,6 +33,8 @@ def under(prefix: str) -> dict[str, str]:
 
 
 class EtcdClient:
+    """Calls and watches on an etcd cluster. It logs in, and tries each endpoint in turn."""
+
     def __init__(
         self,
         endpoints: Sequence[str],

@@ -33,6 +33,8 @@ def documents(content: str) -> list[Any]:
 
 
 class _Builder:
+    """Makes values from the parser's events, and counts them against the limits."""
+
     def __init__(self, events: Iterator[Any]) -> None:
         self._events = events
         self._anchors: dict[str, _Anchored] = {}

@@ -39,6 +39,8 @@ class _Entry(NamedTuple):
 
 
 class EtcdStore(Store):
+    """Leases as keys in etcd. A node takes its own subnet, and renews it before it expires."""
+
     def __init__(
         self,
         endpoints: Sequence[str] = DEFAULT_ENDPOINTS,
@@ -150,7 +152,7 @@ class EtcdStore(Store):
             claims[version] = claim_for(
                 Peer(subnets.choose(taken, earlier), ips[version], b""), config
             )
-        # No data yet: a VTEP's MAC follows, and until then peers pass the lease over.
+        # No data yet: a VTEP's MAC follows, and until then peers skip the lease.
         lease = Lease(claims[4], claims[6], config.backend)
         name, grant = etcd_format.name_of(lease), self._grant()
         put = {"key": encoded(self._subnets + name), "value": encoded(etcd_format.render(lease))}
