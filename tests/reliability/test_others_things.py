@@ -12,13 +12,13 @@ import flannel
 from cni import saved_config
 from cni.ipam import store
 from flannel.backends.underlay import Locator
+from flannel.clients.follower import Follower
 from flannel.daemon import loop
 from flannel.daemon.family import Family
 from flannel.daemon.health import Health
 from flannel.daemon.reconcile import Reconciler
 from flannel.model import settings
 from flannel.stores.file import FileStore
-from flannel.stores.following import Follower
 from flannel.tools.install import removal
 from flannel.tools.install.ledger import Ledger
 from tests.simulator import host
@@ -193,7 +193,7 @@ def running(node, path):
     health = Health(str(node.directory / "subnet.status.json"), None)
     health.describe("flags", {"ipam-dir": node.options.ipam_dir})
     health.describe("netConf", settings.net_conf([node.config]))
-    follower = Follower(nodes_store, lambda problem: None)
+    follower = Follower(nodes_store.watch, lambda problem: None)
     family = Family(node.config, Locator(node.host, node.options, 4), node.backend(follower.start))
     agent = loop.Agent(
         follower, Reconciler("n1", nodes_store, [family], node.options), health, stop

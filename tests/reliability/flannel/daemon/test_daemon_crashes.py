@@ -11,12 +11,11 @@ import pytest
 
 import flannel
 from flannel.backends import underlay
-from flannel.clients import retries
+from flannel.clients import follower, retries
 from flannel.daemon import lifecycle
 from flannel.daemon.health import Health
 from flannel.errors import SetupError
 from flannel.model.lease import Claim, Lease, Update, published_mac
-from flannel.stores import following
 from tests.simulator.host import METADATA
 from tests.support import calls, nodes
 from tests.support.steps import Fault, Process, at_every_step
@@ -76,7 +75,7 @@ def run(node, first, *disturbance):
             return made
 
         Health.end_pass, lifecycle.Daemon._backend = stop_when_done, backend
-        retries._FIRST_SECONDS = retries._LAST_SECONDS = following._SHORTEST_WATCH_SECONDS = 0.001
+        retries._FIRST_SECONDS = retries._LAST_SECONDS = follower._SHORTEST_WATCH_SECONDS = 0.001
         if (
             node.sim or node.config.backend == "vxlan"
         ):  # Half of all steps, and the same on every backend.

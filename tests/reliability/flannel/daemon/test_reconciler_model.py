@@ -15,12 +15,12 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 
 import flannel
 from flannel.backends.underlay import Locator
+from flannel.clients.follower import Inbox
 from flannel.daemon import loop, reconcile
 from flannel.daemon.family import Family
 from flannel.daemon.health import Health
 from flannel.daemon.reconcile import Reconciler
 from flannel.model.lease import Claim, Lease, Update, published_mac
-from flannel.stores.following import Inbox
 from tests.simulator.documents import E_FAIL, RPC_UNAVAILABLE, Refusal
 from tests.support import nodes
 from tests.support.windows_node import lease_for

@@ -12,6 +12,7 @@ import pytest
 
 import flannel
 from flannel.backends.underlay import Host, Locator
+from flannel.clients.follower import Follower
 from flannel.clients.retries import Retries
 from flannel.daemon import loop
 from flannel.daemon.family import Family
@@ -20,7 +21,6 @@ from flannel.daemon.metrics import Metrics
 from flannel.daemon.reconcile import Reconciler
 from flannel.errors import FlannelError
 from flannel.model.lease import Claim, Lease, Update
-from flannel.stores.following import Follower
 from tests.simulator import model
 from tests.support.calls import reservations
 from tests.support.tools import eventually
@@ -49,7 +49,7 @@ class Store(flannel.Store):
 def daemon(start, client, tmp_path):
     store, stop, node = Store(), threading.Event(), start()
     health = Health(str(tmp_path / "status.json"), Metrics(str(tmp_path)))
-    follower = Follower(store, partial(health.report, "store"))
+    follower = Follower(store.watch, partial(health.report, "store"))
     locator = Locator(Host(client.host.adapters, lambda version: 2), node.options, 4)
     reconciler = Reconciler("win1", store, [Family(OVERLAY, locator, node.backend)], node.options)
 

@@ -4,10 +4,10 @@ from ipaddress import IPv4Address, IPv4Network
 
 import pytest
 
+from flannel.clients.follower import Inbox
 from flannel.model.lease import Claim, Lease, Update
 from flannel.model.netconf.vxlan import Vxlan
 from flannel.model.peers import PeerTable
-from flannel.stores.following import Inbox
 from vxlan.peers import Peer
 
 CONFIG = Vxlan(IPv4Network("10.244.0.0/16"), "flannel.4096", 4096, 4789)
