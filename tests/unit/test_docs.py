@@ -1,9 +1,13 @@
 import argparse
 import json
 import re
+import tomllib
+
+import pytest
 
 from flannel.cli import pyflannel
 from flannel.cli.commands.config import generate
+from flannel.model.faults import FaultKind
 from tests.support.calls import SUBNET_ENV, reservations
 from tests.support.tools import ROOT, examples
 
@@ -14,6 +18,33 @@ def test_every_link_leads_somewhere():
             headings = re.findall("^#+ (.*)", (page.parent / (name or page.name)).read_text(), re.M)
             anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
             assert not anchor or anchor in anchors, (page.name, name, anchor)
+
+
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md"])
+def test_every_path_that_a_page_names_exists(page):
+    text = (ROOT / page).read_text()
+    paths = re.findall(r"`(\w[\w./-]*(?:/[\w.-]*|\.py|\.toml))`", text)
+    assert len(paths) > 20
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_diagram_has_the_layers_that_lint_holds():
+    (diagram,) = examples("architecture.md", "text")
+    rows = [row for line in diagram.splitlines() if (row := re.findall(r"(\S+)/ ", line))]
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    packages, layers = (
+        [layer.split(" | ") for layer in contract["layers"]]
+        for contract in settings["tool"]["importlinter"]["contracts"][:2]
+    )
+    folders = [[f"flannel/{name}" for name in layer] for layer in layers[:-1]]  # Then loose files.
+    assert rows == folders + packages[1:]
+    assert all((ROOT / path).is_dir() for row in rows for path in row)
+
+
+def test_every_kind_of_fault_is_documented():
+    section = (ROOT / "docs/flanneld.md").read_text().partition("# Kinds of peer fault")[2]
+    cells = " ".join(re.findall(r"^\| (`.*?) \|", section, re.M))
+    assert set(re.findall("`(.*?)`", cells)) == {kind.value for kind in FaultKind}
 
 
 def test_the_readmes_command_installs_the_readmes_conflist(client):
