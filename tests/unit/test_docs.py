@@ -32,9 +32,10 @@ def test_the_diagram_has_the_layers_that_lint_holds():
     (diagram,) = examples("architecture.md", "text")
     rows = [row for line in diagram.splitlines() if (row := re.findall(r"(\S+)/ ", line))]
     settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    contracts = {each["name"]: each for each in settings["tool"]["importlinter"]["contracts"]}
     packages, layers = (
-        [layer.split(" | ") for layer in contract["layers"]]
-        for contract in settings["tool"]["importlinter"]["contracts"][:2]
+        [layer.split(" | ") for layer in contracts[name]["layers"]]
+        for name in ("Imports run one way", "flannel's layers import only from those below")
     )
     folders = [[f"flannel/{name}" for name in layer] for layer in layers[:-1]]  # Then loose files.
     assert rows == folders + packages[1:]
