@@ -22,12 +22,15 @@ from tests.simulator.documents import RPC_UNAVAILABLE, Refusal
 from tests.simulator.model import WRITE
 
 _OS_MODULES = {"posix", "fcntl", "io", "_io", "_socket", "_posixsubprocess"}
-# These ask nothing of the OS, or only give back what a dead process gives back too.
-_NO_STEP = re.compile("_.*|close|detach|fileno|fspath|get[a-z]*|inet_.*|settimeout|strerror|CMSG.*")
+# These ask nothing of the OS, or only give back what a dead process gives back too. A failed
+# setsockopt is the same to its caller as a socket that could not be opened.
+_NO_STEP = re.compile(
+    "_.*|close|detach|fileno|fspath|get[a-z]*|inet_.*|settimeout|setsockopt|strerror|CMSG.*"
+)
 _OUR_CODE = re.compile(r"(cni|flannel|hns|vxlan|os|genericpath)\b")
 _LIBRARY_STEPS = {"fork_exec", "send", "sendto", "sendmsg"}  # The rest is their own plumbing.
 # To die just before one of these is the same as to die before the next step.
-_READ = re.compile(r"([fl]?stat|read|access|listdir|recv|setsockopt|Hc.(Enum|Query|Open)|\w+ GET)")
+_READ = re.compile(r"([fl]?stat|read|access|listdir|recv|Hc.(Enum|Query|Open)|\w+ GET)")
 _PATIENCE_SECONDS = 60
 
 

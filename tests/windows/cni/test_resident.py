@@ -67,7 +67,7 @@ def test_a_reply_that_is_lost_is_code_11(windows, sim, server):
     sim.add_network("net", "L2Bridge")
     windows.write("C:/run/flannel/subnet.env", SUBNET_ENV)
     # Before it has a handle, which it could not close.
-    sim.before("HcnEnumerateEndpoints", lambda: windows.kill(server))
+    sim.before("HcnEnumerateNetworks", lambda: windows.kill(server))
     answer = windows.plugin(FLANNEL, environment("DEL", netns=sim.add_namespace()))
     assert "gave no reply" in answer.error(11)
     assert len(sim.calls) == 1

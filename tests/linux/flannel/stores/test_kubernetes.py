@@ -64,7 +64,7 @@ def test_three_nodes(cluster, make_host, start):
     for client, server in itertools.permutations(pods, 2):
         assert client.pings(server.address, 1450), (client.address, server.address)
     # Each of n1's two pods got a request and a reply from each of the four remote pods.
-    assert "counter packets 16 " in hosts[0].rules()
+    assert "counter packets 16 " in hosts[0].text("nft list table ip tap")
     assert not pods[0].pings(pods[2].address, 1451)
     assert source_seen(pods[0], pods[2]) == pods[0].address
     assert source_seen(pods[0], make_host("outside", 100)) == hosts[0].address
