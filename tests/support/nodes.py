@@ -68,7 +68,7 @@ class LinuxNode(_Node):
     def holding(self, peers):
         """What `peers` should be."""
         near = [peer for peer in peers if peer.public_ip in LAN]
-        direct = near if self.config.direct_routing or self.config.backend != "vxlan" else []
+        direct = near if self.config.backend != "vxlan" or self.config.direct_routing else []
         tunnelled = [
             _spelled(p) for p in peers if p not in direct and self.config.backend == "vxlan"
         ]
@@ -79,7 +79,7 @@ class LinuxNode(_Node):
 
     def drift(self, choice):
         kinds = ["route flush root 10.244.0.0/16"]
-        if self.config.direct_routing or self.config.backend != "vxlan":
+        if self.config.backend != "vxlan" or self.config.direct_routing:
             strays = (STRAY, "10.244.2.0/24")
             kinds += [f"route replace {to} via 192.0.2.99 proto {OUR_PROTOCOL}" for to in strays]
         if self.config.backend == "vxlan":
