@@ -1,8 +1,10 @@
 """One address family of this node: its own claim, its interface, its backend and its peers."""
 
 import logging
+from functools import partial
 from typing import NamedTuple
 
+from cni.cleanup import attempt_all
 from cni.config import Prefix
 from cni.endpoint import covers
 from flannel.backends.interface import Backend
@@ -63,6 +65,9 @@ class Family:
         if not self._has_adopted:
             self.table.adopt(self.backend.held_peers)
             self._has_adopted = True
+        attempt_all([self._admit_senders, partial(self._program_peers, attachment, own)])
+
+    def _program_peers(self, attachment: Attachment, own: Peer) -> None:
         peers, before = self.table.peers(own, attachment.underlay.address), self.backend.writes
         self.table.note_unreachable(self.backend.sync(peers))
         self._log_writes(before)
@@ -70,14 +75,15 @@ class Family:
 
     def sync_changed_peers(self) -> bool:
         """Program only the peers that changed. Return False if a full sync is needed."""
+        self._admit_senders()
         changes, before = self.table.changes(), self.backend.writes
         if changes is None or (any(changes) and not self.backend.replace(*changes)):
             return False
         self._log_writes(before)
-        self.admit_senders()
         return True
 
-    def admit_senders(self) -> None:
+    def _admit_senders(self) -> None:
+        """Before the routes, so that a peer that we can send to can also answer."""
         self.backend.admit(self.table.senders() | self._own_addresses)
 
     def _log_writes(self, before: int) -> None:

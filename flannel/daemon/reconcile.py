@@ -69,7 +69,7 @@ class Reconciler:
                 attachment,
                 family.set_up(attachment, lease, is_fixed=self._store.is_read_only),
             )
-            attempt_all([partial(family.sync_peers, *prepared[family]), family.admit_senders])
+            family.sync_peers(*prepared[family])
 
         def publish_and_admit_pods() -> None:
             steps = [
