@@ -7,6 +7,7 @@ pytest.register_assert_rewrite("tests.support")
 
 import hns  # noqa: E402
 from cni.attach import linux_records  # noqa: E402
+from cni.ipam import claims  # noqa: E402
 from tests.simulator.in_process import loader  # noqa: E402
 from tests.simulator.model import Hns  # noqa: E402
 from tests.support import hosts, kubernetes, tools  # noqa: E402
@@ -37,8 +38,9 @@ def client(sim):
 @pytest.fixture(scope="session")
 def lan(tmp_path_factory):
     hosts.enter_private_lan()
-    # A plugin that runs in this process sees the machine's own /run.
+    # A plugin that runs in this process sees the machine's own /run and /var/lib.
     linux_records.DIRECTORY = str(tmp_path_factory.mktemp("pod-records"))
+    claims.SHARED_DIRECTORY = str(tmp_path_factory.mktemp("claims"))
 
 
 @pytest.fixture

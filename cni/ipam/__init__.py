@@ -7,7 +7,6 @@ from typing import Protocol
 from cni.cleanup import Step
 from cni.config import Address
 from cni.external import ExternalPlugin
-from cni.ipam import source_vip
 from cni.ipam.host_local import HostLocal
 from cni.ipam.occupancy import Occupancy, refuse_if_in_use
 from cni.plugin_types import WINDOWS_TYPES
@@ -34,9 +33,7 @@ class _ExternalIpam(ExternalPlugin):
         result = self.add(request)
         given = [ip.address.ip for ip in result.ips]
         taken = {address for address in given if not occupancy.claim(address)} | occupancy.in_use()
-        if request.on_windows:
-            taken |= source_vip.known_to(request)
-        refuse_if_in_use(result, taken, request.config["ipam"]["type"].text())
+        refuse_if_in_use(request, result, taken, request.config["ipam"]["type"].text())
         return result
 
     def gc(self, request: Request, keep: set[Owner], in_use: Collection[Address] = ()) -> None:

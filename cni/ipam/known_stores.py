@@ -1,8 +1,7 @@
-"""The stores that ADDs have used, noted beside subnet.env so that the daemon can sweep them."""
+"""The stores that ADDs have used, and the network namespace in which each store's pods are."""
 
 import json
 import os
-import sys
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -10,7 +9,8 @@ from cni import files
 from cni.ipam import claims, store
 from cni.request import Request
 
-SUFFIX = ".stores.jsonl"
+SUFFIX = ".stores.jsonl"  # Beside subnet.env, so that the daemon can sweep them.
+_BOOT_ID = "/proc/sys/kernel/random/boot_id"
 
 
 class Location(NamedTuple):
@@ -31,26 +31,64 @@ def location_of(request: Request) -> Location:
     return Location(request.network, os.path.abspath(directory), saved)
 
 
-def note(subnet_file: str, request: Request) -> None:
-    location, namespace = location_of(request), network_namespace()
-    if read(subnet_file).get(location) != namespace:
-        # Appended, so that parallel ADDs lose no line. The newline first ends a torn one.
-        with open(claims.beside(subnet_file, SUFFIX), "ab", opener=_private) as file:
-            file.write(b"\n" + json.dumps([*location, namespace]).encode())
+def note(request: Request) -> None:
+    location = location_of(request)
+    if not request.on_windows:
+        _note_namespace(location)
+    if request.hns_client and not request.subnet_file:  # A library call, and not the node's.
+        return
+    try:
+        _list(claims.subnet_file(request), location)
+    except OSError as error:
+        # subnet.env may be read-only to plugins. Saved configs name their stores too.
+        if error.errno in files.SHORTAGES:
+            raise
 
 
-def read(subnet_file: str) -> dict[Location, int]:
-    """The recorded stores, each with the network namespace in which its latest ADD ran."""
-    found = {}
+def read(subnet_file: str) -> set[Location]:
+    found = set()
     for line in (files.read(claims.beside(subnet_file, SUFFIX)) or b"").splitlines():
         with suppress(ValueError, TypeError):
-            *names, namespace = json.loads(line)
-            found[Location(*map(str, names))] = int(namespace)
+            found.add(Location(*map(str, json.loads(line))))
     return found
 
 
-def network_namespace() -> int:
-    return os.stat("/proc/thread-self/ns/net").st_ino if sys.platform == "linux" else 0
+def is_attached_here(location: Location) -> bool | None:
+    """Whether the store's latest ADD ran in this network namespace.
+
+    None if none of our plugins has added a pod to the store since the node started.
+    """
+    noted = (files.read(_note_path(location)) or b"").split()
+    if not noted:
+        return None
+    here = _namespace().split()
+    return noted == here if noted[0] == here[0] else None
+
+
+def _list(subnet_file: str, location: Location) -> None:
+    if location not in read(subnet_file):
+        files.make_directories(os.path.dirname(subnet_file))
+        # Appended, so that parallel ADDs lose no line. The newline first ends a torn one.
+        with open(claims.beside(subnet_file, SUFFIX), "ab", opener=_private) as file:
+            file.write(b"\n" + json.dumps(location).encode())
+
+
+def _note_namespace(location: Location) -> None:
+    """The note is in the store, so that whoever can free an address can read it."""
+    if files.read(_note_path(location)) != (namespace := _namespace()):
+        files.make_directories(location.store)
+        files.overwrite(_note_path(location), namespace, 0o600)
+
+
+def _note_path(location: Location) -> str:
+    return os.path.join(location.store, store.NAMESPACE_NOTE)
+
+
+def _namespace() -> bytes:
+    """An inode names a namespace only until the next boot."""
+    from vxlan import netns  # Linux alone has notes.
+
+    return b"%s %d" % ((files.read(_BOOT_ID) or b"unknown").strip(), netns.current_inode())
 
 
 def _private(path: str, flags: int) -> int:

@@ -2,10 +2,11 @@
 
 import sys
 from collections.abc import Collection
-from contextlib import suppress
 
 from cni.config import Address
 from cni.errors import CniError, Code
+from cni.files import SHORTAGES
+from cni.ipam import source_vip
 from cni.request import Owner, Request
 from cni.result import Result
 
@@ -32,8 +33,12 @@ class Occupancy:
         if sys.platform == "linux" and not self._request.on_windows:
             from vxlan import veths
 
-            with suppress(PermissionError):  # host-local needs no privilege; pods' namespaces do.
+            try:
                 return veths.addresses_in_use()
+            except OSError as error:
+                # host-local needs no privilege, netlink or /proc. Looking at pods needs all three.
+                if error.errno in SHORTAGES:
+                    raise
         return set()
 
     def claim(self, address: Address) -> bool:
@@ -48,11 +53,13 @@ class Occupancy:
         """Remove dead pods. The caller must not hold the store's lock."""
 
 
-def refuse_if_in_use(result: Result, in_use: Collection[Address], plugin: str) -> None:
+def refuse_if_in_use(request: Request, result: Result, in_use: set[Address], plugin: str) -> None:
     """Raise if another program's result has an address that is in use.
 
     The runtime tries again, and most IPAMs then give the next address.
     """
+    if request.on_windows:
+        in_use = in_use | source_vip.known_to(request)
     for ip in result.ips:
         if ip.address.ip in in_use:
             message = f"{plugin} gave {ip.address.ip}, which is in use on this node"

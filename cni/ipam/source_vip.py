@@ -1,6 +1,7 @@
 """The address that kube-proxy on a Windows overlay sends Service traffic from."""
 
 import os
+import sys
 from collections.abc import Callable, Collection, Mapping
 from itertools import chain
 from typing import NamedTuple
@@ -58,7 +59,9 @@ def reserve(
 ) -> Address:
     """Adopt a reservation, or else make one: of the earlier VIP, if that is free."""
     files.make_directories(os.path.dirname(subnet_file))
-    with store.locked(os.path.join(data_directory, network)) as held, Claims(subnet_file) as claim:
+    shared = claims.shared_directory(subnet_file, is_on_node=sys.platform == "win32")
+    claim = Claims([shared, data_directory])
+    with store.locked(os.path.join(data_directory, network)) as held, claim:
         earlier, owners = earlier or noted(subnet_file), held.owners()
         for address in _among(owners):
             if address not in subnet and owners[address] == OWNER:

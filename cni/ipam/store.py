@@ -15,12 +15,13 @@ from cni.request import Owner
 
 DEFAULT_DIRECTORY = files.on_system_drive("/var/lib/cni/networks")
 ATTACHMENT_LOCKS = ".attachments.lock"
+NAMESPACE_NOTE = "netns"
 NOBODY = Owner("", "")  # Of a file that is empty, garbled or unreadable.
 
 _LOCK = "lock"
 _CURSOR = "last_reserved_ip."
 _MARK = "pod."  # Go reads no name but an address's as a reservation.
-_SWEEP_LAYER = 255
+_ADDRESS_LAYER, _SWEEP_LAYER = 254, 255
 _DRAFT = ".reservation.new"
 _LONGEST_OWNER = 4096
 _CONTAINER_ID = re.compile(r"[\w.-]+", re.ASCII)
@@ -104,7 +105,7 @@ class Store:
         prefix = os.path.join(self._directory, "")
         for name in files.names_in(self._directory):
             # Windows will not let a locked file be read.
-            if not name.startswith((_LOCK, _CURSOR, _MARK, _DRAFT)):
+            if not name.startswith((_LOCK, _CURSOR, _MARK, _DRAFT, NAMESPACE_NOTE)):
                 yield name, _content(prefix + name)
 
     def _mark_paths(self) -> set[str]:
@@ -140,6 +141,11 @@ def attachment_lock(
     # A byte for each attachment, so that there are no lock files to clear away.
     byte = layer << 32 | zlib.crc32(os.fsencode(f"{network}/{container_id}"))
     return files.locked(os.path.join(data_directory, ATTACHMENT_LOCKS), byte, wait=wait)
+
+
+def address_lock(data_directory: str, address: Address) -> AbstractContextManager[int]:
+    """Lock an address for all networks. Raises BlockingIOError if it is locked already."""
+    return attachment_lock(data_directory, "", str(address), wait=False, layer=_ADDRESS_LAYER)
 
 
 def sweep_lock(data_directory: str, network: str) -> AbstractContextManager[int]:

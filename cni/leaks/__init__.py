@@ -1,14 +1,15 @@
 """Pods that died with no DEL. ADD reclaims them here; the daemon's sweep uses the same ledger."""
 
 import os
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from cni import saved_config
 from cni.config import Address
-from cni.ipam import known_stores
+from cni.ipam import known_stores, locking, store
 from cni.leaks.ledger import Ledger, System
 from cni.leaks.traces import Holder
-from cni.request import Request
+from cni.request import Owner, Request
 
 if TYPE_CHECKING:
     import hns
@@ -42,6 +43,19 @@ def reclaim(request: Request) -> bool:
     if freed:
         request.warn(f"reclaimed {len(freed)} addresses from pods that ended with no DEL")
     return bool(freed)
+
+
+def collect(request: Request, keep: set[Owner], in_use: Collection[Address]) -> None:
+    """GC's removal of whole pods. On Windows, a pod's rules have gone with its endpoint."""
+    if not request.on_windows and locking.uses_host_local(request, locking.Layer.INTERFACE):
+        _ledger(request).collect({owner.container_id for owner in keep}, in_use)
+
+
+def containers_with_addresses(request: Request) -> set[str]:
+    if not locking.uses_host_local(request, locking.Layer.INTERFACE):
+        return set()
+    owners = store.Store(known_stores.location_of(request).store).owners()
+    return {owner.container_id for owner in owners.values()}
 
 
 def _dead(ledger: Ledger) -> list[Holder]:

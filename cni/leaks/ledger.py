@@ -9,6 +9,7 @@ from typing import Literal, Protocol
 
 from cni import files
 from cni.cleanup import attempt_all
+from cni.config import Address
 from cni.ipam import locking, store
 from cni.ipam.known_stores import Location
 from cni.leaks import traces
@@ -65,6 +66,16 @@ class Ledger:
 
         attempt_all(partial(remove_batch, batch) for batch in _batches(list(expected)))
         return removed
+
+    def collect(self, kept: Collection[str], in_use: Collection[Address]) -> None:
+        """Remove the pods that the runtime no longer knows, unless their addresses are in use."""
+        attempt_all(
+            partial(self._remove, pod, [])
+            for pod in traces.read(self.location)
+            if pod.is_pod and pod.container not in kept
+            if pod.reservations or pod.marked or pod.record  # Or it may be another network's.
+            if not any(address in in_use for address in pod.reservations)
+        )
 
     def age(self, pod: Holder) -> float:
         """Seconds since the pod's ADD last wrote. A time in the future counts as past."""

@@ -11,11 +11,10 @@ from cni.cleanup import attempt_all, undo_on_failure
 from cni.config import Field
 from cni.errors import CniError, Code, ConfigError
 from cni.external import ExternalPlugin
-from cni.ipam import known_stores, locking, source_vip
-from cni.ipam.allocation import RANGE_IS_FULL
-from cni.ipam.occupancy import Occupancy, refuse_if_in_use
+from cni.ipam import locking
+from cni.ipam.occupancy import Occupancy
 from cni.plugin_types import WINDOWS_TYPES
-from cni.plugins import bridge, delegate_config
+from cni.plugins import bridge, delegate_config, external_delegate
 from cni.request import Owner, Plugin, Request
 from cni.result import Result
 from cni.saved_config import DEFAULT_DIRECTORY as DEFAULT_DIRECTORY
@@ -65,7 +64,13 @@ class Flannel:
         valid = [{"containerID": owner.container_id, "ifname": owner.ifname} for owner in keep]
         config = call.config.replaced({"cni.dev/valid-attachments": valid})
         plugin.gc(call._replace(config=Field(config)), keep)
-        kept = {_record_path(request, owner.container_id) for owner in keep}
+        from cni import leaks  # Seldom needed.
+
+        if isinstance(plugin, ExternalPlugin):
+            leaks.collect(call, keep, Occupancy(call).in_use())
+        # A pod that still has its address keeps its saved config, by which a sweep will know it.
+        containers = {owner.container_id for owner in keep} | leaks.containers_with_addresses(call)
+        kept = {_record_path(request, container) for container in containers}
         directory = _record_path(request, "")
         stale = {*records(directory, request.network), *_drafts(directory)} - kept
         attempt_all(partial(files.remove, path) for path in sorted(stale))
@@ -93,6 +98,7 @@ def possible_delegates(request: Request) -> list[tuple[Plugin, Request]]:
 def _add_recorded(request: Request, plugin: Plugin, call: Request) -> Result:
     path = _record_path(request, request.sandbox_id)
     earlier = files.read(path)
+    is_recorded = earlier is not None and load_record(path)["name"].value == request.network
     files.make_directories(os.path.dirname(path), 0o700)
     with undo_on_failure(request) as undo:
         record = json.dumps(call.config.value, sort_keys=True, separators=(",", ":")).encode()
@@ -101,36 +107,9 @@ def _add_recorded(request: Request, plugin: Plugin, call: Request) -> Result:
             undo.append(partial(files.replace, path, earlier, 0o600))
         else:
             undo.append(partial(files.remove, path))
-            # Ours undo their own work; the spec asks this for the others.
-            if isinstance(plugin, ExternalPlugin) and plugin.find(call):
-                undo.append(partial(plugin.delete, call))
         if isinstance(plugin, ExternalPlugin):
-            return _add_by_external_plugin(plugin, call, is_repeat=earlier is not None)
+            return external_delegate.add(plugin, call, undo, is_recorded=is_recorded)
         return plugin.add(call)
-
-
-def _add_by_external_plugin(plugin: Plugin, call: Request, *, is_repeat: bool) -> Result:
-    """Run an external delegate's ADD, reclaim dead pods if need be, and check its addresses.
-
-    The built-in delegates do all this for themselves.
-    """
-    in_use = set() if is_repeat else Occupancy(call).in_use()
-    uses_host_local = locking.uses_host_local(call, locking.Layer.INTERFACE)
-    if uses_host_local:
-        known_stores.note(call.subnet_file, call)
-    try:
-        result = plugin.add(call)
-    except CniError as error:
-        from cni import leaks  # Seldom needed.
-
-        if not (uses_host_local and RANGE_IS_FULL in str(error) and leaks.reclaim(call)):
-            raise
-        plugin.delete(call)  # It may have left its interface behind.
-        result = plugin.add(call)
-    if call.on_windows:
-        in_use |= source_vip.known_to(call)
-    refuse_if_in_use(result, in_use, call.config["type"].text())
-    return result
 
 
 @contextmanager

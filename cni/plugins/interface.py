@@ -7,7 +7,7 @@ from cni.attach import Attacher
 from cni.cleanup import undo_on_failure
 from cni.config import Address
 from cni.endpoint import Endpoint
-from cni.ipam import claims, known_stores, locking
+from cni.ipam import known_stores, locking
 from cni.ipam.claims import Claims
 from cni.ipam.occupancy import Occupancy
 from cni.request import Owner, Request
@@ -28,13 +28,13 @@ class InterfacePlugin:
         with (
             locking.attachment_locked(request, locking.Layer.INTERFACE) as locks,
             _attacher(request, locks).site(endpoint) as site,
-            Claims(subnet_file := claims.shared_subnet_file(request)) as claimed,
+            Claims.for_request(request) as claimed,
             undo_on_failure(request) as undo,
         ):
             if adopted := site.adopt():
                 return adopted
-            if subnet_file and locking.uses_host_local(request, locking.Layer.INTERFACE):
-                known_stores.note(subnet_file, request)
+            if locking.uses_host_local(request, locking.Layer.INTERFACE):
+                known_stores.note(request)
             find_in_use = site.addresses_of_others
             occupancy = _NodeOccupancy(request, find_in_use, claimed, is_attached=site.is_attached)
             addresses = allocator.allocate(request, occupancy, undo) if allocator else Result()
@@ -54,8 +54,11 @@ class InterfacePlugin:
             allocator.check(request)
 
     def gc(self, request: Request, keep: set[Owner]) -> None:
+        from cni import leaks  # Seldom needed.
+
         # If an endpoint cannot be removed, no address is released: it might be that one's.
         in_use = _attacher(request).sweep(keep)
+        leaks.collect(request, keep, in_use)
         if allocator := ipam.for_request(request):
             allocator.gc(request, keep, in_use)
 
@@ -67,7 +70,7 @@ class InterfacePlugin:
             return gateways | attacher.addresses_in_use(reserved)
 
         if allocator := ipam.for_request(request):
-            allocator.status(request, _NodeOccupancy(request, find_in_use, Claims(None)))
+            allocator.status(request, _NodeOccupancy(request, find_in_use, Claims(())))
 
 
 class _NodeOccupancy(Occupancy):

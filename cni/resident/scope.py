@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from cni import request
 from cni.errors import CniError
 from cni.external import ExternalPlugin
-from cni.ipam import claims, host_local
+from cni.ipam import claims, host_local, known_stores
 from cni.ipam.locking import Layer, uses_host_local
 from cni.plugins import flannel
 from cni.request import Request
@@ -45,7 +45,9 @@ def _paths(plugin: str, call: Request, has_netns: bool) -> list[str]:
                 raise Declined("the delegate is another program")
             steps.append((its_call, Layer.INTERFACE))
     elif plugin != "host-local":
-        found.append(claims.beside(claims.subnet_file(call), claims.SUFFIX))
+        found.append(claims.beside(claims.subnet_file(call), known_stores.SUFFIX))
+    if plugin != "host-local":
+        found.append(claims.SHARED_DIRECTORY)
     for step, layer in steps:
         if not uses_host_local(step, layer):  # Then there is no attachment lock either.
             raise Declined("the IPAM is not host-local")

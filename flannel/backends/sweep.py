@@ -82,12 +82,6 @@ def locations(subnet_file: str, data_directory: str, networks: Collection[str]) 
     found |= {Location(name, os.path.abspath(data_directory), default) for name in networks}
     for directory in {default, *(each.saved_directory for each in found)}:
         found |= traces.saved_locations(directory)
-    hidden = hidden_stores(subnet_file)
-    # A container may have the saved configs and not the store.
-    return sorted(e for e in found if e.store not in hidden and os.path.isdir(e.data_directory))
-
-
-def hidden_stores(subnet_file: str) -> set[str]:
-    """Those whose pods are attached in another network namespace, and so would all look dead."""
-    here = known_stores.network_namespace()
-    return {each.store for each, where in known_stores.read(subnet_file).items() if where != here}
+    # A container may have the saved configs and not the store, or the store and not the pods.
+    present = (each for each in found if os.path.isdir(each.data_directory))
+    return sorted(each for each in present if known_stores.is_attached_here(each) is not False)

@@ -34,3 +34,9 @@ def clock(monkeypatch):
     real, skipped = time.monotonic, []
     monkeypatch.setattr(time, "monotonic", lambda: real() + sum(skipped))
     return skipped.append
+
+
+@pytest.fixture(autouse=True)
+def no_addresses_of_this_machine(monkeypatch):
+    """host-local skips the addresses that its machine has."""
+    monkeypatch.setattr("vxlan.veths.addresses_in_use", lambda *_: set())

@@ -73,7 +73,9 @@ def remove_store(location: Location, networks: Collection[Prefix]) -> None:
             if held.owners():
                 return
         for name in files.names_in(location.store):
-            if name.startswith(("lock", "last_reserved_ip.", ".reservation.")):
+            if name.startswith(
+                ("lock", "last_reserved_ip.", ".reservation.", store.NAMESPACE_NOTE)
+            ):
                 files.remove(os.path.join(location.store, name))
         with suppress(OSError):
             os.rmdir(location.store)

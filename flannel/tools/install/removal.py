@@ -13,7 +13,7 @@ import hns
 from cni import daemon_status, files, subnet_env, text
 from cni.config import Field
 from cni.errors import CniError
-from cni.ipam import claims, known_stores, source_vip, store
+from cni.ipam import known_stores, source_vip, store
 from cni.ipam.known_stores import Location
 from flannel.daemon import secrets
 from flannel.daemon.flags import SERVICE_LOG
@@ -36,7 +36,7 @@ _MOST_NAMED = 3
 _IN_USE_SECONDS = 10 if sys.platform == "win32" else 0
 _BESIDE_SUBNET_FILE = (
     *(".status.json", ".routes.json", ".sock", ".serve.lock", ".lock"),
-    *(claims.SUFFIX, known_stores.SUFFIX, source_vip.SUFFIX),
+    *(known_stores.SUFFIX, source_vip.SUFFIX),
 )
 
 

@@ -9,16 +9,18 @@ from typing import Any, Literal, NamedTuple
 
 from cni import leaks, saved_config
 from cni.config import Address, Field
-from cni.ipam import source_vip, store
+from cni.ipam import known_stores, source_vip, store
 from cni.ipam.known_stores import Location
 from cni.leaks import ledger
 from cni.leaks.ledger import Ledger
 from cni.leaks.traces import Holder
 from cni.request import Owner
-from flannel.backends.sweep import hidden_stores, locations
+from flannel.backends.sweep import locations
 from flannel.errors import FlannelError
 from flannel.inputs.reading import reading
 from flannel.tools.survey.node import NodeSurvey
+from vxlan import links
+from vxlan.netlink import Socket
 
 State = ledger.State | Literal["source VIP"]
 
@@ -98,18 +100,20 @@ class Addresses:
 
     def _sees_pods(self, pods: Ledger) -> bool:
         """A container that has the node's files and a network of its own would see no pod."""
-        return not self._is_elsewhere and pods.location.store not in self._hidden
+        is_here = known_stores.is_attached_here(pods.location)
+        return self._looks_like_the_node if is_here is None else is_here
 
     @cached_property
-    def _hidden(self) -> set[str]:
-        return hidden_stores(self._node.subnet_file)
-
-    @cached_property
-    def _is_elsewhere(self) -> bool:
+    def _looks_like_the_node(self) -> bool:
+        """For a store that does not say where its pods are, as when Go's plugins added them."""
         if self._node.client:
-            return False
-        address, adapters = self._node.daemon.address, self._node.system.host.adapters()
-        return address is not None and all(address not in each.addresses for each in adapters)
+            return True
+        if address := self._node.daemon.address:
+            return any(address in each.addresses for each in self._node.system.host.adapters())
+        if os.path.exists(self._node.subnet_file):
+            return True
+        with Socket() as socket:  # A bridge outlives its pods.
+            return any(link.kind == "bridge" for link in links.every(socket))
 
 
 def record_of(node: NodeSurvey, network: str, owner: Owner) -> Field:
