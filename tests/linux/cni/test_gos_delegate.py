@@ -68,7 +68,10 @@ def test_a_pod_inherits_no_rule(node):
 
 
 @pytest.mark.parametrize("collector", [GOS, OURS], ids=["gos", "ours"])
-def test_gc_removes_a_dead_pod_whole(node, collector):
+def test_gc_removes_a_dead_pod_whole(node, collector, tmp_path):
+    # The pinned `bridge` predates GC. This one accepts GC, and removes nothing.
+    (tmp_path / "bridge").write_text("#!/bin/sh\n")
+    (tmp_path / "bridge").chmod(0o755)
     node.write_subnet_env()
     conflist, pods = stock_conflist(), {}
     conflist["plugins"][0]["delegate"] = GOS["delegate"] | {"ipMasq": True}
@@ -80,7 +83,7 @@ def test_gc_removes_a_dead_pod_whole(node, collector):
     kill(node, pods["dead"])
     assert dead in node.text("iptables-save")
     # The live pod stays even though the runtime has forgotten it, since it still has its address.
-    node.plugin("GC", collector | {"cniVersion": "1.1.0"} | keeping()).ok()
+    node.plugin("GC", collector | {"cniVersion": "1.1.0"} | keeping(), CNI_PATH=str(tmp_path)).ok()
     rules = node.text("iptables-save")
     assert dead not in rules
     assert "10.244.1.3" not in rules
