@@ -43,7 +43,7 @@ def conflict(
     return None
 
 
-def ensure(socket: Socket, name: str, mtu: int, gateways: Gateways) -> Link:
+def ensure(socket: Socket, name: str, mtu: int) -> Link:
     bridge = links.find(socket, name)
     if bridge is None:
         # A bridge without a MAC of its own borrows a port's, and changes it as pods come and go.
@@ -51,7 +51,7 @@ def ensure(socket: Socket, name: str, mtu: int, gateways: Gateways) -> Link:
         bridge = links.get(socket, name)
     if bridge.kind != "bridge":
         raise OSError(errno.EEXIST, f"link {name} exists and is not a bridge")
-    if sysctl.may_hear_routers(name) and not _serves_the_host(socket, bridge, gateways):
+    if sysctl.may_hear_routers(name) and not _has_uplink(socket, bridge):
         sysctl.ignore_router_advertisements(name)
     if not bridge.is_up:
         socket.write(links.set_up(bridge))
@@ -94,7 +94,8 @@ def _enable_forwarding(socket: Socket, version: int) -> None:
     if version == 6:
         every = links.every(socket)
         bridges = {link.ifindex for link in every if link.kind == "bridge"}
-        sysctl.keep_hearing_routers(link.name for link in every if link.master not in bridges)
+        routed = (link for link in every if link.master not in bridges)
+        sysctl.keep_hearing_routers(link.name for link in routed if _faces_routers(socket, link))
     sysctl.enable_forwarding(version)
 
 
@@ -131,16 +132,16 @@ def _not_ours(
     return [address for address in others if address not in gateways.wanted]
 
 
-def _serves_the_host(socket: Socket, bridge: Link, gateways: Gateways) -> bool:
-    held = addresses.held(socket, bridge)
-    return bool(_not_ours(socket, bridge, held, gateways)) or _has_uplink(socket, bridge)
+def _faces_routers(socket: Socket, link: Link) -> bool:
+    """Behind a bridge or a veth there may be only containers, which must not be our routers."""
+    return link.kind not in ("bridge", "veth") or _has_uplink(socket, link)
 
 
-def _has_uplink(socket: Socket, bridge: Link) -> bool:
-    """Whether the bridge leads to more than pods."""
-    if any(link.master == bridge.ifindex and link.kind != "veth" for link in links.every(socket)):
+def _has_uplink(socket: Socket, link: Link) -> bool:
+    """Whether the bridge or veth leads to more than pods."""
+    if any(port.master == link.ifindex and port.kind != "veth" for port in links.every(socket)):
         return True
-    through_it = (routes.routes(socket, version, bridge.ifindex) for version in (4, 6))
+    through_it = (routes.routes(socket, version, link.ifindex) for version in (4, 6))
     return any(route.prefix_length == 0 for family in through_it for route in family)
 
 

@@ -24,10 +24,9 @@ def keep_hearing_routers(link_names: Iterable[str]) -> None:
     """Keep these links accepting router advertisements.
 
     Call this before turning on IPv6 forwarding, which would drop the advertised routes.
-
-    Those of these links that hear routers now go on doing so, and so do links that appear later.
+    The default for new links stays as it is, since containers' bridges and veths would inherit it.
     """
-    for name in ("default", *link_names):
+    for name in link_names:
         with suppress(FileNotFoundError):  # The link has gone, or has no IPv6.
             accept_ra, forwarding = f"ipv6/conf/{name}/accept_ra", f"ipv6/conf/{name}/forwarding"
             if _read(accept_ra) == _UNLESS_FORWARDING and _read(forwarding) == "0":

@@ -138,13 +138,13 @@ class _Site(Site):
         plan = linux_plan.make(self._names.key, self._endpoint, addresses)
         self._refuse_to_readdress(plan)
         gateways = linux_gateways.checked(self._host, self._request, wanted, plan)
-        switch = bridge.ensure(self._host, wanted.bridge, wanted.mtu, gateways)
+        switch = bridge.ensure(self._host, wanted.bridge, wanted.mtu)
         if not self.is_attached:
             self._remove_stale_state(switch, [ip.address.ip for ip in plan.ips])
         outer, inner = self._create_veth_pair(switch, plan, undo)
         configure(self._pod, self._namespace, inner, plan)
         if plan.nat:
-            self._write_rules(plan.nat, undo)
+            self._write_rules(plan.nat._replace(networks=list(gateways.networks)), undo)
         # Last, since it cannot be undone.
         for old in bridge.serve_as_gateway(self._host, switch, gateways):
             self._request.warn(f"{switch.name} no longer has {old}; pods behind it are cut off")
@@ -197,7 +197,7 @@ class _Site(Site):
         try:
             linux_rules.forget_inherited_flows(addresses)
         except OSError as error:
-            self._request.warn(f"flows of the address's last pod may reach this one: {error}")
+            self._request.warn(f"traffic for the address's last pod may reach this one: {error}")
         for address in addresses:
             # The entry has the last holder's MAC, or a queue of packets that were meant for it.
             entry = routes.Neighbour(address.packed, b"")

@@ -3,15 +3,19 @@
 import errno
 import hashlib
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 
 from cni import files
 from cni.errors import CniError, Code
 from cni.request import Owner, Request
-from vxlan import links, netns
-from vxlan.links import Link
+from vxlan import links, netns, veths
+from vxlan.links import Address, Link
 from vxlan.netlink import Socket
+
+_GENERATED_NAME = r"veth([0-9a-f]{8}|[0-9a-f]{11})"  # By Go's plugins, or by ours.
 
 
 class Names:
@@ -26,6 +30,28 @@ class Names:
 
 def veth_of(key: str) -> str:
     return f"veth{key.rpartition('-')[2]}"
+
+
+class Liveness:
+    """Whether pods that our plugins added still live.
+
+    A pod's veth is made before its rules, and is deleted with its network namespace.
+    """
+
+    def __init__(self, socket: Socket) -> None:
+        self._socket = socket
+
+    def is_live(self, key: str, addresses: Callable[[], Iterable[Address]]) -> bool:
+        """`addresses` is called only if the pod's veth may have been renamed."""
+        if links.find(self._socket, veth_of(key)):
+            return True
+        return bool(self._behind_renamed) and not self._behind_renamed.isdisjoint(addresses())
+
+    @cached_property
+    def _behind_renamed(self) -> set[Address]:
+        every = links.veths(self._socket)
+        renamed = (link for link in every if not re.fullmatch(_GENERATED_NAME, link.name))
+        return {each for link in renamed for each in veths.addresses_behind(self._socket, link)}
 
 
 @contextmanager

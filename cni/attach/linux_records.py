@@ -54,6 +54,7 @@ class Records:
                     for protocol, port, pod_port, host in saved["forwards"]
                 ],
                 bytes.fromhex(saved["mac"]),
+                [ip_network(each) for each in saved["networks"]],
             )
             return Record(nat, saved["holder"], saved["fingerprint"])
         except (ValueError, TypeError, LookupError):

@@ -6,14 +6,14 @@ from contextlib import suppress
 
 from cni import files
 from cni.attach import linux_table
-from cni.attach.linux_pod import Names
+from cni.attach.linux_pod import Names, veth_of
 from cni.attach.linux_records import Record, Records
 from cni.attach.linux_table import PodTable
 from cni.config import Address
 from cni.errors import CniError, Code
 from cni.request import Owner
 from vxlan import links
-from vxlan.firewall import conntrack, pod_nat
+from vxlan.firewall import conntrack, pod_nat, portmap
 from vxlan.firewall.pod_nat import POD_TABLE, PodNat
 from vxlan.netlink import Socket
 from vxlan.port_mapping import PortMapping
@@ -24,29 +24,38 @@ UDP = 17
 def add(pod: PodNat, holder: str, locks: Sequence[int]) -> None:
     """Write the pod's rules. A host port is taken from a dead pod, but not from a live one."""
     with linux_table.locked(locks) as table:
-        conflicts = _port_conflicts(table, pod)
-        dead = linux_table.dead_among(conflicts)
-        if live := conflicts.keys() - dead:
-            raise CniError(Code.TRY_AGAIN_LATER, conflicts[min(live)])
+        sharers = _port_sharers(table, pod)
+        dead = linux_table.dead_among(sharers)
+        for key in sorted(sharers.keys() - dead - _siblings(pod.key, sharers)):
+            if forward := pod.clash(sharers[key].nat):
+                port = f"{forward.host_port}/{pod_nat.PROTOCOLS[forward.protocol]}"
+                where = f" on {forward.bound_to}" if forward.bound_to else ""
+                message = f"host port {port}{where} is held by {sharers[key].holder}"
+                raise CniError(Code.TRY_AGAIN_LATER, message)
         table.change(remove=dead, write=[Record(pod, holder)])
 
 
 def remove_stale_rules(key: str, addresses: Collection[Address], locks: Sequence[int]) -> None:
-    """Remove the rules left by earlier pods that had a new pod's addresses or its key."""
+    """Remove the rules of pods that had a new pod's addresses or key, and its network's dead."""
     if POD_TABLE.exists() or Records().pods():
         with linux_table.locked(locks, is_removal=True) as table:
-            if earlier := (_holders(table, addresses) | {key}) & table.pods():
+            pods, mark = table.pods(), key.partition("-")[0]
+            dead = linux_table.dead_among(each for each in pods if each.startswith(mark))
+            if earlier := (_holders(table, addresses) | {key} | dead) & pods:
                 table.change(remove=earlier)
 
 
 def forget_inherited_flows(addresses: Iterable[Address]) -> None:
-    """Flush the tracked flows of the earlier pods that had these addresses.
+    """Remove the tracked flows, and portmap's rules, of earlier pods that had these addresses.
 
     On a busy node this is slow, so an address that DEL has flushed is not flushed again.
     """
     records = Records()
     for address in [each for each in addresses if not records.take_flushed(each)]:
-        conntrack.forget_address(address)
+        try:
+            portmap.remove_leading_to(address)
+        finally:
+            conntrack.forget_address(address)
 
 
 def forget_deleted_flows(addresses: Iterable[Address]) -> None:
@@ -83,7 +92,9 @@ def delete(key: str, locks: Sequence[int] = ()) -> None:
     """Remove one pod's rules and record."""
     if key in PodTable().pods():
         with linux_table.locked(locks, is_removal=True) as table:
-            table.change(remove=[key])
+            # The container's other interface may have asked for the same host ports.
+            record = table.records.load(key)
+            table.change(remove=[key], write=_sharing_siblings(table, record.nat) if record else [])
 
 
 def remove(network: str, owner: Owner, addresses: Collection[Address] = ()) -> None:
@@ -130,7 +141,8 @@ def are_in_place(pod: PodNat) -> bool:
         return False
     if pod.key in table.unconverted:  # Then the record was read from the rules.
         return POD_TABLE.snapshot(()).is_active
-    return not table.damaged([record]) and not table.stale_shared_chains()
+    damaged = table.damaged([record, *_sharing_siblings(table, record.nat)])
+    return record not in damaged and not table.stale_shared_chains()
 
 
 def _forwarded(pod: PodNat) -> set[tuple[Address, PortMapping]]:
@@ -147,15 +159,25 @@ def _holders(table: PodTable, addresses: Collection[Address]) -> set[str]:
     return keys
 
 
-def _port_conflicts(table: PodTable, pod: PodNat) -> dict[str, str]:
-    """The pods that have one of this pod's host ports, each with a sentence that says so."""
-    ports, conflicts = {forward.host_port for forward in pod.forwards}, {}
+def _port_sharers(table: PodTable, pod: PodNat) -> dict[str, Record]:
+    """The other attachments that have one of this pod's host ports."""
+    ports = {forward.host_port for forward in pod.forwards}
     if not ports:
         return {}
     recorded = (table.records.load(key, with_any_port=ports) for key in table.records.pods())
-    for other in (*filter(None, recorded), *table.unconverted.values()):
-        if other.nat.key != pod.key and (forward := pod.clash(other.nat)):
-            port = f"{forward.host_port}/{pod_nat.PROTOCOLS[forward.protocol]}"
-            where = f" on {forward.bound_to}" if forward.bound_to else ""
-            conflicts[other.nat.key] = f"host port {port}{where} is held by {other.holder}"
-    return conflicts
+    every = (*filter(None, recorded), *table.unconverted.values(), *table.unrecorded.values())
+    return {each.nat.key: each for each in every if each.nat.key != pod.key and pod.clash(each.nat)}
+
+
+def _siblings(key: str, others: Collection[str]) -> set[str]:
+    """Those of `others` that are interfaces of the same container."""
+    with Socket() as socket:
+        found = {each: links.find(socket, veth_of(each)) for each in (key, *others)}
+    namespaces = {each: link.peer_namespace for each, link in found.items() if link}
+    own = namespaces.get(key)
+    return {each for each in others if own is not None and namespaces.get(each) == own}
+
+
+def _sharing_siblings(table: PodTable, pod: PodNat) -> list[Record]:
+    siblings = _siblings(pod.key, _port_sharers(table, pod))
+    return [record for key in siblings if (record := table.records.load(key))]

@@ -3,12 +3,12 @@
 import hashlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 from cni import files
-from cni.attach.linux_pod import veth_of
+from cni.attach.linux_pod import Liveness
 from cni.attach.linux_records import Record, Records
-from vxlan import links
+from cni.config import Address
 from vxlan.firewall import pod_base_chains, pod_nat
 from vxlan.firewall.nftables import Chain
 from vxlan.firewall.pod_nat import POD_TABLE, Entry, PodNat
@@ -37,6 +37,17 @@ class PodTable:
         keys = set(self._base_chains.values()) - self.records.pods()
         pods = pod_base_chains.read(self._table, keys) if keys else []
         return {p.key: Record(p, f"the pod at {p.addresses[0].ip}") for p in pods}
+
+    @cached_property
+    def unrecorded(self) -> dict[str, Record]:
+        """The pods in the maps whose records are lost, with as much as the maps tell."""
+        keys = {pod_nat.key_of(name) for name in self._chain_names} - self.records.pods()
+        entries: dict[str, list[Entry]] = {key: [] for key in keys if key}
+        if entries:
+            for entry, chain in self.entries.items():
+                entries.get(pod_nat.key_of(chain) or "", []).append(entry)
+        pods = (pod_nat.from_entries(*each) for each in entries.items())
+        return {p.key: Record(p, f"the pod at {p.addresses[0].ip}") for p in pods if p.addresses}
 
     def pods(self) -> set[str]:
         """Every pod that has rules or a record."""
@@ -150,12 +161,16 @@ def locked(
 
 
 def dead_among(keys: Iterable[str]) -> set[str]:
-    """The keys of the pods that have no veth.
+    """The keys of the pods that have no veth."""
+    table = cache(PodTable)
 
-    A pod's veth is made before its rules, and is deleted with its network namespace.
-    """
+    def addresses(key: str) -> list[Address]:
+        record = table().record(key) or table().unrecorded.get(key)
+        return [address.ip for address in record.nat.addresses] if record else []
+
     with Socket() as socket:
-        return {key for key in keys if not links.find(socket, veth_of(key))}
+        liveness = Liveness(socket)
+        return {key for key in keys if not liveness.is_live(key, partial(addresses, key))}
 
 
 def _pod_fingerprint(pod: PodNat, held: Mapping[str, list[bytes]]) -> str:

@@ -4,7 +4,7 @@ import os
 from functools import cached_property
 
 from cni.attach import linux_rules
-from cni.attach.linux_pod import Names
+from cni.attach.linux_pod import Liveness, Names
 from cni.config import Address
 from cni.endpoint import LinuxLink
 from cni.leaks.ledger import State
@@ -24,7 +24,6 @@ class LinuxPods:
 
     def __init__(self) -> None:
         self._in_use: set[Address] = set()
-        self._host_ports = portmap.HostPorts()
 
     def states(self, network: str, holders: list[Holder]) -> dict[str, State]:
         with Socket() as socket:
@@ -39,7 +38,7 @@ class LinuxPods:
             held = [address for address, its in pod.reservations.items() if its == owner]
             # Another network's pod may have the address by now, and its flows must stay.
             linux_rules.remove(network, owner, set(held) - self._in_use)
-        self._host_ports.remove(network, pod.container)
+        portmap.remove(network, pod.container)
         if not pod.marked and pod.record["ipMasq"].value:  # Go's plugin may have added it.
             iptables.run(iptables.masquerade_removals(network, pod.container))
 
@@ -49,6 +48,7 @@ class _Node:
 
     def __init__(self, socket: Socket, network: str, holders: list[Holder]) -> None:
         self._socket, self._network, self._holders = socket, network, holders
+        self._liveness = Liveness(socket)
         self._links = {link.name: link for link in links.every(socket)}
         self._veths = {name for name, link in self._links.items() if link.kind == "veth"}
 
@@ -70,10 +70,10 @@ class _Node:
         return (ours | holder.cached.host_links) & self._veths
 
     def _is_behind_another_veth(self, holder: Holder) -> bool:
-        names = [self.veth_by_address[a] for a in holder.reservations if a in self.veth_by_address]
-        if holder.marked:  # We know its veth's name. Only one that was renamed could be its own.
-            return any(not name.startswith("veth") for name in names)
-        return bool(names)
+        if holder.marked:
+            keys = (Names(self._network, owner).key for owner in holder.owners)
+            return any(self._liveness.is_live(key, holder.reservations.keys) for key in keys)
+        return any(address in self.veth_by_address for address in holder.reservations)
 
     def _had_a_veth(self, holder: Holder) -> bool:
         """Whether the pod was attached by a veth. A macvlan or ipvlan leaves no trace here."""

@@ -1,7 +1,8 @@
-"""Finding `nft`, `iptables` and other system programs."""
+"""Finding `nft`, `iptables` and other system programs, and whether they have anything to read."""
 
 import errno
 import os
+from contextlib import suppress
 
 
 def find_program(name: str) -> str | None:
@@ -18,3 +19,11 @@ def find_nft() -> str:
     raise OSError(
         errno.ENOENT, "NAT and forward rules need the nft program: install the nftables package"
     )
+
+
+def is_legacy_table_loaded(version: int, table: str) -> bool:
+    """Whether iptables-legacy has this table. This reads /proc, since iptables would load it."""
+    path = f"/proc/thread-self/net/{'ip' if version == 4 else 'ip6'}_tables_names"
+    with suppress(FileNotFoundError, PermissionError), open(path) as names:
+        return table in names.read().split()
+    return False

@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Self
 
 from vxlan.firewall import iptables_nft, nftables
-from vxlan.firewall.executables import find_program
+from vxlan.firewall.executables import find_program, is_legacy_table_loaded
 
 _WAIT = ["-w", "5"]
 _STEMS = {4: "ip", 6: "ip6"}
@@ -30,7 +30,7 @@ class System:
     def __init__(self, program: str, version: int, *, is_legacy: bool, is_default: bool) -> None:
         self.name = f"{_STEMS[version]}tables-{'legacy' if is_legacy else 'nft'}"
         self._program, self._version = program, version
-        self._is_legacy, self.is_default = is_legacy, is_default
+        self.is_legacy, self.is_default = is_legacy, is_default
         self._listings: dict[tuple[str, str], tuple[int, list[str] | None]] = {}
         self._legacy_listings: dict[tuple[str, str], list[str]] = {}
 
@@ -44,10 +44,11 @@ class System:
         """The chain as `iptables -S` prints it: empty if it is absent, None if it is unreadable.
 
         iptables cannot read a chain in which `nft` has written rules in its own terms.
+        The legacy system lists the whole table if `chain` is empty.
         """
-        if self._is_legacy:
+        if self.is_legacy:
             if (table, chain) not in self._legacy_listings:
-                is_loaded = _is_legacy_table_loaded(self._version, table)
+                is_loaded = is_legacy_table_loaded(self._version, table)
                 listed = self._list(table, chain) if is_loaded else None
                 self._legacy_listings[table, chain] = listed or []
             return self._legacy_listings[table, chain]
@@ -60,7 +61,7 @@ class System:
         return known[1]
 
     def is_dormant(self, table: str) -> bool:
-        return not self._is_legacy and iptables_nft.is_dormant(self._version, table)
+        return not self.is_legacy and iptables_nft.is_dormant(self._version, table)
 
     def restore(self, table: str, lines: Iterable[str]) -> None:
         """Make all of these changes or none. What they do not name stays."""
@@ -70,12 +71,13 @@ class System:
 
     def tidy(self, table: str, chain: str) -> None:
         """Drop the table, if it has nothing but the built-in chain that iptables made with it."""
-        if not self._is_legacy and self.listing(table, chain) == [f"-P {chain} ACCEPT"]:
+        if not self.is_legacy and self.listing(table, chain) == [f"-P {chain} ACCEPT"]:
             iptables_nft.drop_if_empty(self._version, table, chain)
 
     def _list(self, table: str, chain: str) -> list[str] | None:
+        named = [chain] if chain else []
         try:
-            return _output([self._program, *_WAIT, "-t", table, "-S", chain]).splitlines()
+            return _output([self._program, *_WAIT, "-t", table, "-S", *named]).splitlines()
         except Refused:
             return None
 
@@ -97,7 +99,7 @@ def programs(version: int, table: str = "filter") -> list[str]:
     """The iptables programs that may have something to list in this table."""
     stem = f"{_STEMS[version]}tables"
     found = [find_program(f"{stem}-nft") or find_program(stem)]
-    if _is_legacy_table_loaded(version, table):
+    if is_legacy_table_loaded(version, table):
         found.append(find_program(f"{stem}-legacy"))
     return [program for program in found if program]
 
@@ -125,14 +127,6 @@ def run(commands: list[list[str]]) -> None:
 def _with_restore(name: str) -> str | None:
     restore = find_program(f"{name}-restore")
     return restore and find_program(restore.removesuffix("-restore"))
-
-
-def _is_legacy_table_loaded(version: int, table: str) -> bool:
-    """Whether the legacy table is loaded. This reads /proc, since iptables would load it."""
-    path = f"/proc/thread-self/net/{_STEMS[version]}_tables_names"
-    with suppress(FileNotFoundError, PermissionError), open(path) as names:
-        return table in names.read().split()
-    return False
 
 
 def _output(command: list[str], script: str = "") -> str:

@@ -1,6 +1,7 @@
 """nftables: written through `nft` in one transaction, and read by netlink, which is far cheaper."""
 
 import errno
+import re
 import struct
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -26,7 +27,8 @@ from vxlan.netlink import (
 
 _GETTABLE, _GETCHAIN, _GETRULE, _GETSET, _GETSETELEM = 0x0A01, 0x0A04, 0x0A07, 0x0A0A, 0x0A0D
 _GETGEN = 0x0A10
-_NFGENMSG_INET = struct.pack("=BBH", 1, 0, 0)
+_FAMILIES = {"inet": 1, "ip": 2, "ip6": 10}
+_NFGENMSG = struct.Struct("=B3x")
 _TABLE, _TABLE_FLAGS, _DORMANT = 1, 2, 1
 _CHAIN_NAME, _CHAIN_POLICY = 3, 5
 _RULE_CHAIN, _RULE_EXPRESSIONS = 2, 4
@@ -64,19 +66,23 @@ def generation() -> int:
     """A number that changes with every transaction in this network namespace, on any table."""
     try:
         with Socket(NETFILTER) as socket:
-            row = socket.get(Message(_GETGEN, 0, _NFGENMSG_INET, "read nftables' generation"))
+            row = socket.get(Message(_GETGEN, 0, _NFGENMSG.pack(0), "read nftables' generation"))
     except OSError as error:
         if error.errno in _NO_NFTABLES:
             return 0
         raise
-    return int.from_bytes(attributes(row or b"", len(_NFGENMSG_INET))[_GEN_ID])
+    return int.from_bytes(attributes(row or b"", _NFGENMSG.size)[_GEN_ID])
 
 
 class Table(NamedTuple):
-    """One table of the inet family. Names and rules must be the program's own text."""
+    """One table. Names and rules must be the program's own text."""
 
     name: str
     locks: Sequence[int] = ()  # Descriptors for `nft` to hold, since it can outlive its caller.
+    family: str = "inet"
+
+    def __str__(self) -> str:
+        return f"{self.family} {self.name}"
 
     def exists(self) -> bool:
         return self._flags() is not None
@@ -112,9 +118,17 @@ class Table(NamedTuple):
             found.setdefault(as_text(row[_RULE_CHAIN]), []).append(row.get(_RULE_EXPRESSIONS, b""))
         return found
 
-    def listing(self) -> str:
-        """The table as `nft` shows it, with numbers in place of names."""
-        return self._nft(["--numeric", "list", "table", "inet", self.name], "")
+    def listing(self, option: str = "--numeric") -> str:
+        """The table as `nft` shows it. By default with numbers in place of names."""
+        return self._nft([option, "list", "table", self.family, self.name], "")
+
+    def listed_rules(self, chain_name: str) -> list[str]:
+        """A chain's rules as `nft` shows them, less the zeros that pad hexadecimal numbers."""
+        if not self._chains([chain_name]):
+            return []
+        listed = self._nft(["list", "chain", self.family, self.name, chain_name], "")
+        lines = re.findall(r"(?m)^\t\t(?!type )(.+)$", listed)
+        return [re.sub(r"\b0x0+\B", "0x", line) for line in lines]
 
     def snapshot(self, chain_names: Iterable[str], set_names: Iterable[str] = ()) -> Snapshot:
         """Read these chains and sets, to compare with a later reading. Omits a missing chain."""
@@ -128,10 +142,6 @@ class Table(NamedTuple):
         sets = {name: frozenset(self.elements(name)) for name in set_names}
         return Snapshot(flags is not None and not flags & _DORMANT, chains, sets)
 
-    def holds(self, chains: Mapping[str, Chain]) -> bool:
-        """Whether each chain is there, with as many rules as it should have."""
-        return all(len(self.rules(name)) == len(chain.rules) for name, chain in chains.items())
-
     def write(
         self,
         chains: Mapping[str, Chain],
@@ -142,7 +152,7 @@ class Table(NamedTuple):
         """Make these chains and sets as given, and run the commands `then`, in one transaction."""
         if (self._flags() or 0) & _DORMANT:
             # The kernel will not wake a table and add a base chain in one transaction.
-            self.run([f"add table inet {self.name}"])
+            self.run([f"add table {self}"])
         # A chain's hook, priority and type cannot be changed.
         misplaced = [
             name
@@ -166,41 +176,40 @@ class Table(NamedTuple):
         """Delete chains, and then those of the sets that exist."""
         commands = self.deletions(chain_names)
         if sets := set(set_names):
-            commands += [f"delete set inet {self.name} {name}" for name in sets & self.set_names()]
+            commands += [f"delete set {self} {name}" for name in sets & self.set_names()]
         if commands:
             self.run(commands)
 
     def drop_if_empty(self) -> None:
         if self.exists() and not self.chain_names():
-            self.run([f"delete table inet {self.name}"])
+            self.run([f"delete table {self}"])
 
     def definitions(self, chains: Mapping[str, Chain], sets: Mapping[str, Set]) -> list[str]:
         """Commands that make the table, and these chains and sets, whatever they held before."""
-        table = f"inet {self.name}"
-        commands = [f"add table {table}"]
+        commands = [f"add table {self}"]
         for name, chain in chains.items():
             hook = f"type {chain.kind} hook {chain.hook} priority {chain.priority}; policy accept;"
-            commands.append(f"add chain {table} {name} {{ {hook if chain.hook else ''} }}")
-            commands.append(f"flush chain {table} {name}")
+            commands.append(f"add chain {self} {name} {{ {hook if chain.hook else ''} }}")
+            commands.append(f"flush chain {self} {name}")
         for name, wanted in sets.items():
-            commands.append(f"add {wanted.keyword} {table} {name} {{ {wanted.definition} }}")
+            commands.append(f"add {wanted.keyword} {self} {name} {{ {wanted.definition} }}")
             if wanted.elements is not None:
-                commands.append(f"flush {wanted.keyword} {table} {name}")
+                commands.append(f"flush {wanted.keyword} {self} {name}")
                 commands += self.element_commands("add", name, wanted.elements)
         for name, chain in chains.items():
-            commands += [f"add rule {table} {name} {rule}" for rule in chain.rules]
+            commands += [f"add rule {self} {name} {rule}" for rule in chain.rules]
         return commands
 
     def deletions(self, chain_names: Iterable[str]) -> list[str]:
         """Commands that delete these chains, which may jump to each other."""
         names = list(chain_names)
         verbs = ("add", "flush", "delete")  # The first, in case another call has deleted it.
-        return [f"{verb} chain inet {self.name} {name}" for verb in verbs for name in names]
+        return [f"{verb} chain {self} {name}" for verb in verbs for name in names]
 
     def element_commands(self, verb: str, set_name: str, elements: Collection[str]) -> list[str]:
         if not elements:
             return []
-        return [f"{verb} element inet {self.name} {set_name} {{ {', '.join(elements)} }}"]
+        return [f"{verb} element {self} {set_name} {{ {', '.join(elements)} }}"]
 
     def run(self, commands: Iterable[str]) -> None:
         """Run `nft` commands as one transaction."""
@@ -243,7 +252,7 @@ class Table(NamedTuple):
         return self._ask(kind, selector, dump=True)
 
     def _ask(self, kind: int, selector: bytes, *, dump: bool) -> list[dict[int, bytes]]:
-        body = _NFGENMSG_INET + text_attribute(_TABLE, self.name) + selector
+        body = _NFGENMSG.pack(_FAMILIES[self.family]) + text_attribute(_TABLE, self.name) + selector
         request = Message(kind, 0, body, f"list nftables table {self.name}", (errno.ENOENT,))
         try:
             with Socket(NETFILTER) as socket:
@@ -252,5 +261,5 @@ class Table(NamedTuple):
             if error.errno in _NO_NFTABLES:
                 return []
             raise
-        listed = (attributes(row, len(_NFGENMSG_INET)) for row in rows)
+        listed = (attributes(row, _NFGENMSG.size) for row in rows)
         return [fields for fields in listed if as_text(fields.get(_TABLE)) == self.name]

@@ -5,8 +5,8 @@ chains. So a new flow costs the same beside any number of pods, and the maps say
 address or a port has.
 """
 
-from collections.abc import Collection, Iterator, Sequence
-from ipaddress import ip_address
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from ipaddress import ip_address, ip_interface
 from typing import NamedTuple
 
 from vxlan import links
@@ -51,6 +51,7 @@ class PodNat(NamedTuple):
     exceptions: Sequence[Prefix] | None  # None if the pod is not masqueraded.
     forwards: Sequence[PortMapping]
     mac: bytes = b""
+    networks: Sequence[Prefix] = ()  # The cluster's.
 
     def served(self) -> Iterator[tuple[InterfaceAddress, PortMapping]]:
         """Each host port, with the first of the pod's addresses in each family that it serves."""
@@ -90,11 +91,14 @@ class PodNat(NamedTuple):
         snat = [_hairpin(*each) for each in self.served()]
         masquerade = []
         if self.exceptions is not None:
-            # Another plugin may delete this pod and give its address away, with another MAC.
-            strangers = [f"@ll,48,48 != 0x{self.mac.hex()} return"] if self.mac else []
             if spared := [rule for a in self.addresses for rule in _spare(a, self.exceptions)]:
-                snat += [*strangers, LEAVE_TO_KUBE_PROXY, *spared]
-            masquerade += strangers
+                snat += [LEAVE_TO_KUBE_PROXY, *spared]
+            # Another MAC is this pod's after a change, or a later pod's if Go's plugins deleted
+            # this one. Either needs the masquerade to leave the cluster, and neither inside it.
+            masquerade += [
+                f"{IP[network.version]} daddr {network} @ll,48,48 != 0x{self.mac.hex()} return"
+                for network in self.networks
+            ]
             for address in self.addresses:
                 from_pod = f"{IP[address.version]} saddr {address.ip}"
                 masquerade += [*_stay_local(address), f"{from_pod} masquerade fully-random"]
@@ -120,6 +124,20 @@ def address_entry(address: Address) -> Entry:
 def entries_in(table: Table, maps: Collection[str] = MAPS) -> dict[Entry, str]:
     """As `PodNat.entries`, for all that the kernel holds."""
     return {_entry(name, each): each.chain for name in maps for each in table.elements(name)}
+
+
+def from_entries(key: str, entries: Iterable[Entry]) -> PodNat:
+    """As much of a pod as its map entries tell: its addresses, and which host ports it holds."""
+    addresses, forwards = [], []
+    for entry in entries:
+        if entry.map.startswith("pods"):
+            addresses.append(ip_interface(entry.key))
+        elif "ports" in entry.map:
+            *bound_to, protocol, port = entry.key.split(" . ")
+            anywhere = "0.0.0.0" if entry.map.endswith("4") else "::"
+            host = ip_address(bound_to[0] if bound_to else anywhere)
+            forwards.append(PortMapping(int(protocol), int(port), 0, host))
+    return PodNat(key, addresses, None, forwards)
 
 
 def node_addresses(socket: Socket) -> list[Address] | None:

@@ -20,7 +20,7 @@ _TABLE_STEM = "pyflannel-tunnel-"
 _MOST_REFUSED = 256
 _BEFORE_OTHER_FILTERS = -10
 _VNI = "@th,96,24"  # After 8 bytes of UDP header, and 4 of VXLAN's.
-_CHAINS = ("input", "forward", "arriving", "leaving", "refuse")
+_CHAINS = ("prerouting", "input", "forward", "arriving", "leaving", "refuse")
 
 
 class Policy(NamedTuple):
@@ -101,8 +101,19 @@ def _chains(policy: Policy) -> dict[str, Chain]:
         "goto refuse",
     ]
     # Once masqueraded, a pod's packet would pass for this node's.
-    leaving = [f"{from_pod} {ip} daddr @nodes goto refuse" for from_pod in from_pods]
+    leaving = [
+        f"{ip} daddr != @nodes accept",
+        *(f"{from_pod} goto refuse" for from_pod in from_pods),
+        # This node may be the router between other nodes.
+        *(f"{ip} saddr {source} accept" for source in ("@nodes", *policy.sources)),
+        "goto refuse",
+    ]
+    # A pod on a link that we do not know of could forge a node's address. Older kernels can check
+    # the reverse path only before routing.
+    is_passing = f"{is_ours} fib daddr type != local {ip} daddr @nodes"
+    forged = [f"{is_passing} fib saddr . iif oif missing goto refuse"]
     return {
+        "prerouting": Chain("prerouting", _BEFORE_OTHER_FILTERS, forged, "filter"),
         "input": Chain("input", _BEFORE_OTHER_FILTERS, [f"{is_ours} goto arriving"], "filter"),
         "forward": Chain("forward", _BEFORE_OTHER_FILTERS, [f"{is_ours} goto leaving"], "filter"),
         "arriving": Chain.regular(arriving),

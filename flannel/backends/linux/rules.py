@@ -137,8 +137,12 @@ def masquerades(network: Prefix, subnet: Prefix) -> bool:
         rules = flannel_chains.masquerading(network, subnet, is_random)
         if any(POSTRTG.holds(system, network, rules) for system in systems):
             return True
-    chains = {name: nat.masquerading(network, subnet, randomises_ports=True)}
-    return NODE_TABLE.holds(chains) and NODE_TABLE.snapshot([]).is_active
+    wanted = [nat.masquerading(network, subnet, is_random) for is_random in (True, False)]
+    held = NODE_TABLE.snapshot([name])
+    if not held.is_active or name not in held.chains:
+        return False
+    hook, priority, kind = held.chains[name].hook
+    return Chain(hook, priority, NODE_TABLE.listed_rules(name), kind) in wanted
 
 
 def remove(network: Prefix) -> None:

@@ -113,7 +113,100 @@ def test_rules_that_gos_del_leaves_spare_the_next_pod(node, outside, added_by):
         later.address = node.plugin("ADD", bridge, later, GO_PLUGINS).address()
     else:
         later.address = node.plugin("ADD", config(at=FIRST), later).address()
-    assert source_seen(later, outside) == later.address == old.address
+    assert source_seen(later, pod_of(outside, node)) == later.address == old.address
+    if added_by:  # The rules are still there, until our next ADD or our daemon removes them.
+        node.attach("next", stock)
+    assert source_seen(later, outside) == later.address
+
+
+def pod_of(other, node):
+    """A pod on another node."""
+    node.run(f"ip route add 10.244.2.0/24 via {other.address}")
+    return other.attach("remote", config(subnet="10.244.2.0/24"))
+
+
+def change_mac(node, pod):
+    """As a chained `tuning` does."""
+    pod.run("ip link set eth0 address 02:11:22:33:44:55")
+    node.run("ip neigh flush all")
+
+
+def test_a_pod_whose_mac_changes_keeps_its_masquerade(node, outside):
+    node.write_subnet_env(calls.SUBNET_ENV.replace("true", "false"))
+    stock = {"cniVersion": "1.0.0", "name": "net", **calls.stock_conflist()["plugins"][0]}
+    change_mac(node, pod := node.attach("pod1", stock))
+    assert source_seen(pod, outside) == node.address
+    assert source_seen(pod, pod_of(outside, node)) == pod.address
+
+
+def test_a_pod_whose_mac_changes_keeps_its_nat_exceptions(node, outside):
+    node.run("iptables -t nat -A POSTROUTING -j MASQUERADE")
+    change_mac(node, pod := node.attach("pod1", config(SPARING)))
+    assert source_seen(pod, outside) == pod.address
+
+
+@pytest.mark.parametrize("system", ["iptables-nft", "iptables-legacy"])
+def test_a_pod_inherits_no_host_port_from_gos_portmap(node, outside, system):
+    real, default = (Path(program(each)).resolve() for each in (system, "iptables"))
+    node.run(["mount", "--bind", real, default])
+    node.write_previous_lease("10.244.1.0/29")
+
+    def add(name, *ports):
+        pod = node.pod(name)
+        wanted = {
+            "portMappings": [{"hostPort": p, "containerPort": 80, "protocol": "tcp"} for p in ports]
+        }
+        pod.address = node.cnitool("add", calls.stock_conflist(), pod, wanted).address()
+        return pod
+
+    dead, live = add("dead", 8080), add("live", 8081)
+    assert reaches(outside, dead, node.address)
+    kill(node, dead)
+    node.run(f"sh -c 'cd /var/lib/cni/networks/cbr0; rm {dead.address} last_reserved_ip.0'")
+    heir = add("heir")
+    assert heir.address == dead.address
+    assert not reaches(outside, heir, node.address)
+    assert reaches(outside, live, node.address, 8081)
+
+
+def test_nor_one_that_portmap_wrote_with_nftables(node):
+    node.run("nft 'add table ip cni_hostport; add chain ip cni_hostport hostports'")
+    for port, address in ((8080, FIRST), (8081, f"{FIRST}0")):
+        rule = f'tcp dport {port} dnat to {address}:80 comment "pod{port}"'
+        node.run(["nft", f"add rule ip cni_hostport hostports {rule}"])
+    node.attach("heir", config(at=FIRST))
+    assert ("dport 8080" in node.rules(), "dport 8081" in node.rules()) == (False, True)
+
+
+@pytest.mark.parametrize("held", [{}, {"hostIP": "192.0.2.11"}], ids=["any address", "hostIP"])
+def test_a_host_port_stays_held_when_the_records_are_lost(node, outside, held):
+    first = node.attach("first", config(ports=[held]))
+    node.run("rm -r /run/flannel/pods")
+    answer = node.plugin("ADD", config(ports=[{}]), node.pod("second"))
+    assert f"8080/tcp is held by the pod at {first.address}" in answer.error(11)
+    assert reaches(outside, first, node.address)
+    node.attach("third", config(ports=[{"protocol": "udp"}]))
+
+
+def test_two_interfaces_of_one_pod_may_ask_for_one_host_port(node, outside):
+    pod, one = node.pod("pod1"), config(ports=[{}])
+    two = config(ports=[{}], subnet="10.245.1.0/24", name="two", bridge="br2")
+    one["prevResult"] = (added := node.plugin("ADD", one, pod)).ok()
+    two["prevResult"] = node.plugin("ADD", two, pod, CNI_IFNAME="net1").ok()
+    node.plugin("CHECK", one, pod).ok()
+    node.plugin("CHECK", two, pod, CNI_IFNAME="net1").ok()
+    node.plugin("DEL", two, pod, CNI_IFNAME="net1").ok()
+    pod.address = added.address()
+    assert reaches(outside, pod, node.address)
+
+
+def test_a_pod_whose_veth_is_renamed_keeps_its_rules(node, outside):
+    pod = node.attach("pod1", config(ports=[{}]))
+    (veth,) = (name for name in node.links() if name.startswith("veth"))
+    node.run(f"sh -ec 'ip link set {veth} down; ip link set {veth} name veth-web up'")
+    kill(node, node.attach("dead", config(ports=[{"hostPort": 8081}])))
+    start_daemon(node).until(lambda: "8081" not in node.rules())
+    assert reaches(outside, pod, node.address)
 
 
 def test_fragments_are_masqueraded_too(node, outside):

@@ -191,10 +191,6 @@ def test_forwarding_costs_no_advertised_route(node, make_host, config):
     eventually(lambda: is_heard(node, router, "eth0", "2001:db8:2::/64"))
     assert node.text("sysctl -n net.ipv6.conf.deaf.accept_ra") == "0\n"
 
-    node.run(f"ip link add eth1 up type veth peer eth1 netns {router.pid}")
-    router.run("ip link set eth1 up")
-    eventually(lambda: is_heard(node, router, "eth1", "2001:db8:3::/64"))
-
     if config is STOCK:
         node.attach("later", config)
         advertise(pod, "eth0", "2001:db8:4::/64")
@@ -202,3 +198,17 @@ def test_forwarding_costs_no_advertised_route(node, make_host, config):
         assert "2001:db8:4::/64" not in node.routes("-6")
         for name in (name for name in node.links() if name.startswith(("veth", "cni"))):
             assert node.text(f"sysctl -n net.ipv6.conf.{name}.accept_ra") == "0\n"
+
+
+def test_no_container_becomes_the_nodes_router(node):
+    node.run("ip link add cni0 type bridge")
+    node.run("ip addr add 169.254.20.10/32 dev cni0")
+    node.run("ip link add docker0 up type bridge")
+    node.write_subnet_env(DUAL_STACK_ENV)
+    pod = node.attach("pod", STOCK)
+    advertise(pod, "eth0", "2001:db8:4::/64")
+    assert pod.pings("fd00:0:0:1::1")  # It follows the advertisement over the same link.
+    assert not {"default", "2001:db8:4::/64"} & node.routes("-6").keys()
+    node.run("ip link add later type bridge")
+    for name in ("docker0", "later"):  # With forwarding on, 1 hears no router.
+        assert node.text(f"sysctl -n net.ipv6.conf.{name}.accept_ra") == "1\n"

@@ -12,6 +12,7 @@ from flannel.backends.linux import rules as linux_rules
 from tests.support.calls import stock_conflist
 from tests.support.hosts import DUAL_STACK, MIXED_NET_CONF, source_seen
 from tests.support.tools import PATH, program
+from vxlan.firewall import nat
 
 STOCK = {"cniVersion": "1.1.0", "name": "cbr0", **stock_conflist()["plugins"][0]}
 NFTABLES = MIXED_NET_CONF | {"EnableNFTables": True}
@@ -247,3 +248,23 @@ def test_nftables_serves_where_iptables_cannot(node, start, outside, tmp_path, o
     assert "masquerade" in ours_in_nftables(node)
     assert source_seen(node.attach("pod", STOCK), outside) == node.address
     assert daemon.log().count("writing the nftables") == 1
+
+
+@pytest.mark.parametrize("network", ["10.244.0.0/16", "fd00:10:244::/56"])
+@pytest.mark.parametrize("is_random", [True, False])
+@pytest.mark.parametrize("edit", ["s/return/drop/", "s/priority srcnat/priority 7/"])
+def test_doctors_check_reads_the_rules_in_nftables(node, network, is_random, edit):
+    network = ip_network(network)
+    subnet, other, *_ = network.subnets(8)
+    name, _ = nat.node_chain_names(network)
+
+    def masquerades(subnet):
+        with node.entered():
+            return linux_rules.masquerades(network, subnet)
+
+    assert not masquerades(subnet)
+    with node.entered():
+        nat.NODE_TABLE.write({name: nat.masquerading(network, subnet, is_random)})
+    assert (masquerades(subnet), masquerades(other)) == (True, False)
+    node.run(["sh", "-ec", f"(echo flush ruleset; nft list ruleset | sed '{edit}') | nft -f -"])
+    assert not masquerades(subnet)

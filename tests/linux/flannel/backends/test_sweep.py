@@ -1,12 +1,13 @@
 """flanneld's sweep for pods that ended with no DEL."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 from tests.support.calls import stock_conflist
 from tests.support.hosts import source_seen
-from tests.support.tools import GO_PLUGINS, OUR_BIN
+from tests.support.tools import GO_PLUGINS, OUR_BIN, program
 
 PLUGIN = {"cniVersion": "1.0.0", "name": "cbr0", "type": "flannel", "delegate": {"ipMasq": True}}
 RANGE = {"type": "host-local", "subnet": "10.244.1.0/24"}
@@ -132,6 +133,19 @@ def test_the_host_port_that_gos_portmap_gave_a_dead_pod_goes_with_it(node, make_
     assert release(node).endswith("released 1\n")
     assert "8081" not in node.text("iptables-save")
     assert source_seen(client, live, via=(node.address, 8080), port=80) == client.address
+
+
+def test_so_does_one_in_legacy_iptables_that_is_newer_than_the_last_sweep(node, start):
+    legacy, default = (Path(program(each)).resolve() for each in ("iptables-legacy", "iptables"))
+    node.run(["mount", "--bind", legacy, default])
+    daemon = start()
+    wait_for_two_sweeps(node, daemon)
+    mapping = {"hostPort": 8080, "containerPort": 80, "protocol": "tcp"}
+    node.cnitool("add", stock_conflist(), node.pod("dead"), {"portMappings": [mapping]}).ok()
+    assert "dport 8080" in node.text("iptables-legacy-save")
+    node.run("ip netns del dead")
+    daemon.until(lambda: not node.reservations())
+    assert "dport 8080" not in node.text("iptables-legacy-save")
 
 
 def test_so_does_one_that_portmap_wrote_with_nftables(node):

@@ -12,7 +12,7 @@ from tests.support.calls import stock_conflist
 from tests.support.doctor import Report
 from tests.support.hosts import DUAL_STACK, MIXED_NET_CONF
 from tests.support.kubernetes import PREFIX, annotations
-from tests.support.tools import OUR_BIN, eventually
+from tests.support.tools import GO_PLUGINS, OUR_BIN, eventually
 
 TABLE = "inet pyflannel-tunnel-flannel.4096"
 FORGED = "10.244.9.9"
@@ -157,6 +157,38 @@ def test_a_pod_cannot_send_into_any_nodes_tunnel(cluster, make_host, start, targ
             assert not target.hears(pod, at=at, source=source), (at, source)
     assert not target.hears(target.pod, source=other.address, at="10.244.1.1")
     assert (dropped(other), dropped(target.host)) == (2, 6)
+
+
+def test_nor_can_a_pod_of_a_second_network(cluster, make_host, start, target):
+    other = make_host("n2", 12)
+    cluster.add_node("n2", "10.244.2.0/24")
+    start(host=other, TunnelSources=["192.0.2.200/30"]).ready().until(lambda: target.hears(other))
+    second = {"cniVersion": "1.0.0", "name": "two", "type": "bridge", "bridge": "br2"}
+    second |= {"isDefaultGateway": True, "ipam": {"type": "host-local", "subnet": "10.245.1.0/24"}}
+    pod = other.pod("sender")
+    other.plugin("ADD", second, pod, GO_PLUGINS).ok()
+    other.run("iptables -t nat -A POSTROUTING -o eth0 -j MASQUERADE")
+    other.run("sysctl -w net.ipv4.conf.all.rp_filter=0 net.ipv4.conf.br2.rp_filter=0")
+    assert pod.pings(target.host.address)
+    assert not target.hears(pod)
+    assert not target.hears(pod, source="192.0.2.201")
+    assert dropped(other) == 2
+
+
+def test_a_node_may_route_between_other_nodes(cluster, make_host, start, target):
+    router = make_host("n2", 12)
+    far = router.pod("far")
+    router.run("ip link add lan2 up type veth peer eth0 netns far")
+    router.run("ip addr add 198.51.100.1/24 dev lan2")
+    router.run("sysctl -w net.ipv4.ip_forward=1")
+    far.run("ip link set eth0 up")
+    far.run("ip addr add 198.51.100.3/24 dev eth0")
+    far.run("ip route add default via 198.51.100.1")
+    target.host.run(f"ip route add 198.51.100.0/24 via {router.address}")
+    cluster.add_node("n2", "10.244.2.0/24")
+    cluster.add_peer("n3", "10.244.3.0/24", "198.51.100.3", "02:00:00:00:00:03")
+    daemon = start(host=router).ready().says("only from nodes")
+    daemon.until(lambda: target.hears(far))
 
 
 def test_the_filter_is_repaired(daemon, node, target, stranger):
