@@ -88,14 +88,19 @@ def give_up(socket: Socket, name: str, networks: Collection[Prefix]) -> None:
         addresses.remove(socket, bridge, ours, held)
 
 
+def keep_hearing_routers(socket: Socket) -> None:
+    """Keep the node's uplinks accepting router advertisements once IPv6 forwarding is on."""
+    every = links.every(socket)
+    bridges = {link.ifindex for link in every if link.kind == "bridge"}
+    routed = (link for link in every if link.master not in bridges)
+    sysctl.keep_hearing_routers(link.name for link in routed if _faces_routers(socket, link))
+
+
 def _enable_forwarding(socket: Socket, version: int) -> None:
     if sysctl.is_forwarding(version):
         return
     if version == 6:
-        every = links.every(socket)
-        bridges = {link.ifindex for link in every if link.kind == "bridge"}
-        routed = (link for link in every if link.master not in bridges)
-        sysctl.keep_hearing_routers(link.name for link in routed if _faces_routers(socket, link))
+        keep_hearing_routers(socket)
     sysctl.enable_forwarding(version)
 
 

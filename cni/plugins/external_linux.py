@@ -9,7 +9,7 @@ from cni.config import Address
 from cni.errors import CniError
 from cni.ipam import ranges
 from cni.request import Request
-from vxlan import links, sysctl
+from vxlan import bridge, links, sysctl
 from vxlan.netlink import Socket
 
 
@@ -28,9 +28,7 @@ def keep_hearing_routers(call: Request) -> None:
         has_ipv6 = any(each.version == 6 for each in ranges.parse(call.config))
         if has_ipv6 and not sysctl.is_forwarding(6):
             with Socket() as socket:
-                every = links.every(socket)
-            bridges = {link.ifindex for link in every if link.kind == "bridge"}
-            sysctl.keep_hearing_routers(link.name for link in every if link.master not in bridges)
+                bridge.keep_hearing_routers(socket)
 
 
 def clear_past(call: Request, addresses: Collection[Address]) -> None:
@@ -39,4 +37,4 @@ def clear_past(call: Request, addresses: Collection[Address]) -> None:
     try:
         linux_rules.forget_inherited_flows(addresses)
     except OSError as error:
-        call.warn(f"flows of the address's last pod may reach this one: {error}")
+        call.warn(f"traffic for the address's last pod may reach this one: {error}")
