@@ -6,13 +6,15 @@ from pathlib import Path
 
 VERSION = "0.1.0"
 PACKAGES = ("cni", "flannel", "hns", "vxlan")
+NOT_FOR_NODES = "hns/testing"
 ROOT = Path(__file__).resolve().parents[1]
 
 
 def sources() -> list[Path]:
-    """Relative to ROOT."""
+    """The code that a node needs, relative to ROOT."""
     found = (path for package in PACKAGES for path in (ROOT / package).rglob("*.py"))
-    return sorted((path.relative_to(ROOT) for path in found), key=Path.as_posix)
+    needed = (path for path in found if not path.is_relative_to(ROOT / NOT_FOR_NODES))
+    return sorted((path.relative_to(ROOT) for path in needed), key=Path.as_posix)
 
 
 @cache

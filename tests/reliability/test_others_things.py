@@ -21,7 +21,7 @@ from flannel.model import settings
 from flannel.stores.file import FileStore
 from flannel.tools.install import removal
 from flannel.tools.install.ledger import Ledger
-from tests.simulator import host
+from hns.testing import host
 from tests.support import calls, nodes
 from tests.support.hosts import MIXED_NET_CONF
 from tests.support.systemd import UnbootedHost
@@ -221,7 +221,7 @@ def test_on_windows(sim, client, tmp_path, monkeypatch, backend, seed):
     # With this network the switch outlasts ours. Without it, the routes must survive two moves.
     kinds = [("nat", "NAT"), *[("External", "L2Bridge")] * (seed % 2)]
     networks = [sim.add_network(n, kind, f"172.20.{i}.0/24") for i, (n, kind) in enumerate(kinds)]
-    sim.host.follow(sim)
+    sim.follow()
     names = [f"pod{n}_{name}" for n in range(4)] + [f"{name}_ep", "web_nat"]
     endpoints = [
         sim.add_endpoint(each, networks[0], f"172.20.0.{i}") for i, each in enumerate(names, 5)

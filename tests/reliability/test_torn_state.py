@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.simulator.documents import E_FAIL, Refusal
+from hns.testing.documents import E_FAIL, Refusal
 from tests.support import pods as systems
 from tests.support.calls import SUBNET_ENV, reservations
 

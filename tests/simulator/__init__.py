@@ -1,7 +1,5 @@
-"""A stateful stand-in for Windows' Host Networking Service.
+"""What our tests add to the HNS simulator, which is `hns.testing`.
 
-`model` is the service, on a host that is in memory (`host`) or a Linux namespace (`kernel`).
-`in_process` offers it as C functions to this interpreter, and `server` with the C files as real DLL
-exports under Wine. It is written from hcsshim's source and Microsoft's reference, shares no code
-with the product, and has never been compared with a real HNS.
+`model` sets it up and looks inside. `kernel` makes its host a Linux namespace, and `server` with
+the C files offers it as real DLL exports under Wine.
 """

@@ -4,11 +4,12 @@ Everything here follows from the simulator's objects, and so from what came thro
 own IP Helper reads the namespace. HNS's real datapath is a virtual switch, and works otherwise.
 """
 
+import copy
 import itertools
 from ipaddress import ip_network
 
-from tests.simulator import host as windows
-from tests.simulator.documents import (
+from hns.testing import host as windows
+from hns.testing.documents import (
     NO_ADAPTER,
     Refusal,
     addresses,
@@ -55,14 +56,14 @@ class KernelHost:
             raise Refusal(NO_ADAPTER)
         return self._host.address
 
-    def follow(self, hns):
-        networks = [network for network in hns.all("Network") if is_external(network)]
+    def follow(self, networks, all_endpoints):
+        networks = [copy.deepcopy(network) for network in networks if is_external(network)]
         if networks:
             self._set_switch(wanted=True)
         steps = {}
         for network in networks if not self._is_down else ():
             self.tamper(network)
-            endpoints = [each for each in hns.all("Endpoint") if is_on(each, network)]
+            endpoints = [each for each in all_endpoints if is_on(each, network)]
             steps.update(self._network(network, endpoints))
         self._apply(steps)
         if not networks:

@@ -13,8 +13,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from uuid import UUID
 
-from tests.simulator.host import Route
-from tests.simulator.model import Outcome
+from hns.testing.host import Route
+from hns.testing.service import Outcome
 
 PORT = 7070  # Fixed, as a service inherits no environment; each test host has its own loopback.
 DECODERS = {

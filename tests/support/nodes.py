@@ -10,7 +10,7 @@ from flannel.backends.linux import LinuxBackend
 from flannel.backends.windows import WindowsBackend
 from flannel.model import netconf
 from flannel.model.options import Options
-from tests.simulator import documents, host
+from hns.testing import documents, host
 from tests.support.hosts import MIXED_NET_CONF, entries
 from tests.support.windows_node import remote_subnets
 from vxlan.peers import Peer

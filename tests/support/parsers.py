@@ -24,7 +24,7 @@ from flannel.model.lease import Claim, Lease
 from flannel.model.peers import peer_of
 from flannel.stores import etcd_format, file, pool
 from hns.errors import check
-from tests.simulator.in_process import loader
+from hns.testing.dll import loader
 from tests.simulator.model import Hns
 from tests.support.calls import SUBNET_ENV, encode, environment, policies, reservations, v2
 from tests.support.windows_node import OVERLAY, peer

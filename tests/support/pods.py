@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import cni
-from tests.simulator import documents
+from hns.testing import documents
 from tests.support import calls
 from tests.support.hosts import source_seen
 from vxlan.firewall.pod_nat import POD_TABLE

@@ -18,8 +18,8 @@ from enum import Enum
 from functools import cache
 from typing import Any, NamedTuple
 
-from tests.simulator.documents import RPC_UNAVAILABLE, Refusal
-from tests.simulator.model import WRITE
+from hns.testing.documents import RPC_UNAVAILABLE, Refusal
+from hns.testing.service import WRITE
 
 _OS_MODULES = {"posix", "fcntl", "io", "_io", "_socket", "_posixsubprocess"}
 # These ask nothing of the OS, or only give back what a dead process gives back too. A failed

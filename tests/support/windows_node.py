@@ -9,7 +9,8 @@ from flannel.model.lease import Lease, claim_for
 from flannel.model.netconf.host_gw import HostGw
 from flannel.model.netconf.vxlan import Vxlan
 from flannel.model.options import Options
-from tests.simulator import documents, model
+from hns.testing import documents
+from tests.simulator import model
 from vxlan.peers import Peer
 
 OVERLAY = Vxlan(IPv4Network("10.244.0.0/16"), "flannel.4096", 4096, 4789)

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.simulator import documents
+from hns.testing import documents
 from tests.support.calls import environment, policies, v2
 from tests.support.hosts import MIXED_NET_CONF, source_seen
 

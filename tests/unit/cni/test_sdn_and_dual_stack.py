@@ -1,6 +1,6 @@
 import pytest
 
-from tests.simulator import documents
+from hns.testing import documents
 from tests.support.calls import SUBNET_ENV, policies, reservations, v2
 
 V4, V6 = "10.244.1.0/24", "fd00:1::/64"

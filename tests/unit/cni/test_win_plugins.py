@@ -2,6 +2,7 @@ from uuid import UUID
 
 import pytest
 
+from hns.testing import documents
 from tests.simulator import model
 from tests.support.calls import keeping, policies, reservations, v2
 
@@ -228,7 +229,7 @@ def test_an_address_is_held_for_as_long_as_its_endpoint_may_exist(on_hns, sim, o
 
 def test_a_failed_del_never_says_not_found(on_hns, sim, overlay):
     def refuse():
-        raise model.Refusal(model.E_FAIL, "Adapter Not Found")
+        raise documents.Refusal(documents.E_FAIL, "Adapter Not Found")
 
     sim.before("HcnEnumerateEndpoints", refuse)
     assert "Adapter missing" in on_hns("DEL", overlay).error(5)

@@ -7,9 +7,10 @@ import pytest
 
 import hns
 from hns.errors import check
+from hns.testing import service
+from hns.testing.dll import loader
+from hns.testing.host import Adapter
 from tests.simulator import model
-from tests.simulator.host import Adapter
-from tests.simulator.in_process import loader
 
 ACL = hns.Policy("ACL", {"Action": "Block", "Direction": "In"})
 
@@ -86,7 +87,7 @@ def test_a_name_matches_exactly_however_loose_hns_is(client, sim):
 
 
 def test_an_unreadable_reply_is_an_error_not_an_empty_list(client, sim, monkeypatch):
-    monkeypatch.setattr(sim, "_enumerate", lambda *_: model.Outcome(text="{oops"))
+    monkeypatch.setattr(sim, "_enumerate", lambda *_: service.Outcome(text="{oops"))
     with pytest.raises(hns.HnsError, match="unreadable reply"):
         client.networks()
 

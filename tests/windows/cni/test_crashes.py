@@ -2,7 +2,7 @@
 
 from itertools import count
 
-from tests.simulator.model import WRITE
+from hns.testing.service import WRITE
 from tests.support.calls import SUBNET_ENV, environment
 from tests.support.hosts import Daemon
 from tests.support.wine import SCRIPTS

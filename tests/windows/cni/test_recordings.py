@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.simulator import documents
+from hns.testing import documents
 from tests.support.calls import v2
 from tests.support.tools import corpus_files
 

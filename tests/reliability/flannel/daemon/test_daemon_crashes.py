@@ -16,7 +16,7 @@ from flannel.daemon import lifecycle
 from flannel.daemon.health import Health
 from flannel.errors import SetupError
 from flannel.model.lease import Claim, Lease, Update, published_mac
-from tests.simulator.host import METADATA
+from hns.testing.host import METADATA
 from tests.support import calls, nodes
 from tests.support.steps import Fault, Process, at_every_step
 from tests.support.tools import program

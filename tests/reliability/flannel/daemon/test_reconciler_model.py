@@ -21,7 +21,7 @@ from flannel.daemon.family import Family
 from flannel.daemon.health import Health
 from flannel.daemon.reconcile import Reconciler
 from flannel.model.lease import Claim, Lease, Update, published_mac
-from tests.simulator.documents import E_FAIL, RPC_UNAVAILABLE, Refusal
+from hns.testing.documents import E_FAIL, RPC_UNAVAILABLE, Refusal
 from tests.support import nodes
 from tests.support.windows_node import lease_for
 from tests.support.windows_node import peer as numbered_peer

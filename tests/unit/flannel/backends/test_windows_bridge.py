@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from flannel.errors import FlannelError
-from tests.simulator import documents
-from tests.simulator.host import ADDRESS, Route
+from hns.testing import documents
+from hns.testing.host import ADDRESS, Route
 from tests.support.windows_node import BRIDGE, peer
 
 

@@ -7,8 +7,9 @@ import pytest
 
 import hns
 from flannel.errors import FlannelError, SetupError
-from tests.simulator import documents, model
-from tests.simulator.host import ADDRESS, METADATA, Adapter, MemoryHost, Route
+from hns.testing import documents
+from hns.testing.host import ADDRESS, METADATA, Adapter, MemoryHost, Route
+from tests.simulator import model
 from tests.support.windows_node import BRIDGE, OVERLAY, UNDERLAY, peer
 
 BOTH = pytest.mark.parametrize("config", [OVERLAY, BRIDGE], ids=["vxlan", "host-gw"])

@@ -4,7 +4,8 @@ import pytest
 
 import hns
 from flannel.errors import FlannelError, SetupError
-from tests.simulator import documents, model
+from hns.testing import documents
+from tests.simulator import model
 from tests.support.windows_node import peer, remote_subnets, routes
 from vxlan.peers import Peer
 

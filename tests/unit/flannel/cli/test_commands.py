@@ -12,8 +12,8 @@ import yaml
 from flannel.cli import pyflannel
 from flannel.daemon import logs
 from flannel.tools.selftest.plugins import win_overlay
+from hns.testing.host import METADATA, Route
 from tests.simulator import model
-from tests.simulator.host import METADATA, Route
 from tests.support.calls import SUBNET_ENV, reservations
 from tests.support.hosts import run
 from tests.support.tools import ROOT, program

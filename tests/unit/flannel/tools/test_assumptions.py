@@ -5,7 +5,7 @@ import re
 import pytest
 
 from flannel.tools.selftest import checks, objects, suite
-from tests.simulator.documents import E_FAIL, Refusal
+from hns.testing.documents import E_FAIL, Refusal
 from tests.support.tools import ROOT
 
 

@@ -10,7 +10,8 @@ import yaml
 from flannel.cli import pyflannel
 from flannel.cli.commands import config
 from flannel.tools.config.presets import PRESETS
-from tests.simulator import documents, model
+from hns.testing import documents
+from tests.simulator import model
 from tests.support.calls import SUBNET_ENV
 from tests.support.hosts import MIXED_NET_CONF
 from tests.support.windows_node import BRIDGE, OVERLAY

@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import yaml
 
-from tests.simulator import documents, model
-from tests.simulator.host import METADATA
+from hns.testing import documents
+from hns.testing.host import METADATA
+from tests.simulator import model
 from tests.support.calls import SUBNET_ENV, environment, reservations, v2
 from tests.support.etcd import value
 from tests.support.hosts import LAN_ADDRESS, entries, http_get

@@ -7,8 +7,8 @@ import json
 
 import pytest
 
-from tests.simulator import documents
-from tests.simulator.documents import Refusal
+from hns.testing import documents
+from hns.testing.documents import Refusal
 from tests.support.kubernetes import PREFIX
 from tests.support.tools import corpus_files
 

@@ -2,7 +2,7 @@
 
 import json
 
-from tests.simulator import documents
+from hns.testing import documents
 from tests.support.calls import environment, first_plugin
 from tests.support.wine import SCRIPTS
 

@@ -20,8 +20,9 @@ from flannel.daemon.reconcile import Reconciler
 from flannel.model import settings
 from flannel.tools.survey.windows import Windows
 from hns import firewall
-from tests.simulator import documents, model
-from tests.simulator.host import Adapter
+from hns.testing import documents
+from hns.testing.host import Adapter
+from tests.simulator import model
 from tests.support import calls
 from tests.support.calls import policies, v2
 from tests.support.doctor import Report

@@ -1,10 +1,12 @@
-"""iphlpapi.dll in this process. It packs by the SDK's offsets, not the product's structures."""
+"""iphlpapi.dll in this process. It packs by the SDK's offsets, not the client's structures."""
 
 import ctypes
 import struct
 from ipaddress import ip_address, ip_network
+from typing import Any
 
-from tests.simulator.host import INVALID_PARAMETER, Route
+from hns.testing.host import INVALID_PARAMETER, Route
+from hns.testing.service import Service
 
 BUFFER_OVERFLOW = 111
 LOCAL, STATIC, TENTATIVE, PREFERRED = 2, 3, 1, 4
@@ -15,22 +17,25 @@ NAME_BYTES = 256
 
 
 class IpHelperDll:
-    def __init__(self, model):
-        self._model, self._tables = model, {}
+    def __init__(self, model: Service) -> None:
+        self._model = model
+        self._tables: dict[int, object] = {}
 
-    def __getattr__(self, function):
+    def __getattr__(self, function: str) -> Any:
         if not function[0].isupper() or not hasattr(type(self), f"_{function}"):
             raise AttributeError(function)
         method = getattr(self, f"_{function}")
         arguments = [ctypes.c_void_p] * (method.__code__.co_argcount - 1)
 
-        def call(*args):
+        def call(*args: int) -> int:
             with self._model.lock:
                 return method(*args) or 0
 
         return ctypes.CFUNCTYPE(ctypes.c_uint32, *arguments)(call)
 
-    def _GetAdaptersAddresses(self, family, flags, reserved, buffer, size):
+    def _GetAdaptersAddresses(
+        self, family: int, flags: int, reserved: int, buffer: int, size: int
+    ) -> int:
         adapters, packed = self._model.host.adapters, b""
         for count, (index, (name, addresses)) in enumerate(adapters.items(), 1):
             name_at = buffer + len(packed) + ADAPTER.size
@@ -49,12 +54,12 @@ class IpHelperDll:
         ctypes.memmove(buffer, packed, len(packed))
         return 0 if packed else 232
 
-    def _GetBestInterface(self, address, out):
+    def _GetBestInterface(self, address: int, out: int) -> int:
         defaults = [r.ifindex for r in self._model.host.routes if r.destination == "0.0.0.0/0"]
         ctypes.c_uint32.from_address(out).value = next(iter(defaults), 0)
         return 0 if defaults else 1231
 
-    def _GetIpForwardTable2(self, family, out):
+    def _GetIpForwardTable2(self, family: int, out: int) -> None:
         host = self._model.host
         own = [
             Route(i, f"{a}/32", "0.0.0.0") for i, x in host.adapters.items() for a in x.addresses
@@ -65,24 +70,24 @@ class IpHelperDll:
         self._model.handles[ctypes.addressof(table)] = ("MibTable", None)
         ctypes.c_void_p.from_address(out).value = ctypes.addressof(table)
 
-    def _FreeMibTable(self, table):
+    def _FreeMibTable(self, table: int) -> None:
         del self._tables[table], self._model.handles[table]
 
-    def _InitializeIpForwardEntry(self, address):
+    def _InitializeIpForwardEntry(self, address: int) -> None:
         ctypes.memset(address, 0, ROW.size)
 
-    def _CreateIpForwardEntry2(self, address):
+    def _CreateIpForwardEntry2(self, address: int) -> int:
         return self._model.ip_helper("CreateIpForwardEntry2", route_at(address))
 
-    def _DeleteIpForwardEntry2(self, address):
+    def _DeleteIpForwardEntry2(self, address: int) -> int:
         return self._model.ip_helper("DeleteIpForwardEntry2", route_at(address))
 
-    def _GetIpInterfaceEntry(self, address):
+    def _GetIpInterfaceEntry(self, address: int) -> None:
         index = ctypes.c_uint32.from_address(address + 16).value
         ctypes.c_uint8.from_address(address + 41).value = self._model.host.forwards(index)
         ctypes.c_uint32.from_address(address + 144).value = 64
 
-    def _SetIpInterfaceEntry(self, address):
+    def _SetIpInterfaceEntry(self, address: int) -> int:
         family, index, is_on, site = struct.unpack(
             "=H14xI21xB102xI", ctypes.string_at(address, 148)
         )
@@ -91,7 +96,7 @@ class IpHelperDll:
         return self._model.ip_helper("SetIpInterfaceEntry", index)
 
 
-def sockaddr(text):
+def sockaddr(text: str) -> bytes:
     packed = ip_address(text).packed
     return (
         struct.pack("=H2x4s20x", 2, packed)
@@ -100,16 +105,16 @@ def sockaddr(text):
     )
 
 
-def address_in(data):
+def address_in(data: bytes) -> str:
     return str(ip_address(data[4:8] if data[0] == 2 else data[8:24]))
 
 
-def row(route, protocol):
+def row(route: Route, protocol: int) -> bytes:
     prefix = ip_network(route.destination)
-    where = (sockaddr(prefix.network_address), prefix.prefixlen, sockaddr(route.next_hop))
+    where = (sockaddr(str(prefix.network_address)), prefix.prefixlen, sockaddr(route.next_hop))
     return ROW.pack(route.ifindex, *where, route.metric, protocol)
 
 
-def route_at(address):
+def route_at(address: int) -> Route:
     index, prefix, length, next_hop, metric, _ = ROW.unpack(ctypes.string_at(address, ROW.size))
     return Route(index, f"{address_in(prefix)}/{length}", address_in(next_hop), metric)

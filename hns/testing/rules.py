@@ -1,20 +1,26 @@
 """The shapes that the simulator accepts. Anything else is the caller's bug."""
 
+import json
 import re
+from collections.abc import Callable
 from ipaddress import ip_address, ip_network
+from typing import Any
 from uuid import UUID
+
+Predicate = Callable[[Any], object]
+Shape = dict[str, Any]
 
 
 class Violation(Exception):
-    pass
+    """A request that no caller should make."""
 
 
-def require(condition, problem):
+def require(condition: object, problem: str) -> None:
     if not condition:
         raise Violation(problem)
 
 
-def validate(value, shape, where):
+def validate(value: Any, shape: Any, where: str) -> None:
     """A shape is a dict of optional keys, a list of one shape, a type or a predicate."""
     if isinstance(shape, dict):
         require(isinstance(value, dict), f"{where} is not an object")
@@ -35,32 +41,42 @@ def validate(value, shape, where):
         require(accepted, f"{where} has the bad value {value!r}")
 
 
-def address(text):
+def parse(text: str, shape: Shape) -> dict[str, Any]:
+    try:
+        document: dict[str, Any] = json.loads(text)
+    except ValueError as error:
+        raise Violation(f"bad JSON: {error}") from error
+    validate(document, shape, "request")
+    require("SchemaVersion" in document or "SchemaVersion" not in shape, "no SchemaVersion")
+    return document
+
+
+def address(text: Any) -> object:
     return isinstance(text, str) and ip_address(text)
 
 
-def prefix(text):
+def prefix(text: Any) -> object:
     return "/" in text and ip_network(text)
 
 
-def mac(text):
+def mac(text: Any) -> object:
     return re.fullmatch(r"(?i)[0-9a-f]{2}([:-][0-9a-f]{2}){5}", text)
 
 
-def guid(text):
+def guid(text: Any) -> object:
     return str(UUID(text)) == text.lower()
 
 
-def u16(number):
+def u16(number: Any) -> bool:
     return type(number) is int and 0 <= number <= 65535
 
 
-def one_of(*choices):
+def one_of(*choices: object) -> Predicate:
     return lambda value: value in choices
 
 
-def policy(types):
-    def check(body):
+def policy(types: dict[str, Shape]) -> Predicate:
+    def check(body: Any) -> bool:
         require(set(body) == {"Type", "Settings"}, f"{body} is not in the v2 spelling")
         require(body["Type"] in types, f"{body['Type']} is not a policy type here")
         validate(body["Settings"], types[body["Type"]], body["Type"])
@@ -69,7 +85,7 @@ def policy(types):
     return check
 
 
-def v1_policy(body):
+def v1_policy(body: Any) -> bool:
     require(body["Type"] in V1_POLICIES, f"{body['Type']} is not a v1 policy type here")
     validate(body, {"Type": str, **V1_POLICIES[body["Type"]]}, body["Type"])
     return True
@@ -131,7 +147,7 @@ SUBNET = {
     "Routes": [ROUTE],
     "Policies": [policy({"VSID": {"IsolationId": int}, "VLAN": {"IsolationId": int}})],
 }
-OBJECTS = {
+OBJECTS: dict[str, Shape] = {
     "Network": {
         **COMMON,
         "Type": one_of("NAT", "L2Bridge", "L2Tunnel", "Overlay", "Transparent"),
@@ -175,7 +191,7 @@ MODIFY = {
     ]
 }
 
-V1_POLICIES = {
+V1_POLICIES: dict[str, Shape] = {
     "OutBoundNAT": {"ExceptionList": [prefix], "Destinations": [address], "VIP": address},
     "ROUTE": {"DestinationPrefix": prefix, "NextHop": address, "NeedEncap": bool},
     "PA": {"PA": address},

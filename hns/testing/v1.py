@@ -4,14 +4,24 @@ import json
 import re
 from uuid import UUID
 
-from tests.simulator import rules
-from tests.simulator.documents import ATTACHED, NOT_FOUND, Refusal, addresses, gateways
-from tests.simulator.rules import require, validate
+from hns.testing import rules
+from hns.testing.documents import (
+    ATTACHED,
+    NOT_FOUND,
+    Document,
+    Refusal,
+    addresses,
+    default_route,
+    gateways,
+)
+from hns.testing.objects import Objects
+from hns.testing.rules import require, validate
 
 
-def call(hns, method, path, body):
-    request = json.loads(body) if body else None
-    kind, object_id, verb = re.fullmatch(r"/(\w+)/([^/]*)/?(\w*)", path).groups()
+def call(hns: Objects, method: str, path: str, body: str) -> object:
+    request = json.loads(body) if body else {}
+    parts = re.fullmatch(r"/(\w+)/([^/]*)/?(\w*)", path)
+    kind, object_id, verb = parts.groups() if parts else ("", "", "")
     match method, kind, bool(object_id), verb, bool(request):
         case "GET", "globals", True, "", False:
             return hns.version
@@ -24,30 +34,35 @@ def call(hns, method, path, body):
             network = hns.existing("Network", UUID(request["VirtualNetwork"]))
             return _listed(hns.create("Endpoint", _endpoint(request), network))
         case "DELETE", "endpoints", True, "", False:
-            return hns.delete("Endpoint", UUID(object_id))
+            hns.delete("Endpoint", UUID(object_id))
         case "POST", "endpoints", True, "attach", True:
             require(request == {"SystemType": "Host", "CompartmentId": 1}, f"attach {request}")
-            return _attach(hns, object_id, "host", adding=True)
+            _attach(hns, object_id, "host", adding=True)
         case "POST", "endpoints", True, "detach", True:
             validate(request, {"SystemType": rules.one_of("Container"), "ContainerId": str}, verb)
-            return _attach(hns, object_id, request["ContainerId"], adding=False)
-    raise rules.Violation(f"{method} {path} is not simulated")
+            _attach(hns, object_id, request["ContainerId"], adding=False)
+        case _:
+            raise rules.Violation(f"{method} {path} is not simulated")
+    return None
 
 
-def modify_container(hns, container, text):
+def modify_container(hns: Objects, container: str, text: str) -> None:
     request = json.loads(text)
     validate(request, rules.HOT_ATTACH, "request")
     _attach(hns, request["Settings"], container, adding=request["RequestType"] == "Add")
 
 
-def _attach(hns, endpoint_id, holder, *, adding):
+def _attach(hns: Objects, endpoint_id: str, holder: str, *, adding: bool) -> None:
     attached = hns.existing("Endpoint", UUID(endpoint_id)).setdefault("_attached", [])
     if adding == (holder in attached):
         raise Refusal(ATTACHED if adding else NOT_FOUND)
-    attached.append(holder) if adding else attached.remove(holder)
+    if adding:
+        attached.append(holder)
+    else:
+        attached.remove(holder)
 
 
-def _network(request):
+def _network(request: Document) -> Document:
     validate(request, rules.V1_NETWORK, "request")
     subnets = [
         {
@@ -66,11 +81,11 @@ def _network(request):
     return network
 
 
-def _endpoint(request):
-    def given(*keys):
+def _endpoint(request: Document) -> Document:
+    def given(*keys: str) -> list[str]:
         return [request[key] for key in keys if key in request]
 
-    def split(key):
+    def split(key: str) -> list[str]:
         return [item for joined in given(key) for item in joined.split(",")]
 
     dns = {"ServerList": split("DNSServerList"), "Search": split("DNSSuffix")}
@@ -90,11 +105,7 @@ def _endpoint(request):
     }
 
 
-def default_route(gateway):
-    return {"NextHop": gateway, "DestinationPrefix": "::/0" if ":" in gateway else "0.0.0.0/0"}
-
-
-def _listed(endpoint):
+def _listed(endpoint: Document) -> Document:
     dns = endpoint.get("Dns", {})
     listed = {
         "ID": endpoint["ID"].lower(),
