@@ -8,9 +8,11 @@ if TYPE_CHECKING:
 __all__ = ["Code", "Reply", "run"]
 
 
-def __getattr__(name: str) -> object:
-    if name not in __all__:
-        raise AttributeError(f"module 'cni' has no attribute {name!r}")
-    from cni import dispatch
+if not TYPE_CHECKING:  # To a type checker, this function would make every misspelt name valid.
 
-    return getattr(dispatch, name)
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'cni' has no attribute {name!r}")
+        from cni import dispatch
+
+        return getattr(dispatch, name)

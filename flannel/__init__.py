@@ -9,7 +9,8 @@ if TYPE_CHECKING:
     from flannel.model.lease import Claim, Lease, Update
     from flannel.model.options import Options
     from flannel.stores.etcd import EtcdStore
-    from flannel.stores.following import follow
+    from flannel.stores.file import FileStore
+    from flannel.stores.following import follow, snapshots
     from flannel.stores.interface import Store
     from flannel.stores.kubernetes import KubernetesStore
 
@@ -17,6 +18,7 @@ __all__ = [
     "Claim",
     "EtcdStore",
     "FatalError",
+    "FileStore",
     "FlannelError",
     "KubernetesStore",
     "Lease",
@@ -26,6 +28,7 @@ __all__ = [
     "Update",
     "follow",
     "run",
+    "snapshots",
 ]
 
 _MODULES = (
@@ -34,15 +37,18 @@ _MODULES = (
     "model.lease",
     "stores.interface",
     "stores.following",
+    "stores.file",
     "daemon.lifecycle",
     "stores.etcd",
     "stores.kubernetes",
 )
 
 
-def __getattr__(name: str) -> Any:
-    """Imported on first use, so that a command loads no HTTP client that it does not need."""
-    for module in _MODULES if name in __all__ else ():
-        if found := getattr(import_module(f"flannel.{module}"), name, None):
-            return found
-    raise AttributeError(f"module 'flannel' has no attribute {name!r}")
+if not TYPE_CHECKING:  # To a type checker, this function would make every misspelt name valid.
+
+    def __getattr__(name: str) -> Any:
+        """Import on first use, so that a command loads no HTTP client that it does not need."""
+        for module in _MODULES if name in __all__ else ():
+            if found := getattr(import_module(f"flannel.{module}"), name, None):
+                return found
+        raise AttributeError(f"module 'flannel' has no attribute {name!r}")

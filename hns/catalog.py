@@ -1,179 +1,131 @@
 """The v2 policy types and their settings. HNS ignores a misspelt setting; `policy` does not."""
 
-from collections.abc import Callable, Iterable
-from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
 from typing import Any
 
-from hns.policies import MATCHES_EVERYTHING, protocol_number
+from hns import values
+from hns.policies import protocol_number
 from hns.schema import Policy
+from hns.values import (
+    Convert,
+    address,
+    joined,
+    list_of,
+    mac,
+    not_empty,
+    number,
+    one_of,
+    port,
+    prefix,
+)
 
-_Convert = Callable[[Any], Any]
+_TEXT, _FLAG, _OBJECT = map(values.exactly, (str, bool, dict))
+_U16, _U32, _U64 = (number(0, 2**bits - 1) for bits in (16, 32, 64))
+_PRIORITY = number(1, 65535)
 
 
-def _exactly(kind: type) -> _Convert:
-    def convert(value: Any) -> Any:
-        if type(value) is not kind:
-            raise ValueError(f"{value!r} is not of type {kind.__name__}")
-        return value
+def _members(known: dict[str, Convert]) -> Convert:
+    """An object inside a setting."""
+
+    def convert(value: Any) -> dict[str, Any]:
+        return _converted("", known, _OBJECT(value))
 
     return convert
 
 
-def _one_of(*choices: str) -> _Convert:
-    def convert(value: Any) -> Any:
-        if value not in choices:
-            raise ValueError(f"{value!r} is not one of {', '.join(choices)}")
-        return value
-
-    return convert
-
-
-def _u16(value: Any) -> int:
-    if not 0 <= _NUMBER(value) <= 65535:
-        raise ValueError(f"{value} is not from 0 to 65535")
-    return int(value)
-
-
-def _address(value: Any) -> str:
-    return str(ip_address(str(value)))
-
-
-def _prefix(value: Any) -> str:
-    return str(ip_network(str(value)))
-
-
-def _items(value: Any) -> list[Any]:
-    is_single = isinstance(value, str | IPv4Network | IPv6Network)  # These can be iterated too.
-    return list(value) if isinstance(value, Iterable) and not is_single else [value]
-
-
-def _list_of(convert: _Convert) -> _Convert:
-    return lambda value: [convert(item) for item in _items(value)]
-
-
-def _joined(value: Any) -> str:
-    return ",".join(map(str, _items(value)))
-
-
-def _condition(value: Any) -> str:
-    """What a rule matches. HNS takes an empty one, or zero, for no condition at all."""
-    joined = _joined("" if item is None else item for item in _items(value))
-    if any(not part.strip().strip("0") for part in joined.split(",")):
-        raise ValueError(MATCHES_EVERYTHING)
-    return joined
-
-
-def _conditions(value: Any) -> dict[str, Any]:
-    """An object that has conditions among its members."""
-    checked = dict(_OBJECT(value))
-    for name, held in value.items():
-        if held is not None and name.lower().endswith(("addresses", "ports", "protocols")):
-            try:
-                checked[name] = _condition(held)
-            except ValueError as error:
-                raise ValueError(f"{name}: {error}") from error
-    return checked
-
-
-def _not_empty(convert: _Convert) -> _Convert:
-    def checked(value: Any) -> Any:
-        if not (converted := convert(value)):
-            raise ValueError(MATCHES_EVERYTHING)
-        return converted
-
-    return checked
-
-
-def _protocols(value: Any) -> str:
-    return _joined([protocol_number(item) for item in _condition(value).split(",")])
-
-
-_TEXT, _NUMBER, _FLAG, _OBJECT = map(_exactly, (str, int, bool, dict))
+_CONDITIONS: dict[str, Convert] = {
+    "Protocols": values.protocols,
+    **dict.fromkeys(("LocalAddresses", "RemoteAddresses"), values.addresses),
+    **dict.fromkeys(("LocalPorts", "RemotePorts"), values.ports),
+    "Priority": _PRIORITY,
+}
+_ACTION = one_of("Allow", "Block", "Pass")
+_PROXY_EXCEPTIONS = {
+    "IpAddressExceptions": list_of(values.addresses),
+    "PortExceptions": list_of(values.ports),
+}
 _ACL = {
     "Id": _TEXT,
-    "Action": _one_of("Allow", "Block", "Pass"),
-    "Direction": _one_of("In", "Out"),
-    "RuleType": _one_of("Host", "Switch"),
-    "Priority": _u16,
-    "Protocols": _protocols,
-    **dict.fromkeys(("LocalAddresses", "RemoteAddresses", "LocalPorts", "RemotePorts"), _condition),
+    "Action": _ACTION,
+    "Direction": one_of("In", "Out"),
+    "RuleType": one_of("Host", "Switch"),
+    **_CONDITIONS,
 }
-_SETTINGS: dict[str, dict[str, _Convert]] = {
+_SETTINGS: dict[str, dict[str, Convert]] = {
     # On endpoints.
     "ACL": _ACL,
-    "EncapOverhead": {"Overhead": _u16},
-    "InterfaceParameters": {"Mtu": _NUMBER},
-    "Iov": dict.fromkeys(
-        ("IovOffloadWeight", "QueuePairsRequested", "InterruptModeration"), _NUMBER
-    ),
+    "EncapOverhead": {"Overhead": _U16},
+    "InterfaceParameters": {"Mtu": _U32},
+    "Iov": dict.fromkeys(("IovOffloadWeight", "QueuePairsRequested", "InterruptModeration"), _U32),
     "L2Driver": {},
     "L4Proxy": {
-        "IP": _address,
-        "Port": _condition,
+        "IP": address,
+        "Port": values.ports,
         "Protocol": protocol_number,
-        "Exceptions": _list_of(str),
-        "Destination": _not_empty(_joined),
+        "Exceptions": list_of(str),
+        "Destination": not_empty(joined),
         "OutboundNAT": _FLAG,
     },
     "L4WFPPROXY": {
-        **dict.fromkeys(("InboundProxyPort", "OutboundProxyPort"), _joined),
-        "FilterTuple": _not_empty(_conditions),
-        **dict.fromkeys(("InboundExceptions", "OutboundExceptions"), _OBJECT),
+        **dict.fromkeys(("InboundProxyPort", "OutboundProxyPort"), values.ports),
+        "FilterTuple": not_empty(_members(_CONDITIONS)),
+        **dict.fromkeys(("InboundExceptions", "OutboundExceptions"), _members(_PROXY_EXCEPTIONS)),
         "UserSID": _TEXT,
     },
     "OutBoundNAT": {
-        "Exceptions": _list_of(_prefix),
-        "Destinations": _not_empty(_list_of(_address)),
-        "VirtualIP": _address,
-        "MaxPortPoolUsage": _u16,
-        "Flags": _NUMBER,
+        "Exceptions": list_of(prefix),
+        "Destinations": not_empty(list_of(address)),
+        "VirtualIP": address,
+        "MaxPortPoolUsage": _U16,
+        "Flags": _U32,
     },
     "PortMapping": {
-        "Protocol": protocol_number,
-        "InternalPort": _u16,
-        "ExternalPort": _u16,
-        "VIP": _address,
-        "Flags": _NUMBER,
+        "Protocol": values.protocol_with_ports,
+        "InternalPort": port,
+        "ExternalPort": port,
+        "VIP": address,
+        "Flags": _U32,
     },
     "PortName": {"Name": _TEXT},
-    "ProviderAddress": {"ProviderAddress": _address},
-    "QOS": {"MaximumOutgoingBandwidthInBytes": _NUMBER},
-    "SDNRoute": {"DestinationPrefix": _prefix, "NextHop": _address, "NeedEncap": _FLAG},
+    "ProviderAddress": {"ProviderAddress": address},
+    "QOS": {"MaximumOutgoingBandwidthInBytes": number(1, 2**64 - 1)},
+    "SDNRoute": {"DestinationPrefix": prefix, "NextHop": address, "NeedEncap": _FLAG},
     "TierAcl": {
         "Name": _TEXT,
         "Direction": _ACL["Direction"],
-        "Order": _u16,
-        "TierAclRules": _list_of(_conditions),
+        "Order": _U16,
+        "TierAclRules": list_of(
+            _members({"Id": _TEXT, "TierAclRuleAction": _ACTION, **_CONDITIONS})
+        ),
     },
     # On subnets.
-    "VLAN": {"IsolationId": _NUMBER},
-    "VSID": {"IsolationId": _NUMBER},
+    "VLAN": {"IsolationId": number(0, 4094)},
+    "VSID": {"IsolationId": number(1, 2**24 - 1)},
     # On networks.
     "AutomaticDNS": {"Enable": _FLAG},
-    "DrMacAddress": {"Address": _TEXT},
+    "DrMacAddress": {"Address": mac},
     "HostRoute": {},
     "InterfaceConstraint": {
         **dict.fromkeys(("InterfaceGuid", "InterfaceAlias", "InterfaceDescription"), str),
-        **dict.fromkeys(("InterfaceLuid", "InterfaceIndex", "InterfaceMediaType"), _NUMBER),
+        **dict.fromkeys(("InterfaceLuid", "InterfaceIndex", "InterfaceMediaType"), _U64),
     },
     "LayerConstraint": {"LayerId": str},
     "NetAdapterName": {"NetworkAdapterName": _TEXT},
     "NetworkACL": _ACL,
     "RemoteSubnetRoute": {
-        "DestinationPrefix": _prefix,
-        "IsolationId": _u16,
-        "ProviderAddress": _address,
-        "DistributedRouterMacAddress": _TEXT,
+        "DestinationPrefix": prefix,
+        "IsolationId": _U16,
+        "ProviderAddress": address,
+        "DistributedRouterMacAddress": mac,
     },
     "SetPolicy": {
         "Id": _TEXT,
         "Name": _TEXT,
-        "PolicyType": _one_of("IPSET", "NESTEDIPSET"),
-        "Values": _joined,
+        "PolicyType": one_of("IPSET", "NESTEDIPSET"),
+        "Values": joined,
     },
-    "SourceMacAddress": {"SourceMacAddress": _TEXT},
+    "SourceMacAddress": {"SourceMacAddress": mac},
     "VSwitchExtension": {"ExtensionID": str, "Enable": _FLAG},
-    "VxlanPort": {"Port": _u16},
+    "VxlanPort": {"Port": port},
 }
 
 
@@ -181,13 +133,34 @@ def policy(policy_type: str, /, **settings: Any) -> Policy:
     """A policy whose names and values are checked, and spelt as HNS wants. None is left out."""
     if policy_type not in _SETTINGS:
         raise ValueError(f"{policy_type!r} is not one of {', '.join(_SETTINGS)}")
-    known, converted = _SETTINGS[policy_type], {}
+    return Policy(policy_type, _converted(policy_type, _SETTINGS[policy_type], settings))
+
+
+def _converted(owner: str, known: dict[str, Convert], settings: dict[str, Any]) -> dict[str, Any]:
+    converted: dict[str, Any] = {}
     for name, value in settings.items():
         if name not in known:
-            raise ValueError(f"{policy_type} has no {name}; it has {', '.join(known) or 'none'}")
+            raise ValueError(f"{owner or 'it'} has no {name}; it has {', '.join(known) or 'none'}")
         try:
             if value is not None:
                 converted[name] = known[name](value)
         except ValueError as error:
-            raise ValueError(f"{policy_type}.{name}: {error}") from error
-    return Policy(policy_type, converted)
+            raise ValueError(f"{owner}.{name}: {error}".lstrip(".")) from error
+    try:
+        _check_together(converted)
+    except ValueError as error:
+        raise ValueError(f"{owner}.{error}".lstrip(".")) from error
+    return converted
+
+
+def _check_together(settings: dict[str, Any]) -> None:
+    """Settings whose meaning depends on another's."""
+    protocols = {int(each) for each in settings.get("Protocols", "").split(",") if each}
+    for name in ("LocalPorts", "RemotePorts"):
+        if name in settings and (others := protocols - values.WITH_PORTS):
+            raise ValueError(f"{name}: protocol {min(others)} has no ports")
+    if settings.get("PolicyType") == "IPSET" and settings.get("Values"):
+        try:
+            settings["Values"] = values.addresses(settings["Values"])
+        except ValueError as error:
+            raise ValueError(f"Values: {error}") from error

@@ -8,7 +8,7 @@ pytest.register_assert_rewrite("tests.support")
 import hns  # noqa: E402
 from cni.attach import linux_records  # noqa: E402
 from cni.ipam import claims  # noqa: E402
-from tests.simulator.in_process import loader  # noqa: E402
+from hns.testing.dll import loader  # noqa: E402
 from tests.simulator.model import Hns  # noqa: E402
 from tests.support import hosts, kubernetes, tools  # noqa: E402
 from tests.support.etcd import Etcd  # noqa: E402

@@ -13,6 +13,7 @@ from cni.ipam.known_stores import Location
 from cni.leaks import traces
 from cni.leaks.ledger import Ledger
 from cni.leaks.traces import Holder
+from flannel.clients import workers
 from flannel.model.options import Options
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ class Sweeper:
         while True:
             if self.is_due():
                 self.sweep()
-            time.sleep(min(self._options.sweep_interval or 1, 1))
+            workers.sleep(min(self._options.sweep_interval or 1, 1))
             yield False
 
     def sweep(self) -> list[tuple[Location, Holder]] | None:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
+from flannel.clients import workers
 from flannel.clients.retries import Retries
 from flannel.errors import TRANSIENT_ERRORS
 
@@ -80,27 +81,36 @@ class Follower(Generic[_T]):
     """Runs a watch on a thread, puts what it yields into `inbox`, and restarts it with back-off.
 
     `watch` yields a complete listing and then changes. `on_problem` gets the text of every
-    failure, and an empty text when the watch works again.
+    failure, and an empty text when the watch works again. The thread also ends once `stop` is set.
     """
 
     def __init__(
-        self, watch: Callable[[], Iterator[ChangesLike[_T]]], on_problem: Callable[[str], None]
+        self,
+        watch: Callable[[], Iterator[ChangesLike[_T]]],
+        on_problem: Callable[[str], None],
+        stop: threading.Event | None = None,
     ) -> None:
         self.inbox: Inbox[_T] = Inbox()
         self._watch, self._retries = watch, Retries(on_problem)
         self._lock = threading.Lock()
-        self._current: threading.Thread | None = None
+        self._stop = stop
+        self._current: workers.Worker | None = None
+        self._workers: list[workers.Worker] = []
 
     def start(self) -> None:
-        """List and watch afresh. An earlier watch may hang on a dead link, so it is abandoned."""
+        """List and watch afresh. An earlier watch may hang on a dead link, so it is not awaited."""
         with self._lock:
-            self._current = threading.Thread(target=self._follow, name="follower", daemon=True)
+            if self._current:
+                self._current.cancel()
+            self._current = workers.Worker("follower", self._follow, self._stop)
+            self._workers = [*(each for each in self._workers if each.is_alive()), self._current]
             self._current.start()
 
     def stop(self) -> None:
-        """Deliver no more changes. The thread ends when its watch next yields or fails."""
+        """End the thread. A watch that waits outside `workers` ends when it next yields."""
         with self._lock:
-            self._current = None
+            self._current, ending, self._workers = None, self._workers, []
+        workers.end(ending)
 
     def _follow(self) -> None:
         try:
@@ -112,13 +122,16 @@ class Follower(Generic[_T]):
                 except TRANSIENT_ERRORS as error:
                     with self._lock:
                         delay = self._retries.failed(error) if self._is_current() else 0
-                time.sleep(max(delay, 0))
+                workers.sleep(max(delay, 0))
+        except workers.Cancelled:
+            return
         except BaseException as error:  # A daemon that no longer watches must not look alive.
             if self._is_current():
                 self.inbox.interrupt(error)
 
     def _watch_once(self) -> None:
         for count, changes in enumerate(self._watch()):
+            workers.checkpoint()
             with self._lock:
                 if not self._is_current():
                     return

@@ -10,7 +10,7 @@ import httpx2
 import msgspec
 
 from cni.limits import MOST_ITEMS
-from flannel.clients import http
+from flannel.clients import http, workers
 from flannel.clients.follower import Changes
 from flannel.clients.kubernetes_types import Event, Failure, Object, Page, Resource
 from flannel.errors import FlannelError
@@ -165,7 +165,7 @@ class KubernetesClient:
                 if not is_busy and response.status_code != _TOO_MANY_REQUESTS:
                     break
                 response.close()
-                time.sleep(min(int(asked) if asked.isdecimal() else 1, _LONGEST_WAIT_SECONDS))
+                workers.sleep(min(int(asked) if asked.isdecimal() else 1, _LONGEST_WAIT_SECONDS))
                 response = self._http.send(request, stream=True)
         except (httpx2.LocalProtocolError, ValueError):
             # Not the error's own text, which can quote the token.

@@ -2,14 +2,14 @@
 
 import socket
 import socketserver
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
 import prometheus_client
 
+from flannel.clients import workers
 from flannel.daemon.health import Health
 from flannel.daemon.metrics import Metrics
 from flannel.errors import SetupError
@@ -34,30 +34,43 @@ def serving(health: Health, metrics: Metrics, address: str, port: int) -> Iterat
     if address == "0.0.0.0" and socket.has_dualstack_ipv6():
         address = "::"  # As in Go, where either wildcard means both families.
 
+    probes: dict[workers.Worker, socket.socket] = {}
+
     # Not HTTPServer, which looks up the host's name as it starts.
-    class Server(socketserver.ThreadingTCPServer):
+    class Server(socketserver.TCPServer):
         address_family = socket.AF_INET6 if ":" in address else socket.AF_INET
         allow_reuse_address = not hasattr(socket, "SO_EXCLUSIVEADDRUSE")  # On Windows it steals.
-        daemon_threads = True
+
+        def process_request(self, request: Any, client_address: Any) -> None:
+            def answer() -> None:
+                with request, suppress(OSError):  # A prober that hangs up early is no news.
+                    self.finish_request(request, client_address)
+
+            for ended in [each for each in probes if not each.is_alive()]:
+                del probes[ended]
+            probes[worker := workers.Worker("probe", answer)] = request
+            worker.start()
 
         def server_bind(self) -> None:
             if address == "::":
                 self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
             super().server_bind()
 
-        def handle_error(self, request: Any, client_address: Any) -> None:
-            """A prober that hangs up early is no news."""
-
     try:
         server = Server((address, port), Handler)
     except OSError as error:
         raise SetupError(f"cannot listen on {address} port {port}: {error}") from error
-    threading.Thread(target=server.serve_forever, name="probes", daemon=True).start()
+    acceptor = workers.Worker("probes", lambda: server.serve_forever(workers.SLICE_SECONDS))
+    acceptor.start()
     with server:
         try:
             yield
         finally:
             server.shutdown()
+            for connection in probes.values():
+                with suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
+            workers.end([acceptor, *probes])
 
 
 def _answer(path: str, health: Health, metrics: Metrics) -> tuple[int, bytes]:

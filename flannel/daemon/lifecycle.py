@@ -7,10 +7,11 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar
 
+import hns
 from cni import daemon_status, files
 from cni.config import Field
 from flannel.backends import underlay
@@ -44,17 +45,28 @@ def run(
     net_conf: Mapping[str, Any],
     options: Options | None = None,
     stop: threading.Event | None = None,
+    *,
+    hns_client: hns.Client | None = None,
 ) -> None:
-    """Do all that flanneld does, with this store, until `stop` is set. That removes nothing."""
+    """Do all that flanneld does, with this store, until `stop` is set. That removes nothing.
+
+    With `hns_client`, the node is a Windows node behind that client, on any operating system.
+    """
+    options, is_windows = options or Options(), sys.platform == "win32"
+    if hns_client and options.serve_cni and not is_windows:
+        raise SetupError("serve_cni would attach pods to this Linux host, and not by hns_client")
     with reading("net_conf"):
-        configs = netconf.parse(Field(dict(net_conf)), windows=sys.platform == "win32")
-    with started(options or Options(), stop or threading.Event()) as daemon:
+        configs = netconf.parse(Field(dict(net_conf)), windows=is_windows or bool(hns_client))
+    with started(options, stop or threading.Event(), hns_client=hns_client) as daemon:
         daemon.serve(store, node, configs)
 
 
 @contextmanager
 def started(
-    options: Options, stop: threading.Event, flags: Mapping[str, Any] | None = None
+    options: Options,
+    stop: threading.Event,
+    flags: Mapping[str, Any] | None = None,
+    hns_client: hns.Client | None = None,
 ) -> Iterator["Daemon"]:
     """Holds the node's lock, answers probes, and leaves the reason for ending in the status.
 
@@ -79,7 +91,7 @@ def started(
             if options.serve_cni:
                 _serve_plugins(stack, options.subnet_file)
             with suppress(Stopped):
-                yield Daemon(options, stop, health)
+                yield Daemon(options, stop, health, hns_client)
         except Exception as error:
             ending = (
                 f"exited: {error if isinstance(error, SetupError | FatalError) else repr(error)}"
@@ -92,12 +104,23 @@ def started(
 class Daemon:
     """A daemon that holds the node's lock. `serve` builds its backends and runs its loop."""
 
-    def __init__(self, options: Options, stop: threading.Event, health: Health) -> None:
+    def __init__(
+        self,
+        options: Options,
+        stop: threading.Event,
+        health: Health,
+        hns_client: hns.Client | None = None,
+    ) -> None:
         self._options, self._stop, self._health = options, stop, health
         self._on_store_problem = partial(health.report, "store")
-        self._locators = {v: underlay.Locator(underlay.this_host(), options, v) for v in (4, 6)}
-        if sys.platform == "win32":
-            self._finish_restoring_routes()
+        if hns_client is None and sys.platform == "win32":
+            trace = log.info if options.hns_debug else None
+            hns_client = hns.Client(trace=trace, timer=health.hns_call_returned)
+        self._hns = hns_client
+        host = underlay.windows_host(hns_client.host) if hns_client else underlay.this_host()
+        self._locators = {v: underlay.Locator(host, options, v) for v in (4, 6)}
+        if hns_client:
+            self._finish_restoring_routes(hns_client)
 
     def locate(self, config: NetConf) -> underlay.Underlay:
         return self._locators[config.network.version].locate()
@@ -127,30 +150,25 @@ class Daemon:
         first, networks = configs[0], " and ".join(str(each.network) for each in configs)
         log.info("%s: %s by %s", node, networks, first.label())
         reconciler = Reconciler(node, store, families, self._options)
-        with _alone_with(configs):
+        with nullcontext() if self._hns else _alone_with(configs):
             Agent(follower, reconciler, self._health, self._stop).run(_tell_systemd)
 
     def _backend(self, config: NetConf, follower: Follower[Lease]) -> Backend:
-        options = self._options
-        if sys.platform == "win32":
-            import hns
+        if self._hns:
             from flannel.backends.windows import WindowsBackend
 
-            trace = log.info if options.hns_debug else None
-            client = hns.Client(trace=trace, timer=self._health.hns_call_returned)
-            return WindowsBackend(config, client, options, follower.start)
-        else:  # noqa: RET505  # mypy follows a platform check only through if and else.
-            from flannel.backends.linux import LinuxBackend
+            return WindowsBackend(config, self._hns, self._options, follower.start)
+        assert sys.platform == "linux"
+        from flannel.backends.linux import LinuxBackend
 
-            return LinuxBackend(config, options)
+        return LinuxBackend(config, self._options)
 
-    def _finish_restoring_routes(self) -> None:
+    def _finish_restoring_routes(self, client: hns.Client) -> None:
         """After a restart during an outage, the host may lack the route to its store."""
-        import hns
         from flannel.backends.windows import host_routes
 
         saved = host_routes.SavedRoutes(
-            host_routes.path_beside(self._options.subnet_file), hns.IpHelper()
+            host_routes.path_beside(self._options.subnet_file), client.host
         )
         deadline = time.monotonic() + _LINK_SECONDS
         while not saved.restore() and time.monotonic() < deadline and not self._stop.wait(0.5):

@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
+from flannel.clients import workers
 from flannel.clients.follower import Follower
 from flannel.clients.retries import Retries
 from flannel.daemon.health import Health
@@ -47,6 +48,7 @@ class Agent:
         self._retries = Retries()
         self._has_been_ready = False
         self._failures: list[BaseException] = []
+        self._workers: list[workers.Worker] = []
 
     def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
         """Reconcile on every change, and on a timer, until told to stop, which removes nothing."""
@@ -60,9 +62,13 @@ class Agent:
                 self._health.publish()
         finally:
             self._has_ended.set()
-            self._follower.stop()
             self._inbox.interrupt(Stopped())
+            for each in self._workers:
+                each.cancel()
+            self._follower.stop()
             worker.join(_LAST_PASS_SECONDS)
+            self._follower.stop()  # The last pass may have restarted it, or started workers.
+            workers.end(each for each in self._workers if each is not worker)
             if worker.is_alive():
                 log.warning("not waiting for the pass that is still running")
         if self._failures and not self._stop.is_set():
@@ -71,12 +77,13 @@ class Agent:
     def _start(self, name: str, work: Callable[[], None]) -> threading.Thread:
         def guarded() -> None:
             try:
-                with suppress(Stopped):
+                with suppress(Stopped, workers.Cancelled):
                     work()
             except BaseException as error:
                 self._failures.append(error)
 
-        thread = threading.Thread(target=guarded, name=name, daemon=True)
+        thread = workers.Worker(name, guarded)
+        self._workers.append(thread)
         thread.start()
         return thread
 

@@ -25,6 +25,17 @@ class Claim(NamedTuple):
     overwrite_ip: Address | None = None
     other_addresses: tuple[Address, ...] = ()  # Those that its Node lists, beside the public IP.
 
+    @property
+    def vni(self) -> int | None:
+        """The VNI in a VXLAN claim's backend data."""
+        return _vtep_data(self).vni
+
+    @property
+    def mac(self) -> str | None:
+        """The MAC of the node's VTEP in a VXLAN claim's backend data, as in 0e:2a:0a:f4:02:05."""
+        mac = published_mac(self)
+        return mac.hex(":") if mac else None
+
 
 class Lease(NamedTuple):
     """A node's entry as its store has it. The backend is empty until the node has published."""
@@ -47,10 +58,14 @@ def claim_for(peer: Peer, config: NetConf) -> Claim:
 
 
 def published_mac(claim: Claim) -> bytes | None:
+    return _vtep_data(claim).mac
+
+
+def _vtep_data(claim: Claim) -> VtepData:
     try:
-        return VtepData.parse(claim.backend_data).mac
+        return VtepData.parse(claim.backend_data)
     except CniError:
-        return None
+        return VtepData(None, None)
 
 
 class Update(NamedTuple):

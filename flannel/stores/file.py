@@ -3,14 +3,17 @@
 import logging
 import os
 import re
-import time
+import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from cni import files
 from cni.config import Address, Field, Prefix
+from flannel.clients import workers
 from flannel.errors import FlannelError, SetupError
 from flannel.inputs.reading import ipv4_address, parse_yaml, pod_network, read_yaml, reading
+from flannel.model import netconf
 from flannel.model.lease import Lease, Update, claim_for, published_mac
 from flannel.model.mac import parse_mac
 from flannel.model.netconf import NetConf
@@ -72,8 +75,19 @@ def _is_cut_short(content: str, earlier: str) -> bool:
     return bool(rests) and all(rest.strip() for rest in rests)
 
 
+def _ipv4_config(net_conf: Mapping[str, Any]) -> NetConf:
+    with reading("net_conf"):
+        configs = netconf.parse(Field(dict(net_conf)), windows=sys.platform == "win32")
+    if any(config.network.version == 6 for config in configs):
+        raise SetupError("EnableIPv6 needs Kubernetes or etcd: a list of nodes is IPv4")
+    return configs[0]
+
+
 class FileStore(Store):
-    """This node takes its entry's public IP, unless it was given one.
+    """The node list at `path`. It must list `node`, unless that is None and leases are only read.
+
+    `net_conf` is the content of net-conf.json. The node takes its entry's public IP, unless it was
+    given one.
 
     The last whole list stands in for a file that was cut short. `copy` keeps it over a restart.
     """
@@ -82,13 +96,14 @@ class FileStore(Store):
 
     def __init__(
         self,
-        path: str,
-        node: str,
-        config: NetConf,
+        path: str | os.PathLike[str],
+        node: str | None,
+        net_conf: Mapping[str, Any] | NetConf,
         public_ip: Address | None = None,
         copy: str | None = None,
     ) -> None:
-        self._path, self._node, self._config = path, node, config
+        self._path, self._node = os.fspath(path), node
+        self._config = net_conf if isinstance(net_conf, NetConf) else _ipv4_config(net_conf)
         self._public_ip, self._copy = public_ip, copy
         self._whole = ""
         self._parsed: tuple[str, dict[str, Lease]] | None = None
@@ -117,6 +132,8 @@ class FileStore(Store):
         if self._parsed is None or self._parsed[0] != content:
             self._parsed = content, parse(content, self._path, self._config)
         leases = self._parsed[1]
+        if self._node is None:
+            return dict(leases)
         if self._node not in leases:
             # Also what a file cut short by a save in progress can look like, so nothing is pruned.
             raise SetupError(f"{self._path} does not list this node, {self._node!r}")
@@ -137,7 +154,7 @@ class FileStore(Store):
         loaded, seen = None, self._stamp()
         while True:
             # Only a file that has kept still for a whole poll, since editors write in steps.
-            time.sleep(_POLL_SECONDS)
+            workers.sleep(_POLL_SECONDS)
             previous, seen = seen, self._stamp()
             if seen == previous and seen != loaded:
                 leases, problem = self._read()

@@ -15,7 +15,8 @@ class Store(ABC):
     def watch(self) -> Iterator[Update]:
         """A complete listing, oldest lease first, then changes. If it ends, it is called again.
 
-        An empty update says that the watch is alive.
+        An empty update says that the watch is alive. Its thread can end only when it yields, so
+        yield one at least twice a second.
         """
 
     @abstractmethod

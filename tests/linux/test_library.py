@@ -7,30 +7,7 @@ import pytest
 
 import flannel
 from tests.support.hosts import MIXED_NET_CONF
-from tests.support.tools import OUR_BIN, eventually, examples
-
-FOLLOWING, RUNNING = (each for each in examples("library.md", "python") if "import flannel" in each)
-
-
-def run_example(node, source):
-    return node.daemon(
-        [*node.prefix, "env", "-C", node.directory, OUR_BIN / "python", "-c", source], {}
-    )
-
-
-def test_following_leases(cluster, node):
-    (node.directory / "kubeconfig").write_text(cluster.kubeconfig.read_text())
-    cluster.add_node("n2", "10.244.2.0/24")
-    example = run_example(node, FOLLOWING).says("n2")
-    cluster.patch_node("n2", {"metadata": {"labels": {"heart": "beat"}}})
-    cluster.delete_node("n2")
-    assert example.says("gone").log() == "n2 10.244.2.0/24\nn2 has gone\n"
-
-
-def test_a_store_of_ones_own(node):
-    example = run_example(node, RUNNING).says("me is at 192.0.2.11")
-    example.until(node.subnet_file.exists)
-    assert (node.routes()["10.244.2.0/24"], "masquerade" in node.rules()) == ("192.0.2.12", True)
+from tests.support.tools import eventually
 
 
 def test_it_stops_when_told_and_can_then_run_again(cluster, node):

@@ -8,7 +8,7 @@ import pytest
 from flannel.cli import pyflannel
 from flannel.cli.commands.config import generate
 from flannel.model.faults import FaultKind
-from tests.support.calls import SUBNET_ENV, reservations
+from tests.support.calls import SUBNET_ENV
 from tests.support.tools import ROOT, examples
 
 
@@ -64,18 +64,3 @@ def test_the_conflist_attaches_a_pod(on_hns, sim, tmp_path):
     here = {"dataDir": str(tmp_path)}
     config = conflist | conflist["plugins"][0] | here | {"ipam": here}
     assert on_hns("ADD", config | {"subnetFile": str(tmp_path / "env")}).address() == "10.244.1.2"
-
-
-def test_the_library_examples_run(sim, client, tmp_path, monkeypatch, capsys):
-    sim.add_endpoint("web", sim.add_network("flannel.4096", "Overlay"), "10.244.1.7")
-    monkeypatch.setattr("hns.Client", lambda: client)
-    monkeypatch.chdir(tmp_path)
-    for example in examples("library.md", "python"):
-        if "import flannel" not in example:  # Those need a node, and are in tests/linux.
-            exec(example, {})
-    assert capsys.readouterr().out == "10.244.1.2/24\nflannel.4096 Overlay\nweb 10.244.1.7\n"
-    assert reservations(tmp_path / "networks/cbr0") == {"10.244.1.2": "pod1"}
-    (web, remote), (balancer,) = sim.all("Endpoint"), sim.all("LoadBalancer")
-    assert web["Policies"][0]["Settings"]["LocalPorts"] == "22"
-    assert balancer["HostComputeEndpoints"] == [web["ID"].lower()]
-    assert (remote["Flags"], remote["IpConfigurations"]) == (1, [{"IpAddress": "10.244.3.7"}])

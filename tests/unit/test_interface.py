@@ -12,6 +12,7 @@ import pytest
 import cni
 import flannel
 import hns
+import hns.testing
 import vxlan
 from tests.support.tools import ROOT
 
@@ -44,7 +45,7 @@ def members(kind):
 
 
 def interface():
-    for package in PACKAGES:
+    for package in (*PACKAGES, hns.testing):
         for name in package.__all__:
             each, full = getattr(package, name), f"{package.__name__}.{name}"
             is_class = inspect.isclass(each)

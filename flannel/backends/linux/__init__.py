@@ -2,7 +2,6 @@
 
 import logging
 import os
-import time
 from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
@@ -14,6 +13,7 @@ from flannel.backends.linux.pod_rules import PodRules
 from flannel.backends.linux.rules import Rules, previous_lease
 from flannel.backends.sweep import Sweeper
 from flannel.backends.underlay import Underlay
+from flannel.clients import workers
 from flannel.errors import check_writes
 from flannel.model.faults import Fault, FaultKind
 from flannel.model.netconf import NetConf
@@ -106,12 +106,12 @@ class LinuxBackend:
         with Monitor(self._config.network, self._expected) as monitor:
             yield True  # Anything before this moment went unheard.
             while True:
-                yield monitor.wait(1)
+                yield monitor.wait(workers.SLICE_SECONDS)
 
     def _rule_checks(self) -> Iterator[bool]:
         # Twice a period. Listening instead would slow every reload by kube-proxy.
         while True:
-            time.sleep(self._options.iptables_resync / 2)
+            workers.sleep(self._options.iptables_resync / 2)
             drifted = [
                 each.have_drifted() for each in (self._rules, self._datapath, self._pod_rules)
             ]

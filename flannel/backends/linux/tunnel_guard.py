@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from cni.config import Address, Prefix
 from cni.endpoint import LinuxLink
+from flannel.clients import workers
 from flannel.model.netconf.vxlan import Vxlan
 from vxlan import links, vtep
 from vxlan.firewall.nftables_state import Snapshot
@@ -76,7 +77,7 @@ class TunnelGuard:
             with self._lock, suppress(OSError):  # If it expires, that is drift.
                 self._filter.renew()
                 self._report_refused()
-            time.sleep(_RENEW_SECONDS)
+            workers.sleep(_RENEW_SECONDS)
             yield False
 
     def _report_refused(self) -> None:

@@ -138,3 +138,61 @@ def test_so_are_its_relatives(policy_type, settings):
 def test_an_empty_list_that_means_none_is_kept():
     assert hns.policy("OutBoundNAT", Exceptions=[]).settings == {"Exceptions": []}
     assert hns.policy("SetPolicy", Values=[]).settings == {"Values": ""}
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "sent"),
+    [
+        ("LocalPorts", [80, " 443", "8000 - 8080"], "80,443,8000-8080"),
+        ("LocalPorts", range(8000, 8081), "8000-8080"),
+        ("LocalPorts", range(80, 85, 2), "80,82,84"),
+        ("Protocols", "tcp, UDP", "6,17"),
+        (
+            "RemoteAddresses",
+            "10.0.0.1, 2001:DB8::/32,0.0.0.0/0",
+            "10.0.0.1,2001:db8::/32,0.0.0.0/0",
+        ),
+        ("RemoteAddresses", "10.0.0.4-10.0.0.9", "10.0.0.4/30,10.0.0.8/31"),
+        ("RemoteAddresses", hns.policy("SetPolicy", Id="web", PolicyType="IPSET"), "web"),
+    ],
+)
+def test_a_condition_is_sent_with_the_meaning_that_it_was_given(name, value, sent):
+    assert hns.policy("ACL", **{name: value}).settings == {name: sent}
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *(("LocalPorts", each) for each in (65536, -1, "http", "90-80", "80-", 8.0, True, b"80")),
+        *(("RemotePorts", each) for each in ("1-70000", "80 443", "0-0", range(5, 5), {80: 90})),
+        *(("RemoteAddresses", each) for each in ("10.0.0.256", "web", "10.0.0.1/8", "0.0.0.0", 5)),
+        *(("LocalAddresses", each) for each in ("10.0.0.9-10.0.0.1", "::1-10.0.0.1", "fe80::1%3")),
+        *(("Protocols", each) for each in (256, "quic", True, -6)),
+        *(("Priority", each) for each in (0, 65536, "200", True)),
+    ],
+)
+def test_a_value_that_would_mean_something_else_is_refused_wherever_it_stands(name, value):
+    for policy_type, settings in [
+        ("ACL", {name: value}),
+        ("TierAcl", {"TierAclRules": [{name: value}]}),
+        ("L4WFPPROXY", {"FilterTuple": {name: value}}),
+    ]:
+        with pytest.raises(ValueError, match=f"^{policy_type}.*{name}: "):
+            hns.policy(policy_type, **settings)
+
+
+@pytest.mark.parametrize(
+    ("policy_type", "settings", "named"),
+    [
+        ("ACL", {"Protocols": "tcp,icmpv4", "LocalPorts": 80}, "LocalPorts: protocol 1 has no"),
+        ("PortMapping", {"Protocol": "icmpv4"}, "Protocol: 'icmpv4' has no ports"),
+        ("PortMapping", {"ExternalPort": 0}, "ExternalPort: 0 is not from 1"),
+        ("SetPolicy", {"PolicyType": "IPSET", "Values": ["10.0.0"]}, "Values: "),
+        ("TierAcl", {"TierAclRules": [{"RemoteAdresses": "10.0.0.1"}]}, "has no RemoteAdresses"),
+        ("RemoteSubnetRoute", {"DistributedRouterMacAddress": "0e:2a"}, "is not a MAC"),
+        ("VLAN", {"IsolationId": 4095}, "IsolationId: 4095"),
+    ],
+)
+def test_other_settings_are_checked_too(policy_type, settings, named):
+    with pytest.raises(ValueError, match=named):
+        hns.policy(policy_type, **settings)

@@ -1,3 +1,0 @@
-from hns.testing.dll import loader
-
-__all__ = ["loader"]
