@@ -6,6 +6,7 @@ import ssl
 import subprocess
 from collections.abc import Callable, Generator
 from datetime import UTC, datetime
+from typing import Any
 
 import httpx2
 
@@ -13,19 +14,19 @@ from cni import text
 from cni.config import Field
 from cni.errors import CniError
 from cni.limits import LARGEST_SETTINGS
-from flannel.clients import http
 from flannel.clients.kubeconfig_format import Exec
+from flannel.clients.tls import pem_text, present
 from flannel.errors import FlannelError
 
 _EXEC_SECONDS = 60
 
 
 class Certificate:
-    """A request hook that keeps the TLS context's client certificate as `read` gives it now."""
+    """A request hook that keeps the TLS context's certificate and key as `read` gives them now."""
 
-    def __init__(self, tls: ssl.SSLContext, read: Callable[[], bytes]) -> None:
+    def __init__(self, tls: ssl.SSLContext, read: Callable[[], list[bytes]]) -> None:
         self._tls, self._read = tls, read
-        self._presented = b""
+        self._presented: list[bytes] = []
         self._refresh()
 
     def __call__(self, request: httpx2.Request) -> None:
@@ -35,8 +36,8 @@ class Certificate:
             raise FlannelError(f"cannot use the client certificate: {error}") from error
 
     def _refresh(self) -> None:
-        if (current := self._read()).strip() and current != self._presented:
-            http.present(self._tls, current)
+        if any(current := self._read()) and current != self._presented:
+            present(self._tls, *map(pem_text, current))
             self._presented = current
 
 
@@ -54,35 +55,39 @@ class Token(httpx2.Auth):
 class TokenFile(httpx2.Auth):
     """A token that is read for each request: a replaced one stays valid, so no 401 would tell."""
 
-    def __init__(self, path: str) -> None:
-        self._path = path
+    def __init__(self, path: str, token: str) -> None:
+        self._path, self._token = path, token
 
     def auth_flow(
         self, request: httpx2.Request
     ) -> Generator[httpx2.Request, httpx2.Response, None]:
         try:
-            token = text.read(self._path, LARGEST_SETTINGS).strip()
+            self._token = text.read(self._path, LARGEST_SETTINGS).strip() or self._token
         except (OSError, CniError) as error:
-            raise FlannelError(f"cannot read the token: {error}") from error
-        request.headers["Authorization"] = f"Bearer {token}"
+            if not self._token:  # Otherwise the last one serves, as in client-go.
+                raise FlannelError(f"cannot read the token: {error}") from error
+        request.headers["Authorization"] = f"Bearer {self._token}"
         yield request
 
 
 class ExecPlugin(httpx2.Auth):
     """A token or a certificate from a program, which is run again on expiry or after a 401."""
 
-    def __init__(self, tls: ssl.SSLContext, plugin: Exec, directory: str) -> None:
-        self._tls = tls
+    def __init__(
+        self, tls: ssl.SSLContext, plugin: Exec, directory: str, cluster: dict[str, Any]
+    ) -> None:
+        if plugin.interactive_mode == "Always":
+            raise ValueError("interactiveMode is Always, and the exec plugin gets no terminal")
+        self._tls, self._install_hint = tls, plugin.install_hint or ""
         has_path = os.path.dirname(plugin.command)
         program = os.path.join(directory, plugin.command) if has_path else plugin.command
         self._command = [program, *(plugin.args or [])]
-        info = {
-            "apiVersion": plugin.api_version,
-            "kind": "ExecCredential",
-            "spec": {"interactive": False},
-        }
+        spec: dict[str, Any] = {"interactive": False}
+        if plugin.provide_cluster_info:
+            spec["cluster"] = cluster
+        info = {"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec}
         self._env = {each.name: each.value for each in plugin.env or []}
-        self._env["KUBERNETES_EXEC_INFO"] = json.dumps(info)
+        self._env["KUBERNETES_EXEC_INFO"] = json.dumps(info, default=str)  # YAML has dates.
         self._token, self._expiry = "", datetime.min.replace(tzinfo=UTC)
 
     def auth_flow(
@@ -102,7 +107,7 @@ class ExecPlugin(httpx2.Auth):
         try:
             status = Field(text.parse_json(self._run(), "it"))["status"].required()
             if certificate := status["clientCertificateData"].text():
-                http.present(self._tls, f"{certificate}\n{status['clientKeyData'].text()}".encode())
+                present(self._tls, certificate, status["clientKeyData"].text())
             else:
                 status["token"].required()
             expiry = status["expirationTimestamp"].text("9999-01-01T00:00:00Z")
@@ -124,7 +129,9 @@ class ExecPlugin(httpx2.Auth):
         except subprocess.TimeoutExpired:  # Its text has the arguments, which may be secret.
             raise FlannelError(f"{self._command[0]} gave no answer in {_EXEC_SECONDS} s") from None
         except OSError as error:
-            raise FlannelError(f"cannot run {self._command[0]}: {error.strerror}") from error
+            problem = f"cannot run {self._command[0]}: {error.strerror}"
+            hint = " ".join(self._install_hint.split())
+            raise FlannelError(f"{problem}. {hint}" if hint else problem) from error
         if done.returncode:
             said = done.stderr.decode(errors="replace").strip()[-300:]
             raise FlannelError(f"{self._command[0]} exited with {done.returncode}: {said}")

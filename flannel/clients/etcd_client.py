@@ -9,12 +9,22 @@ from typing import Any
 
 import httpx2
 
-from flannel.clients import http
+from flannel.clients import http, proxies
 from flannel.clients.credentials import Certificate
+from flannel.clients.tls import trusting
 from flannel.errors import FlannelError, SetupError
 
-# A token expires, or is outdated by any change to etcd's users and roles.
-_STALE_TOKEN = ("401 ", "revision of auth store is old")
+# What etcd says when a new login helps.
+_STALE_TOKEN = (
+    "invalid auth token",  # It expired, or the member restarted.
+    "revision of auth store is old",  # A user or a role changed.
+    "revision in header is old",  # The same, before etcd gave this error a gRPC status.
+    "user name is empty",  # Authentication was turned on after the login.
+)
+_NO_GATEWAY = (
+    "; flanneld needs etcd's JSON gateway: start etcd with --enable-grpc-gateway, "
+    "and if it has --listen-client-http-urls, use those as the endpoints"
+)
 # Otherwise a member that has lost its quorum keeps a watch open, and sends it no changes.
 _HEADERS = {"Grpc-Metadata-Hasleader": "true"}
 
@@ -54,15 +64,22 @@ class EtcdClient:
                 )
                 for each in endpoints
             ]
-            tls = http.trusting(Path(cafile).read_bytes() if cafile else b"")
-            self._http = http.client(tls)
+            tls = trusting(Path(cafile).read_bytes() if cafile else b"")
+            # gRPC, which Go's client speaks, reads HTTPS_PROXY for plain endpoints too.
+            self._sessions = {
+                each: http.client(tls, each, proxies.from_environment(each, "https"))
+                for each in self._endpoints
+            }
             pair = [Path(path) for path in (certfile, keyfile) if path]
-            hook = Certificate(tls, lambda: b"\n".join(path.read_bytes() for path in pair))
+            hook = Certificate(tls, lambda: [path.read_bytes() for path in pair])
         except (OSError, ValueError) as error:
-            raise SetupError(f"cannot use etcd's endpoints or certificates: {error}") from error
+            raise SetupError(
+                f"cannot use etcd's endpoints, proxy or certificates: {error}"
+            ) from error
         if not self._endpoints:
             raise SetupError("etcd needs an endpoint")
-        self._http.event_hooks["request"].append(hook)
+        for session in self._sessions.values():
+            session.event_hooks["request"].append(hook)
         self._login = {"name": username, "password": password} if username else None
         self._token = ""
 
@@ -131,8 +148,12 @@ class EtcdClient:
     ) -> httpx2.Response:
         url, headers = endpoint.join(f"/v3/{method}"), {**_HEADERS, "Authorization": token}
         headers = {name: value for name, value in headers.items() if value}
-        request = self._http.build_request("POST", url, json=body, headers=headers, **how)
-        return self._http.send(request, stream=True)
+        session = self._sessions[endpoint]
+        request = session.build_request("POST", url, json=body, headers=headers, **how)
+        try:
+            return session.send(request, stream=True)
+        except httpx2.RemoteProtocolError as error:  # As from a port that speaks only gRPC.
+            raise FlannelError(f"no HTTP reply ({error}){_NO_GATEWAY}") from error
 
 
 def _checked(response: httpx2.Response) -> httpx2.Response:
@@ -143,7 +164,7 @@ def _checked(response: httpx2.Response) -> httpx2.Response:
     said = body.decode(errors="replace").strip()[:200]
     with suppress(FlannelError):
         said = _reason(_object(body))
-    hint = "; is its gRPC gateway enabled?" if response.status_code == 404 else ""
+    hint = _NO_GATEWAY if response.status_code in (404, 415) else ""
     raise FlannelError(f"{response.status_code} {said}{hint}")
 
 

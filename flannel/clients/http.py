@@ -2,10 +2,8 @@
 
 import socket
 import ssl
-import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
 import httpx2
 
@@ -20,9 +18,10 @@ QUIET_SECONDS = 75.0
 _TIMEOUT = httpx2.Timeout(30, connect=5)
 
 
-def client(tls: ssl.SSLContext, base_url: httpx2.URL | str = "", proxy: str = "") -> httpx2.Client:
+def client(tls: ssl.SSLContext, base_url: httpx2.URL, proxy: str) -> httpx2.Client:
     return httpx2.Client(
         proxy=proxy or None,
+        trust_env=False,  # `proxies` has Go's rules, which differ from the library's.
         base_url=base_url,
         verify=tls,
         timeout=_TIMEOUT,
@@ -38,21 +37,6 @@ def server(written: str, example: str) -> httpx2.URL:
         if url.scheme in ("http", "https") and all(url.host.rstrip(".").split(".")):
             return url
     raise ValueError(f"{written.rpartition('@')[2]!r} is not a URL like {example}")
-
-
-def trusting(authority: bytes) -> ssl.SSLContext:
-    """With no authority, the system's."""
-    context = ssl.create_default_context(cadata=authority.decode() or None)
-    # Python 3.13 turned this on. Go has no such checks, so working clusters' CAs can fail them.
-    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-    return context
-
-
-def present(context: ssl.SSLContext, certificate_and_key: bytes) -> None:
-    with tempfile.TemporaryDirectory() as directory:  # The ssl module reads keys only by path.
-        bundle = Path(directory, "client.pem")
-        bundle.write_bytes(certificate_and_key)
-        context.load_cert_chain(bundle, password=lambda: b"")  # Never ask the terminal for one.
 
 
 def body(response: httpx2.Response) -> bytearray:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from cni import files
 from flannel.build import VERSION
-from flannel.daemon import secrets
+from flannel.daemon import go_flags, secrets
+from flannel.daemon.go_flags import boolean
 from flannel.inputs.go_regex import go_regex
 from flannel.inputs.host_process import in_sandbox
 from flannel.model import settings
@@ -28,12 +29,6 @@ examples:
 """
 SERVICE_LOG = files.on_system_drive("/var/log/flanneld/flanneld.log")
 _IN_SANDBOX = ("net-config-path", "kubeconfig-file", "nodes-file")
-
-
-def _boolean(text: str) -> bool:
-    if text.lower() not in ("1", "t", "true", "0", "f", "false"):
-        raise ValueError(f"{text!r} is not true or false")
-    return text.lower() in ("1", "t", "true")
 
 
 def _path(text: str) -> str:
@@ -56,9 +51,10 @@ def _log_format(text: str) -> str:
 
 def _between(low: int, high: int) -> Callable[[str], int]:
     def number(text: str) -> int:
-        if not text.isdecimal() or not low <= int(text) <= high:
+        value = go_flags.integer(text)
+        if value is None or not low <= value <= high:
             raise ValueError(f"{text!r} is not a whole number from {low} to {high}")
-        return int(text)
+        return value
 
     return number
 
@@ -87,20 +83,20 @@ _GROUPS = {
         _Flag("iface-can-reach", ip_address, "or as the one that leads to this address"),
         _Flag("public-ip", IPv4Address, "where other nodes reach this one"),
         _Flag("public-ipv6", IPv6Address, "the same for IPv6"),
-        _Flag("ip-masq", _boolean, "masquerade traffic that leaves the pod network"),
+        _Flag("ip-masq", boolean, "masquerade traffic that leaves the pod network"),
         _Flag("ipam-dir", _path, "host-local's dataDir"),
         _Flag("sweep-interval", _between(0, 86400), "seconds between sweeps for leaks; 0 is never"),
         _Flag("secrets-file", _path, "more flags, as a JSON object that only root may read"),
-        _Flag("serve-cni", _boolean, "answer the plugin calls of installed launchers"),
+        _Flag("serve-cni", boolean, "answer the plugin calls of installed launchers"),
     ],
     "leases in Kubernetes or a file": [
-        _Flag("kube-subnet-mgr", _boolean, "take leases from Nodes", False),
+        _Flag("kube-subnet-mgr", boolean, "take leases from Nodes", False),
         _Flag("kubeconfig-file", _path, "how to reach the API server, when not in a pod"),
         _Flag("kube-api-url", _urls, "the API server, in place of the kubeconfig's or the pod's"),
         _Flag(
             "kube-annotation-prefix", str, "of the Node's annotations", "flannel.alpha.coreos.com"
         ),
-        _Flag("set-node-network-unavailable", _boolean, "set that condition to False", True),
+        _Flag("set-node-network-unavailable", boolean, "set that condition to False", True),
         _Flag("nodes-file", _path, "take leases from this YAML list of nodes"),
         _Flag("node-name", str, "this node's name, in place of NODE_NAME"),
     ],
@@ -127,19 +123,17 @@ _GROUPS = {
         ),
     ],
     "Linux": [
-        _Flag("ip-masq-fully-random-disable", _boolean, "keep source ports where possible"),
-        _Flag(
-            "ip-blackhole-route", _boolean, "drop this node's pod traffic while it has no bridge"
-        ),
-        _Flag("iptables-forward-rules", _boolean, "accept forwarding to and from the network"),
+        _Flag("ip-masq-fully-random-disable", boolean, "keep source ports where possible"),
+        _Flag("ip-blackhole-route", boolean, "drop this node's pod traffic while it has no bridge"),
+        _Flag("iptables-forward-rules", boolean, "accept forwarding to and from the network"),
         _Flag("iptables-resync", _between(1, 86400), "seconds in which lost rules return"),
     ],
     "Windows": [
-        _Flag("hns-single-policies", _boolean, "send HNS one policy a request"),
-        _Flag("hns-debug", _boolean, "log every HNS request and reply"),
-        _Flag("register-service", _boolean, "make a service with these flags, and exit", False),
-        _Flag("unregister-service", _boolean, "stop and delete the service, and exit", False),
-        _Flag("run-service", _boolean, "for the service manager's use", False),
+        _Flag("hns-single-policies", boolean, "send HNS one policy a request"),
+        _Flag("hns-debug", boolean, "log every HNS request and reply"),
+        _Flag("register-service", boolean, "make a service with these flags, and exit", False),
+        _Flag("unregister-service", boolean, "stop and delete the service, and exit", False),
+        _Flag("run-service", boolean, "for the service manager's use", False),
     ],
 }
 _FLAGS = {flag.name: flag for members in _GROUPS.values() for flag in members}
@@ -147,15 +141,14 @@ _FLAGS = {flag.name: flag for members in _GROUPS.values() for flag in members}
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = _parser()
-    given = parser.parse_args(map(_with_two_dashes, sys.argv[1:] if argv is None else argv))
-    if given.version:
-        parser.exit(0, f"flanneld (pyflannel) {VERSION}\n")
+    given = argparse.Namespace()
     try:
-        secret = secrets.load(_value(_FLAGS["secrets-file"], given.secrets_file))
+        written = _written(parser, sys.argv[1:] if argv is None else argv)
+        secret = secrets.load(_value(_FLAGS["secrets-file"], written.get("secrets-file")))
         for name in secret.keys() - _FLAGS.keys():
             raise ValueError(f"--secrets-file: {name!r:.100} is not a flag")
         for flag in _FLAGS.values():
-            texts = getattr(given, flag.attribute)
+            texts = written.get(flag.name)
             if texts is None and flag.name in secret:
                 texts = [secret[flag.name]]
             setattr(given, flag.attribute, _value(flag, texts))
@@ -241,7 +234,22 @@ def _value(flag: _Flag, texts: list[str] | None) -> Any:
     return tuple(values) if is_repeatable else [flag.default, *values][-1]
 
 
+def _written(parser: argparse.ArgumentParser, argv: Sequence[str]) -> dict[str, list[str]]:
+    switches = {"h", "help", "version"} | {f.name for f in _FLAGS.values() if f.parse is boolean}
+    written, ignored = go_flags.split(argv, switches | _FLAGS.keys(), switches)
+    if "h" in written or "help" in written:
+        parser.print_help()
+        parser.exit()
+    if boolean(written.get("version", ["false"])[-1]):
+        parser.exit(0, f"flanneld (pyflannel) {VERSION}\n")
+    if ignored:
+        first = ignored[0].partition("=")[0]
+        print(f"warning: the arguments from {first!r} on are ignored, as in Go", file=sys.stderr)
+    return written
+
+
 def _parser() -> argparse.ArgumentParser:
+    """For help and errors. argparse cannot read Go's syntax."""
     parser = argparse.ArgumentParser(
         prog="flanneld",
         usage="flanneld [FLAG]...",
@@ -250,18 +258,11 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    switch: dict[str, Any] = {"nargs": "?", "const": "true", "metavar": "BOOL"}
-    parser.add_argument("--version", type=_boolean, help="print the version, and exit", **switch)
+    parser.add_argument("--version", action="store_true", help="print the version, and exit")
     for title, members in _GROUPS.items():
         group = parser.add_argument_group(title)
         for flag in members:
             text = f"{flag.help} (default: {flag.default})" if flag.default else flag.help
-            value: dict[str, Any] = {"metavar": "PATH" if flag.parse is _path else "VALUE"}
-            how = switch if flag.parse is _boolean else value
-            group.add_argument(f"--{flag.name}", action="append", help=text, **how)
+            value = {boolean: "[BOOL]", _path: "PATH"}.get(flag.parse, "VALUE")
+            group.add_argument(f"--{flag.name}", metavar=value, help=text)
     return parser
-
-
-def _with_two_dashes(argument: str) -> str:
-    is_flag = argument[:1] == "-" and argument[1:].partition("=")[0] in (*_FLAGS, "version", "help")
-    return f"-{argument}" if is_flag else argument

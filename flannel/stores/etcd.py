@@ -12,6 +12,7 @@ from cni.config import Address, Field, Prefix
 from cni.endpoint import covers
 from cni.limits import LARGEST_SETTINGS
 from flannel.clients import http
+from flannel.clients.deadline import Deadline
 from flannel.clients.etcd_client import EtcdClient, decoded, encoded, under
 from flannel.errors import FatalError, FlannelError
 from flannel.inputs.reading import reading
@@ -61,7 +62,7 @@ class EtcdStore(Store):
         self._margin = 60 * renew_margin_minutes
         self._own = self._own_created = ""
         self._own_ips: set[Address | None] = set()
-        self._check_at = math.inf  # By the wall clock, which runs on while a machine sleeps.
+        self._next_check = Deadline(math.inf)
 
     def net_conf(self) -> dict[str, Any]:
         for entry in self._etcd.call("kv/range", {"key": encoded(self.config_key)}).get("kvs", []):
@@ -88,7 +89,7 @@ class EtcdStore(Store):
             entries, revision = self._list()
             name = self._adopt(entries, pools, addresses)
             if name := name or self._take(entries, revision, pools, addresses, previous):
-                self._own, self._own_created, self._check_at = name, "", 0
+                self._own, self._own_created, self._next_check = name, "", Deadline(0)
                 self._own_ips = set(public_ips)
                 return name
         raise FlannelError("other nodes keep taking subnets first")
@@ -102,7 +103,7 @@ class EtcdStore(Store):
             began = time.monotonic()
             revision = yield from self._changes_after(revision)
             is_hasty = time.monotonic() - began < min(1, http.QUIET_SECONDS)
-            if revision and is_hasty and time.time() < self._check_at:
+            if revision and is_hasty and not self._next_check.has_passed():
                 raise FlannelError("etcd ended the watch as soon as it began")
 
     def publish(self, node: str, lease: Lease) -> None:
@@ -164,7 +165,7 @@ class EtcdStore(Store):
         return ""
 
     def _renew_if_due(self) -> None:
-        while time.time() >= self._check_at:
+        while self._next_check.has_passed():
             self._check_expiry()
 
     def _check_expiry(self) -> None:
@@ -180,11 +181,11 @@ class EtcdStore(Store):
                 return
             log.info("renewed the lease %s", self._own)
             left = _LEASE_SECONDS
-        self._check_at = time.time() + left - self._margin
+        self._next_check = Deadline(left - self._margin)
 
     def _changes_after(self, revision: int) -> Generator[Update, None, int]:
         """Returns the revision to go on from, or zero if there is none."""
-        quiet = max(min(http.QUIET_SECONDS, self._check_at - time.time()), 0.1)
+        quiet = max(min(http.QUIET_SECONDS, self._next_check.seconds_left()), 0.1)
         for reply in self._etcd.watch(
             under(self._subnets) | {"start_revision": revision + 1}, quiet
         ):
@@ -199,9 +200,9 @@ class EtcdStore(Store):
                 leases[name] = None if event.get("type") == "DELETE" else entry.lease
                 if name == self._own:
                     self._require_own(entry if leases[name] else None)
-                    self._check_at = 0  # Someone may have given it another expiry, or none.
+                    self._next_check = Deadline(0)  # Someone may have changed its expiry.
             yield Update(leases)
-            if time.time() >= self._check_at:
+            if self._next_check.has_passed():
                 break
         return revision
 
