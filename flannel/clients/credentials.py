@@ -14,6 +14,7 @@ from cni import text
 from cni.config import Field
 from cni.errors import CniError
 from cni.limits import LARGEST_SETTINGS
+from flannel.clients import workers
 from flannel.clients.kubeconfig_format import Exec
 from flannel.clients.tls import pem_text, present
 from flannel.errors import FlannelError
@@ -119,13 +120,7 @@ class ExecPlugin(httpx2.Auth):
 
     def _run(self) -> bytes:
         try:
-            done = subprocess.run(
-                self._command,
-                env={**os.environ, **self._env},
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                timeout=_EXEC_SECONDS,
-            )
+            done = workers.run(self._command, {**os.environ, **self._env}, _EXEC_SECONDS)
         except subprocess.TimeoutExpired:  # Its text has the arguments, which may be secret.
             raise FlannelError(f"{self._command[0]} gave no answer in {_EXEC_SECONDS} s") from None
         except OSError as error:

@@ -8,6 +8,7 @@ from contextlib import suppress
 import httpx2
 
 from cni.limits import too_large
+from flannel.clients import sockets
 from flannel.errors import FlannelError
 
 LARGEST_REPLY = 128 << 20  # A page of 500 Nodes, or every lease in etcd.
@@ -19,7 +20,7 @@ _TIMEOUT = httpx2.Timeout(30, connect=5)
 
 
 def client(tls: ssl.SSLContext, base_url: httpx2.URL, proxy: str) -> httpx2.Client:
-    return httpx2.Client(
+    session = httpx2.Client(
         proxy=proxy or None,
         trust_env=False,  # `proxies` has Go's rules, which differ from the library's.
         base_url=base_url,
@@ -29,6 +30,7 @@ def client(tls: ssl.SSLContext, base_url: httpx2.URL, proxy: str) -> httpx2.Clie
         limits=httpx2.Limits(max_keepalive_connections=0),
         headers={"User-Agent": "pyflannel"},
     )
+    return sockets.interruptible(session)
 
 
 def server(written: str, example: str) -> httpx2.URL:
