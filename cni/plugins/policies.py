@@ -1,7 +1,9 @@
 """A config's HNS policies, sorted into those that both systems understand and the rest."""
 
+from collections.abc import Sequence
+
 from cni.config import Field, Prefix
-from cni.endpoint import Endpoint, Nat, RoutePolicy
+from cni.endpoint import Endpoint, Nat, RoutePolicy, add_exceptions
 from hns import Policy
 from hns.policies import protocol_number, to_v2
 from vxlan.port_mapping import PortMapping
@@ -34,6 +36,27 @@ def with_policies(endpoint: Endpoint, entries: list[Field]) -> Endpoint:
         port_mappings=[*endpoint.port_mappings, *mappings],
         provider_addresses=[s["ProviderAddress"].address() for s in understood["ProviderAddress"]],
         hns_policies=opaque,
+    )
+
+
+def sparing(endpoint: Endpoint, exceptions: Sequence[Prefix]) -> Endpoint:
+    """Add exceptions to each OutBoundNAT. An endpoint that has no NAT gets none."""
+
+    def extended(policy: Policy) -> Policy:
+        if policy.type != "OutBoundNAT" or policy.settings.get("Destinations"):
+            return policy
+        held = [each.prefix() for each in Field(policy.settings)["Exceptions"].items()]
+        if held and all(each.version == 6 for each in held):
+            return policy
+        spared = [str(each) for each in add_exceptions(held, exceptions)]
+        return Policy(policy.type, policy.settings | {"Exceptions": spared})
+
+    if not exceptions:
+        return endpoint
+    nat = endpoint.nat
+    return endpoint._replace(
+        nat=nat and nat._replace(exceptions=add_exceptions(nat.exceptions, exceptions)),
+        hns_policies=list(map(extended, endpoint.hns_policies)),
     )
 
 

@@ -2,11 +2,12 @@
 
 from functools import partial
 
+from cni import nat_exceptions
 from cni.config import Address, Field
 from cni.endpoint import Endpoint, HnsPort, Kind, Nat, add_exceptions
 from cni.plugins.interface import InterfacePlugin
 from cni.plugins.link import read_link, read_mac
-from cni.plugins.policies import read_port_mapping, with_policies
+from cni.plugins.policies import read_port_mapping, sparing, with_policies
 from cni.request import Request
 from cni.result import Dns, parse_dns, parse_routes
 
@@ -84,6 +85,14 @@ def _with_masquerade(nat: Nat | None, config: Field) -> Nat | None:
     return nat._replace(excepts_own_subnet=masquerade)
 
 
-def plugin(name: str) -> InterfacePlugin:
+def _read(name: str, request: Request) -> Endpoint:
     kind: Kind = "overlay" if name.endswith("overlay") else "bridge"
-    return InterfacePlugin(partial(_read_sdn if name.startswith("sdn") else _read_win, kind))
+    endpoint = _read_sdn(kind, request) if name.startswith("sdn") else _read_win(kind, request)
+    # On Linux, flanneld holds the cluster's exceptions in one chain for all pods.
+    if request.on_windows and request.subnet_file and request.command == "ADD":
+        return sparing(endpoint, nat_exceptions.load(request.subnet_file))
+    return endpoint
+
+
+def plugin(name: str) -> InterfacePlugin:
+    return InterfacePlugin(partial(_read, name))

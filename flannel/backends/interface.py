@@ -25,6 +25,9 @@ class Backend(Protocol):
     def writes(self) -> int:
         """The number of writes to the OS so far."""
 
+    def reconfigure(self, config: NetConf) -> None:
+        """Take new NATExceptions and TunnelSources, for the next pass. Nothing else differs."""
+
     def prepare(
         self, underlay: Underlay, subnet: Prefix, mac: bytes | None, *, force_mac: bool
     ) -> bytes:

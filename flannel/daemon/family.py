@@ -35,6 +35,11 @@ class Family:
         self._has_adopted = False
         self._own_addresses: set[bytes] = set()
 
+    def reconfigure(self, config: NetConf) -> None:
+        if config != self.config:
+            self.config = config
+            self.backend.reconfigure(config)
+
     def attachment(self, node: str, lease: Lease) -> Attachment:
         """Check the lease and choose the interface. This changes nothing in the OS."""
         claim, network = lease.claim(self.version), self.config.network

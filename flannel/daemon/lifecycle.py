@@ -21,6 +21,7 @@ from flannel.clients.follower import Follower
 from flannel.clients.retries import Retries
 from flannel.daemon.family import Family
 from flannel.daemon.health import Health
+from flannel.daemon.live_config import LiveConfig
 from flannel.daemon.loop import Agent, Stopped
 from flannel.daemon.reconcile import Reconciler
 from flannel.errors import TRANSIENT_ERRORS, FatalError, SetupError
@@ -140,7 +141,9 @@ class Daemon:
                 retries.succeeded()
                 return answer
 
-    def serve(self, store: Store, node: str, configs: list[NetConf]) -> None:
+    def serve(
+        self, store: Store, node: str, configs: list[NetConf], live: LiveConfig | None = None
+    ) -> None:
         self._health.describe("netConf", settings.net_conf(configs))
         follower: Follower[Lease] = Follower(store.watch, self._on_store_problem)
         families = [
@@ -149,7 +152,7 @@ class Daemon:
         ]
         first, networks = configs[0], " and ".join(str(each.network) for each in configs)
         log.info("%s: %s by %s", node, networks, first.label())
-        reconciler = Reconciler(node, store, families, self._options)
+        reconciler = Reconciler(node, store, families, self._options, live)
         with nullcontext() if self._hns else _alone_with(configs):
             Agent(follower, reconciler, self._health, self._stop).run(_tell_systemd)
 

@@ -56,6 +56,8 @@ class Agent:
         for family in self._reconciler.families:
             for keepalive in family.backend.keepalives():
                 self._start("keepalive", partial(self._relay, keepalive))
+        if live := self._reconciler.live:
+            self._start("net-conf", partial(self._relay, live.edits(self._health)))
         worker = self._start("reconcile", partial(self._reconcile_forever, on_ready))
         try:
             while not self._failures and not self._stop.wait(_TICK_SECONDS):

@@ -7,11 +7,12 @@ from collections import Counter, deque
 from functools import partial, reduce
 from typing import Any
 
-from cni import files
+from cni import files, nat_exceptions
 from cni.cleanup import attempt_all
 from cni.subnet_env import SubnetEnv
 from flannel.backends.underlay import Underlay
 from flannel.daemon.family import Attachment, Family
+from flannel.daemon.live_config import LiveConfig
 from flannel.errors import FlannelError
 from flannel.model.lease import Lease, Update
 from flannel.model.options import Options
@@ -28,7 +29,15 @@ _MOST_NAMED = 100  # In the status document, which stays small.
 class Reconciler:
     """Holds the known leases, and runs the passes that bring every family in line with them."""
 
-    def __init__(self, node: str, store: Store, families: list[Family], options: Options) -> None:
+    def __init__(
+        self,
+        node: str,
+        store: Store,
+        families: list[Family],
+        options: Options,
+        live: LiveConfig | None = None,
+    ) -> None:
+        self.live = live
         self._node, self._store, self.families, self._options = node, store, families, options
         self._published: deque[tuple[Lease, float]] = deque(maxlen=_MOST_REPEATS)
         self._known = LeaseTable()
@@ -56,6 +65,9 @@ class Reconciler:
 
     def reconcile(self) -> None:
         """Call only after a complete listing, since it prunes whatever no lease explains."""
+        if self.live:
+            for family, config in zip(self.families, self.live.configs, strict=True):
+                family.reconfigure(config)
         lease, self._is_own_lease_new = self._known.leases.get(self._node), False
         if lease is None:
             raise FlannelError(f"waiting for the node {self._node!r} to exist; is NODE_NAME right?")
@@ -120,6 +132,8 @@ class Reconciler:
             ),
             self._options.ip_masq,
         )
+        spared = [each for family in prepared for each in family.config.nat_exceptions]
+        nat_exceptions.save(self._options.subnet_file, spared)
         if files.read(path := self._options.subnet_file) != env.render():
             files.make_directories(os.path.dirname(path))
             files.replace(path, env.render(), 0o644, durable=True)

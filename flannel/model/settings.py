@@ -16,6 +16,7 @@ def net_conf(configs: list[NetConf]) -> dict[str, Any]:
         "IPv6Network": networks.get(6),
         "EnableNFTables": first.prefers_nftables,
         "TunnelSources": [str(source) for each in configs for source in each.tunnel_sources],
+        "NATExceptions": [str(spared) for each in configs for spared in each.nat_exceptions],
         "Backend": {"Type": first.backend, "Name": first.name, **first.keys()},
     }
 

@@ -5,6 +5,7 @@ import math
 import sys
 import time
 from collections.abc import Collection, Generator, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from cni import text
@@ -19,7 +20,7 @@ from flannel.inputs.reading import reading
 from flannel.model import netconf
 from flannel.model.lease import Claim, Lease, Update, claim_for
 from flannel.model.netconf import NetConf
-from flannel.stores import etcd_format, pool
+from flannel.stores import etcd_format, etcd_key, pool
 from flannel.stores.interface import Store
 from vxlan.peers import Peer
 
@@ -58,6 +59,7 @@ class EtcdStore(Store):
             raise ValueError("renew_margin_minutes must be more than 0 and less than a day")
         self._etcd = EtcdClient(endpoints, cafile, certfile, keyfile, username, password)
         self.config_key = f"{prefix.rstrip('/')}/config"
+        self.net_conf_contents = partial(etcd_key.values, self._etcd, self.config_key)
         self._subnets = f"{prefix.rstrip('/')}/subnets/"
         self._margin = 60 * renew_margin_minutes
         self._own = self._own_created = ""

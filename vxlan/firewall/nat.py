@@ -1,5 +1,8 @@
 """The node's masquerade and forward rules in nftables, for where they are not in iptables."""
 
+from collections.abc import Collection
+from ipaddress import collapse_addresses
+
 from vxlan.firewall.nftables import Chain, Table
 from vxlan.links import Prefix
 
@@ -11,10 +14,10 @@ MULTICAST = {4: "224.0.0.0/4", 6: "ff00::/8"}
 LEAVE_TO_KUBE_PROXY = "meta mark & 0x4000 == 0x4000 return"  # It masquerades what it has marked.
 
 
-def node_chain_names(network: Prefix) -> tuple[str, str]:
-    """The names of a network's two chains. A node may run daemons for several networks."""
+def node_chain_names(network: Prefix) -> tuple[str, str, str]:
+    """The names of a network's chains. A node may run daemons for several networks."""
     suffix = str(network).replace(":", "_").replace("/", "-")
-    return f"masquerade-{suffix}", f"forward-{suffix}"
+    return f"masquerade-{suffix}", f"forward-{suffix}", f"nat-exceptions-{suffix}"
 
 
 def masquerading(network: Prefix, subnet: Prefix, randomises_ports: bool) -> Chain:
@@ -31,6 +34,21 @@ def masquerading(network: Prefix, subnet: Prefix, randomises_ports: bool) -> Cha
         f"{ip} daddr {network} {action}",
     ]
     return Chain("postrouting", SRCNAT, rules)
+
+
+def sparing(network: Prefix, subnet: Prefix, exceptions: Collection[Prefix]) -> Chain:
+    """Keep pods' source addresses towards these ranges, whoever would masquerade them.
+
+    An accept would not stop a masquerade in another chain; an earlier NAT decision does.
+    """
+    ip = IP[network.version]
+    spared = ", ".join(map(str, collapse_addresses(exceptions)))  # type: ignore[type-var]
+    rules = [
+        LEAVE_TO_KUBE_PROXY,
+        f"{ip} daddr {subnet} return",  # A pod that calls a host port needs portmap's masquerade.
+        f"{ip} saddr {network} {ip} daddr {{ {spared} }} snat {ip} to {ip} saddr",
+    ]
+    return Chain("postrouting", SRCNAT - 5, rules)
 
 
 def forwarding(network: Prefix) -> Chain:

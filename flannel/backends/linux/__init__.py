@@ -56,6 +56,11 @@ class LinuxBackend:
     def writes(self) -> int:
         return self._writes + self._datapath.writes
 
+    def reconfigure(self, config: NetConf) -> None:
+        self._config = config
+        self._rules.reconfigure(config)
+        self._datapath.reconfigure(config)
+
     def prepare(
         self, underlay: Underlay, subnet: Prefix, mac: bytes | None, *, force_mac: bool
     ) -> bytes:

@@ -36,6 +36,9 @@ class Datapath(ABC, Generic[_Config]):
         The outcome of the plain routes comes first.
         """
 
+    def reconfigure(self, config: _Config) -> None:
+        self._config = config
+
     def prepare(
         self,
         underlay: Underlay,

@@ -47,6 +47,9 @@ class Rules:
         self._subnet: Prefix | None = None
         self._is_suspect = True
 
+    def reconfigure(self, config: NetConf) -> None:
+        self._config, self._is_suspect = config, True
+
     def ensure(self, subnet: Prefix) -> int:
         """Returns the number of writes. Asks the kernel only after `have_drifted` has said so."""
         if subnet == self._subnet and not self._is_suspect:
@@ -80,7 +83,7 @@ class Rules:
         """Each is worked out after the one before has run. Removals come last, to leave no gap."""
         options, network, ours = self._options, self._network, [self._network, *self._earlier]
         is_random = not options.ip_masq_fully_random_disable
-        masquerade, forward = nat.node_chain_names(network)
+        masquerade, forward, exceptions = nat.node_chain_names(network)
         in_iptables: dict[SharedChain, list[System]] = {POSTRTG: [], FWD: []}
         in_nftables: dict[str, Chain] = {}
         every, home = [system.afresh() for system in self._systems], None
@@ -105,6 +108,8 @@ class Rules:
             yield from place(FWD, flannel_chains.forwarding(network), systems)
             if home not in in_iptables[FWD]:
                 in_nftables[forward] = nat.forwarding(network)
+        if spared := self._config.nat_exceptions:  # Even without --ip-masq: pods have their own.
+            in_nftables[exceptions] = nat.sparing(network, subnet, spared)
         if in_nftables and self._last_in_nftables != _beside_snapshot(in_nftables):
             report = f"writing the nftables chains {', '.join(in_nftables)}"
             yield Write(report, partial(self._write_nftables, in_nftables))
@@ -131,7 +136,7 @@ class Rules:
 
 def masquerades(network: Prefix, subnet: Prefix) -> bool:
     """Whether this subnet's masquerade rules are in force, in any of their places."""
-    name, _ = nat.node_chain_names(network)
+    name, *_ = nat.node_chain_names(network)
     systems = [each for each in iptables.systems(network.version) if POSTRTG.is_usable(each)]
     for is_random in (True, False):
         rules = flannel_chains.masquerading(network, subnet, is_random)

@@ -4,7 +4,7 @@ import logging
 import re
 import threading
 import time
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Sequence, Set
 from contextlib import suppress
 
 from cni.config import Address, Prefix
@@ -35,11 +35,11 @@ class TunnelGuard:
         self._reported: set[Address] = set()
         self._next_report = 0.0
 
-    def prepare(self, subnet: Prefix, underlay: str) -> None:
+    def prepare(self, subnet: Prefix, underlay: str, sources: Sequence[Prefix]) -> None:
         config = self._config
         pod_links = sorted({config.name, LinuxLink().bridge, *_gateways(subnet)} - {underlay})
         port = config.port or vtep.kernel_port()
-        policy = Policy(config.vni, port, subnet, pod_links, config.tunnel_sources)
+        policy = Policy(config.vni, port, subnet, pod_links, sources)
         with self._lock:
             if policy != self._policy:
                 self._policy, self._rules = policy, None

@@ -47,7 +47,7 @@ class Tunnel(Datapath[Vxlan]):
         force_mac: bool,
     ) -> bytes:
         config = self._config
-        self._guard.prepare(subnet, underlay.name)
+        self._guard.prepare(subnet, underlay.name, config.tunnel_sources)
         wanted = vtep.Vtep(
             name=config.name,
             vni=config.vni,

@@ -63,6 +63,9 @@ class WindowsBackend:
     def writes(self) -> int:
         return self._network.writes + self._datapath.writes
 
+    def reconfigure(self, config: NetConf) -> None:
+        self._config = config
+
     def prepare(
         self, underlay: Underlay, subnet: Prefix, mac: bytes | None, *, force_mac: bool
     ) -> bytes:

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import replace
 
-from cni.config import Field
+from cni.config import Field, Prefix
 from flannel.inputs.reading import pod_network
 from flannel.model.netconf.base import NetConf
 from flannel.model.netconf.host_gw import HostGw
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 # Every backend. The layers above find its other parts by the name of its module.
 TYPES: dict[str, type[NetConf]] = {each.backend: each for each in (Vxlan, HostGw)}
 
-_MOST_TUNNEL_SOURCES = 1024
+_MOST_RANGES = 1024
 
 
 def parse(config: Field, *, windows: bool) -> list[NetConf]:
@@ -39,15 +39,21 @@ def parse(config: Field, *, windows: bool) -> list[NetConf]:
     elif config["EnableIPv6"].flag():
         networks.append(pod_network(config["IPv6Network"], 6))
     nftables = config["EnableNFTables"].flag()
-    sources = [each.prefix() for each in config["TunnelSources"].items(_MOST_TUNNEL_SOURCES)]
     return [
         replace(
             TYPES[backend_type].read(backend, network, windows=windows),
             prefers_nftables=nftables,
-            tunnel_sources=tuple(each for each in sources if each.version == network.version),
+            tunnel_sources=_ranges(config["TunnelSources"], network.version),
+            nat_exceptions=_ranges(config["NATExceptions"], network.version),
         )
         for network in networks
     ]
+
+
+def _ranges(field: Field, version: int) -> tuple[Prefix, ...]:
+    """One family's entries. Those of the other family are checked too."""
+    listed = dict.fromkeys(each.prefix() for each in field.items(_MOST_RANGES))
+    return tuple(each for each in listed if each.version == version)
 
 
 def type_of_hns_network(hns_type: str) -> type[NetConf] | None:

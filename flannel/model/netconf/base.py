@@ -27,6 +27,7 @@ class NetConf(ABC):
     _: KW_ONLY
     prefers_nftables: bool = False  # EnableNFTables.
     tunnel_sources: tuple[Prefix, ...] = ()  # Ranges that may send into the tunnel, beside nodes.
+    nat_exceptions: tuple[Prefix, ...] = ()  # Ranges to which no pod's traffic is masqueraded.
 
     def is_leasable(self, prefix: Prefix) -> bool:
         """Whether it is a part of the network, and so could be a node's subnet."""

@@ -172,6 +172,11 @@ def _as_the_daemon_reads(settings: Settings, facts: Facts, target: Target) -> li
         raise SetupError(f"the {target.preset.name} preset needs vxlan with VNI 4096 and port 4789")
     if not layout.net_conf_path and facts.source("mtu"):
         raise SetupError(f"--mtu: {target.preset.name} writes its own net-conf.json; set it there")
+    if settings.nat_exceptions and not target.windows:
+        if target.preset.runs_daemon:
+            raise SetupError(f"--nat-exception: {target.preset.name}'s own flanneld cannot do this")
+        if target.net_conf:
+            raise SetupError(f"--nat-exception: add it to NATExceptions in {target.net_conf}")
     return configs
 
 

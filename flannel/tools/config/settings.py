@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from cni import text
 from cni.config import Address, Field, Prefix
-from cni.endpoint import covers
+from cni.endpoint import add_exceptions, covers
 from flannel.errors import SetupError
 from flannel.inputs.reading import comma_separated, ipv4_address, pod_network, reading, subnets
 from flannel.model import netconf
@@ -76,6 +76,9 @@ def resolve(facts: Facts, nodes: Iterable[Node], *, windows: bool) -> Settings:
     net_conf = _net_conf(facts, networks)
     node_ip = ipv4_address(facts["node_ip"]) if facts["node_ip"] else None
     dns, domain, lan = [], "", None
+    exceptions = [each.prefix() for each in comma_separated(facts["nat_exception"])]
+    if exceptions and not windows:  # A Windows node has them in its conflist.
+        net_conf = _with_exceptions(Field(net_conf), exceptions)
     if windows:
         dns, domain = _dns(facts, services), _dns_name(facts["domain"])
         if net_conf["Backend"]["Type"] == "host-gw":
@@ -88,7 +91,7 @@ def resolve(facts: Facts, nodes: Iterable[Node], *, windows: bool) -> Settings:
         node_name=_dns_name(facts["node_name"]) if facts["node_name"] else "",
         node_ip=node_ip,
         lan=lan,
-        nat_exceptions=[each.prefix() for each in comma_separated(facts["nat_exception"])],
+        nat_exceptions=exceptions,
         cni_version=facts["cni_version"].text(),
     )
 
@@ -154,6 +157,11 @@ def _net_conf(facts: Facts, networks: list[Prefix]) -> dict[str, Any]:
             "Backend": base["Backend"].replaced(keys),
         }
     )
+
+
+def _with_exceptions(net_conf: Field, exceptions: list[Prefix]) -> dict[str, Any]:
+    listed = [each.prefix() for each in net_conf["NATExceptions"].items()]
+    return net_conf.replaced({"NATExceptions": list(map(str, add_exceptions(listed, exceptions)))})
 
 
 def _dns(facts: Facts, services: list[Prefix]) -> list[Address]:
