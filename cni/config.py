@@ -37,11 +37,12 @@ class Field:
     It never changes, so what is read from one can be cached: a server sees the same few configs.
     """
 
-    __slots__ = ("_children", "_spellings", "path", "value")
+    __slots__ = ("_children", "_origins", "_spellings", "path", "value")
 
-    def __init__(self, value: Any, path: str = "") -> None:
+    def __init__(self, value: Any, path: str = "", origins: Mapping[str, str] = {}) -> None:
+        """`origins` has the paths, as the user wrote them, of keys that have been renamed."""
         self.value: Any = None if value == "" else value
-        self.path = path
+        self.path, self._origins = path, origins
         self._spellings: dict[str, list[Any]] | None = None
         self._children: dict[str, Field] = {}
 
@@ -57,7 +58,8 @@ class Field:
                 spellings.setdefault(str(name).lower(), []).append(name)
             self._spellings = spellings
         names = self._spellings.get(key.lower(), ())
-        path = f"{self.path}.{key}" if self.path else key
+        written = names[0] if len(names) == 1 else key
+        path = self._origins.get(key) or (f"{self.path}.{written}" if self.path else str(written))
         field = Field(self.value[names[0]] if names else None, path)
         if len(names) > 1 and any(Field(self.value[name]).value != field.value for name in names):
             raise field.error(f"given twice, as {' and '.join(map(str, names)):.100}; keep one")

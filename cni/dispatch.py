@@ -55,6 +55,8 @@ def answer(
         call = request.parse(env, config, log, hns_client)._replace(caller=caller)
         return _reply(0, _perform(handler, call, chained=plugin != "host-local"), log)
     except Exception as error:
+        if caller:
+            caller.on_failure(error)
         return _reply(1, {"cniVersion": version, **_describe(error, command, log)}, log)
 
 

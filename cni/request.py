@@ -46,6 +46,7 @@ class Caller(NamedTuple):
 
     netns: int | None  # CNI_NETNS as it opened it; the path may mean nothing here.
     is_waiting: Callable[[], bool]
+    on_failure: Callable[[Exception], None]  # It raises, to give the call back to the launcher.
 
 
 class Request(NamedTuple):
@@ -72,6 +73,10 @@ class Request(NamedTuple):
         if self.caller is None:
             return self.netns
         return "" if self.caller.netns is None else f"/proc/self/fd/{self.caller.netns}"
+
+    @property
+    def allows_nodes_netns(self) -> bool:
+        return self.env.get("CNI_NETNS_OVERRIDE", "").lower() in ("1", "true")
 
     @property
     def on_windows(self) -> bool:

@@ -98,12 +98,19 @@ def _port_mapping_to_v1(settings: dict[str, Any]) -> None:
         settings["Protocol"] = next(names, str(number))
 
 
+def v2_name(policy_type: str, key: str) -> str:
+    """What `to_v2` calls a setting of this v2 type."""
+    _, v2_keys, renames = _SPELLINGS.get(policy_type, ("", (), {}))
+    names = {each.lower(): each for each in v2_keys} | {
+        v1.lower(): v2 for v1, v2 in renames.items()
+    }
+    return names.get(key.lower(), key)
+
+
 def _renamed(policy_type: str, written: list[tuple[str, Any]]) -> dict[str, Any]:
-    _, v2_keys, renames = _SPELLINGS[policy_type]
-    names = {key.lower(): key for key in v2_keys} | {v1.lower(): v2 for v1, v2 in renames.items()}
     settings: dict[str, Any] = {}
     for key, value in written:
-        name = names.get(key.lower(), key)
+        name = v2_name(policy_type, key)
         if policy_type == "ACL" and value == []:
             raise ValueError(f"{key}: {MATCHES_EVERYTHING}")
         if policy_type == "ACL" and name in _ACL_LISTS:

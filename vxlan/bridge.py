@@ -10,6 +10,8 @@ from vxlan.addresses import Held
 from vxlan.links import InterfaceAddress, Link, Prefix
 from vxlan.netlink import Socket
 
+_OUR_MAC_PREFIX = bytes.fromhex("0266")
+
 
 class Gateways(NamedTuple):
     """What the bridge is to be for its pods."""
@@ -46,11 +48,11 @@ def conflict(
 def ensure(socket: Socket, name: str, mtu: int) -> Link:
     bridge = links.find(socket, name)
     if bridge is None:
-        # A bridge without a MAC of its own borrows a port's, and changes it as pods come and go.
-        socket.write(links.add_bridge(name, b"\x02" + os.urandom(5), mtu))
+        socket.write(links.add_bridge(name, _new_mac(), mtu))
         bridge = links.get(socket, name)
     if bridge.kind != "bridge":
         raise OSError(errno.EEXIST, f"link {name} exists and is not a bridge")
+    bridge = _with_pinned_mac(socket, bridge)
     if sysctl.may_hear_routers(name) and not _has_uplink(socket, bridge):
         sysctl.ignore_router_advertisements(name)
     if not bridge.is_up:
@@ -94,6 +96,25 @@ def keep_hearing_routers(socket: Socket) -> None:
     bridges = {link.ifindex for link in every if link.kind == "bridge"}
     routed = (link for link in every if link.master not in bridges)
     sysctl.keep_hearing_routers(link.name for link in routed if _faces_routers(socket, link))
+
+
+def _new_mac() -> bytes:
+    return _OUR_MAC_PREFIX + os.urandom(4)
+
+
+def _with_pinned_mac(socket: Socket, bridge: Link) -> Link:
+    """A bridge whose MAC was never set borrows a port's, and changes it as pods come and go.
+
+    Netlink does not say whether it was set, and setting it again flushes the bridge's neighbours.
+    """
+    mac = bytes.fromhex(bridge.mac.replace(":", ""))
+    if mac.startswith(_OUR_MAC_PREFIX):
+        return bridge
+    ports = [link for link in links.every(socket) if link.master == bridge.ifindex]
+    if ports and not any(port.kind == "veth" and port.mac == bridge.mac for port in ports):
+        return bridge
+    socket.write(links.set_mac(bridge, mac if any(mac) else _new_mac()))
+    return links.get(socket, bridge.name)
 
 
 def _enable_forwarding(socket: Socket, version: int) -> None:

@@ -189,6 +189,11 @@ def set_up(link: Link) -> Message:
     return Message(_SETLINK, 0, _header(link.ifindex, up=True), f"bring {link.name} up")
 
 
+def set_mac(link: Link, mac: bytes) -> Message:
+    body = _header(link.ifindex) + attribute(_IFLA_ADDRESS, mac)
+    return Message(_SETLINK, 0, body, f"set the MAC of {link.name}")
+
+
 def join(name: str, bridge: Link, alias: str) -> Message:
     body = _header(up=True) + text_attribute(_IFLA_IFNAME, name)
     body += u32_attribute(_IFLA_MASTER, bridge.ifindex) + attribute(_IFLA_IFALIAS, alias.encode())

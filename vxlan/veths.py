@@ -56,7 +56,11 @@ def delete_promptly(socket: Socket, link: Link) -> None:
         except OSError as error:
             failures.append(error)
 
-    (sender := threading.Thread(target=send, name="delete", daemon=True)).start()
+    sender = threading.Thread(target=send, name="delete", daemon=True)
+    try:
+        sender.start()
+    except RuntimeError:  # Out of threads.
+        send()
     while sender.is_alive() and links.find(socket, link.ifindex):
         sender.join(0.001)
     if failures:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from cni.attach import Site, linux_gateways, linux_plan, linux_rules
+from cni.attach import Site, linux_check, linux_gateways, linux_plan, linux_rules
 from cni.attach.linux_configure import configure
 from cni.attach.linux_pod import Names, other_end, pod_namespace
 from cni.cleanup import Step
@@ -228,14 +228,11 @@ class _Site(Site):
         held = set(links.addresses(self._pod, inner))
         expected = previous.addresses_of(ifname)
         yield from (f"{ifname} has lost its address {address}" for address in expected - held)
-        present = {
-            (route.destination, route.prefix_length)
-            for version in (4, 6)
-            for route in routes.routes(self._pod, version)
-        }
-        for destination in {r.destination for r in previous.routes} - {a.network for a in held}:
-            if (destination.network_address.packed, destination.prefixlen) not in present:
-                yield f"the pod has lost its route to {destination}"
+        yield from linux_check.changed_routes(previous, self._pod, inner)
+        for link in (inner, outer, switch):
+            yield from linux_check.changed_mac(previous, link, is_in_pod=link is inner)
+        mtu = self._endpoint.link.mtu
+        yield from linux_check.changed_mtu(self._request.owner, mtu, inner, outer)
         if ips := [ip for ip in previous.ips if ip.address in expected]:
             plan = linux_plan.make(self._names.key, self._endpoint, Result(ips=ips))
             for gateway in set(plan.gateways) - set(links.addresses(self._host, switch)):

@@ -61,7 +61,7 @@ def pod_namespace(request: Request) -> Iterator[tuple[int, Socket]]:
     with ExitStack() as stack:
         try:
             namespace = stack.enter_context(netns.opened(request.netns_path))
-            if netns.is_current(namespace):
+            if netns.is_current(namespace) and not request.allows_nodes_netns:
                 raise CniError(Code.INVALID_ENVIRONMENT, f"CNI_NETNS {path} is the node's own")
             with netns.entered(namespace):
                 socket = stack.enter_context(Socket())

@@ -3,11 +3,13 @@
 from functools import lru_cache
 from typing import Any
 
-from cni.config import Field
+from cni.config import Field, Prefix
 from cni.errors import CniError, Code
 from cni.plugin_types import WINDOWS_TYPES
 from cni.request import Request
 from cni.subnet_env import SubnetEnv
+
+_RANGE_KEYS = ("rangeStart", "rangeEnd", "gateway")
 
 
 def without_lease(request: Request) -> Field:
@@ -16,6 +18,10 @@ def without_lease(request: Request) -> Field:
 
 
 def complete(request: Request, lease: SubnetEnv) -> Field:
+    for field in _range_keys(request.config["ipam"]).values():
+        if not any(field.address() in subnet for subnet in lease.subnets):
+            # Not an error: the conflist may be the whole cluster's, and Go's plugin starts the pod.
+            request.warn(f"{field.path} has no effect: {field.value} is not in this node's subnet")
     return _complete(request.config, request.on_windows, lease)
 
 
@@ -47,11 +53,23 @@ def _complete(config: Field, on_windows: bool, lease: SubnetEnv) -> Field:
     return Field(delegate.replaced(changes))
 
 
+def _range_keys(ipam: Field) -> dict[str, Field]:
+    """host-local's keys that narrow the node's subnet. Beside a `subnet`, they narrow that one."""
+    if ipam["subnet"] or ipam["type"].text("host-local") != "host-local":
+        return {}
+    return {key: ipam[key] for key in _RANGE_KEYS if ipam[key]}
+
+
+def _range(ipam: Field, subnet: Prefix) -> dict[str, str]:
+    given = {key: field.address() for key, field in _range_keys(ipam).items()}
+    return {"subnet": str(subnet)} | {key: str(ip) for key, ip in given.items() if ip in subnet}
+
+
 def _for_linux_plugin(delegate: Field, lease: SubnetEnv) -> dict[str, Any]:
     ipam = delegate["ipam"]
     routes = [item.value for item in ipam["routes"].items()]
     routes += [{"dst": str(network)} for network in lease.networks]
-    ranges = [[{"subnet": str(subnet)}] for subnet in lease.subnets]
+    ranges = [[_range(ipam, subnet)] for subnet in lease.subnets]
     changes = {
         # When flanneld masquerades, the delegate need not.
         "ipMasq": delegate["ipMasq"].flag(default=not lease.ip_masq),
@@ -72,11 +90,13 @@ def _for_windows_plugin(delegate: Field, lease: SubnetEnv) -> dict[str, Any]:
     subnets = [subnet] if delegate["type"].text().endswith("overlay") else lease.subnets
     families = {each.version for each in subnets}
     network, *others = (str(network) for network in lease.networks if network.version in families)
-    ranges = [[{"subnet": str(each)}] for each in subnets[1:]]
+    ipam = delegate["ipam"]
+    first = dict.fromkeys(_range_keys(ipam)) | _range(ipam, subnet)
+    ranges = [[_range(ipam, each)] for each in subnets[1:]]
     changes: dict[str, Any] = {
         "ipMasq": lease.ip_masq,
         "ipMasqNetwork": network,
-        "ipam": delegate["ipam"].replaced({"subnet": str(subnet), "ranges": ranges or None}),
+        "ipam": ipam.replaced(first | {"ranges": ranges or None}),
     }
     if others and lease.ip_masq:
         key = "AdditionalArgs" if delegate["type"].text().startswith("sdn") else "policies"

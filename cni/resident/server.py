@@ -12,7 +12,7 @@ from importlib import import_module
 
 from cni import dispatch, files, plugins
 from cni.request import Caller
-from cni.resident import launcher, scope
+from cni.resident import launcher, scope, shortage
 from cni.resident.channel import Connection, address_beside
 from cni.resident.launcher import DECLINED, DONE, WHICH, identity, pack, receive
 from cni.resident.scope import Declined
@@ -81,7 +81,7 @@ class _Server:
             try:
                 for connection in self._listener.connections():
                     self._start(connection)
-            except (OSError, RuntimeError) as error:  # Out of descriptors or threads, for now.
+            except OSError as error:  # Out of descriptors, for now.
                 if not self._is_stopping.wait(0.1):
                     log.warning("cannot take a plugin call: %s", error)
 
@@ -91,8 +91,13 @@ class _Server:
             connection.close()
             return
         call = threading.Thread(target=self._serve, args=[connection], name="call", daemon=True)
-        call.start()
-        self._calls.add(call)
+        try:
+            call.start()
+        except RuntimeError as error:  # Out of threads.
+            with closing(connection):
+                _decline(connection, error)
+        else:
+            self._calls.add(call)
 
     def _serve(self, connection: Connection) -> None:
         with closing(connection), ExitStack() as stack:
@@ -102,13 +107,16 @@ class _Server:
                     stack.callback(os.close, netns)
                 plugin, env, stdin = self._receive_call(connection, has_netns=netns is not None)
             except (Declined, OSError) as reason:
-                log.info("left a call to its launcher: %s", reason)
-                with suppress(OSError):
-                    connection.sendall(pack(DECLINED))
+                _decline(connection, reason)
                 return
-            began, caller = time.monotonic(), Caller(netns, connection.is_open)
+            began = time.monotonic()
+            caller = Caller(netns, connection.is_open, _decline_if_short)
             connection.settimeout(None)
-            code, stdout, stderr = dispatch.answer(plugin, env, stdin, caller=caller)
+            try:
+                code, stdout, stderr = dispatch.answer(plugin, env, stdin, caller=caller)
+            except Declined as reason:
+                _decline(connection, reason)
+                return
             with suppress(OSError):  # Its launcher was killed.
                 connection.settimeout(launcher.PATIENCE_SECONDS)
                 connection.sendall(pack(DONE, b"%d" % code, stdout, stderr))
@@ -130,6 +138,8 @@ class _Server:
             raise Declined("its request is malformed") from error
         if plugin not in plugins.EXECUTABLES:
             raise Declined(f"there is no plugin {plugin!r:.40}")
+        if not shortage.has_room_for(len(self._calls) + 1):
+            raise Declined("the server is short of file descriptors")
         paths = list(map(os.fsencode, scope.paths(plugin, env, stdin, has_netns=has_netns)))
         connection.sendall(pack(WHICH, *paths))
         ours, theirs = list(map(identity, paths)), receive(connection)
@@ -137,3 +147,15 @@ class _Server:
             if theirs[index : index + 1] != [ours[index]]:
                 raise Declined(f"its {os.fsdecode(path)} is not this process's")
         return plugin, env, stdin
+
+
+def _decline(connection: Connection, reason: Exception) -> None:
+    log.info("left a call to its launcher: %s", reason)
+    with suppress(OSError):
+        connection.sendall(pack(DECLINED))
+
+
+def _decline_if_short(error: Exception) -> None:
+    """The call has ended and holds no lock, and every verb can be repeated."""
+    if shortage.explains(error):
+        raise Declined(f"the server ran short: {error!r}") from error
