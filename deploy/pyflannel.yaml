@@ -1,10 +1,12 @@
 # pyflannel for a cluster of Linux and Windows nodes. Set the four marked values, and the images,
 # which you build from this directory's Dockerfiles. See docs/install.md.
+# For kube-proxy on Windows alone: kubectl apply --selector needed-by=kube-proxy -f pyflannel.yaml
 apiVersion: v1
 kind: Namespace
 metadata:
   name: kube-flannel
   labels:
+    needed-by: kube-proxy
     pod-security.kubernetes.io/enforce: privileged
 ---
 apiVersion: v1
@@ -17,7 +19,10 @@ data:
 ---
 apiVersion: v1
 kind: ConfigMap
-metadata: {name: pyflannel-env, namespace: kube-flannel}
+metadata:
+  name: pyflannel-env
+  namespace: kube-flannel
+  labels: {needed-by: kube-proxy}
 data:
   # Set: the Services' range. Cluster DNS is taken to be its tenth address.
   SERVICE_CIDR: 10.96.0.0/12
@@ -45,11 +50,16 @@ subjects: [{kind: ServiceAccount, name: flannel, namespace: kube-flannel}]
 ---
 apiVersion: v1
 kind: ServiceAccount
-metadata: {name: kube-proxy, namespace: kube-flannel}
+metadata:
+  name: kube-proxy
+  namespace: kube-flannel
+  labels: {needed-by: kube-proxy}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
-metadata: {name: pyflannel-kube-proxy}
+metadata:
+  name: pyflannel-kube-proxy
+  labels: {needed-by: kube-proxy}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "system:node-proxier"}
 subjects: [{kind: ServiceAccount, name: kube-proxy, namespace: kube-flannel}]
 ---
@@ -169,7 +179,10 @@ spec:
 ---
 apiVersion: apps/v1
 kind: DaemonSet
-metadata: {name: kube-proxy-windows, namespace: kube-flannel}
+metadata:
+  name: kube-proxy-windows
+  namespace: kube-flannel
+  labels: {needed-by: kube-proxy}
 spec:
   selector: {matchLabels: {app: kube-proxy-windows}}
   template:

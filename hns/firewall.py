@@ -18,8 +18,12 @@ class Profile(NamedTuple):
     name: str
     admits_by_default: bool
     rules: list[str]  # As in "v2.30|Action=Allow|Active=TRUE|Dir=In|Protocol=17|LPort=4789|".
+    has_local_rules: bool = True  # Group policy can leave only its own rules in force.
+    allows_exceptions: bool = True  # Without them, nothing comes in, whatever the rules say.
 
     def admits_udp(self, port: int) -> bool:
+        if not self.allows_exceptions:
+            return False
         rules = [_fields(rule) for rule in self.rules]
         covering = [rule for rule in rules if _covers(rule, self.name, port)]
         # A block for only some senders may not be for nodes; an allow for some probably is.
@@ -30,14 +34,24 @@ class Profile(NamedTuple):
 
 def profiles() -> dict[str, Profile | None]:
     """Each firewall profile, or None for one that is off. Raises OSError if unreadable."""
-    stores = (_values(rf"{root}\FirewallRules") for root in (LOCAL, _GROUP_POLICY))
-    rules = [str(rule) for store in stores for rule in store.values()]
+    local_rules, policy_rules = (
+        [str(rule) for rule in _values(rf"{root}\FirewallRules").values()]
+        for root in (LOCAL, _GROUP_POLICY)
+    )
     found: dict[str, Profile | None] = {}
     for name, key in _PROFILES.items():
-        held = _values(rf"{LOCAL}\{key}Profile") | _values(rf"{_GROUP_POLICY}\{name}Profile")
+        policy = _values(rf"{_GROUP_POLICY}\{name}Profile")
+        held = _values(rf"{LOCAL}\{key}Profile") | policy
         if "EnableFirewall" not in held:
             raise OSError(f"the registry has no settings for Windows Firewall's {name} profile")
-        profile = Profile(name, held.get("DefaultInboundAction") == 0, rules)
+        is_merged = policy.get("AllowLocalPolicyMerge") != 0
+        profile = Profile(
+            name,
+            admits_by_default=held.get("DefaultInboundAction") == 0,
+            rules=[*local_rules, *policy_rules] if is_merged else policy_rules,
+            has_local_rules=is_merged,
+            allows_exceptions=not held.get("DoNotAllowExceptions"),
+        )
         found[name] = profile if held["EnableFirewall"] else None
     return found
 

@@ -47,8 +47,7 @@ def _as_service(given: argparse.Namespace) -> int:
         if given.register_service:
             if given.kube_subnet_mgr or given.nodes_file:
                 _net_conf_file(given)
-            # Not flanneld.exe, which Windows would lock against an upgrade.
-            command = [sys.executable, "-P", "-m", "flannel.cli.flanneld", "--run-service"]
+            command = [*_this_program(), "--run-service"]
             public, secret = flags.for_service(given)
             secrets.save(secret)
             service.register(subprocess.list2cmdline([*command, *public]))
@@ -61,6 +60,13 @@ def _as_service(given: argparse.Namespace) -> int:
         return 0
     else:  # noqa: RET505  # mypy follows a platform check only through if and else.
         raise SetupError("the service flags are for Windows")
+
+
+def _this_program() -> list[str]:
+    """Not flanneld.exe, which Windows would lock against an upgrade."""
+    if os.path.basename(sys.argv[0]) == "run.py":  # The zip's, which alone finds its packages.
+        return [sys.executable, "-I", "-S", os.path.abspath(sys.argv[0]), "flanneld"]
+    return [sys.executable, "-P", "-m", "flannel.cli.flanneld"]
 
 
 def _serve(given: argparse.Namespace, stop: threading.Event) -> int:

@@ -5,18 +5,24 @@ import os
 import stat
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
 import hns
 from cni import files
 from cni.config import Field
+from cni.errors import ConfigError
 from flannel.backends.windows.reservations import reserve_source_vip
 from flannel.inputs.reading import parse_yaml, read_yaml, reading
 from flannel.tools.readiness import Ready
 
 _KIND = "KubeProxyConfiguration"
+
+
+class Edit(NamedTuple):
+    content: str
+    changes: list[str]  # As in "mode to kernelspace".
 
 
 def settings(
@@ -31,40 +37,54 @@ def settings(
     return {"networkName": network.name, "sourceVip": str(address)}
 
 
-def render(winkernel: Mapping[str, str]) -> str:
-    head = {"apiVersion": "kubeproxy.config.k8s.io/v1alpha1", "kind": _KIND, "mode": "kernelspace"}
-    return yaml.safe_dump({**head, "winkernel": dict(winkernel)}, sort_keys=False)
+def keys(winkernel: Mapping[str, str]) -> dict[str, Any]:
+    """All that we set. On Windows, kube-proxy refuses to start in any other mode."""
+    return {"mode": "kernelspace", "winkernel": dict(winkernel)}
 
 
-def update(path: str, winkernel: Mapping[str, str]) -> bool:
-    """Set the keys in a YAML or JSON file, keeping its comments. Returns whether it changed."""
+def render(wanted: Mapping[str, Any]) -> str:
+    head = {"apiVersion": "kubeproxy.config.k8s.io/v1alpha1", "kind": _KIND}
+    return yaml.safe_dump({**head, **wanted}, sort_keys=False)
+
+
+def update(path: str, wanted: Mapping[str, Any]) -> list[str]:
+    """Set the keys in the file. Returns what changed."""
+    content, changes = edited(path, wanted)
+    if changes:
+        target = os.path.realpath(path)
+        files.replace(target, content.encode(), stat.S_IMODE(os.stat(target).st_mode), durable=True)
+    return changes
+
+
+def edited(path: str, wanted: Mapping[str, Any]) -> Edit:
+    """The text of a YAML or JSON file with these keys set, and its comments kept."""
     with reading(path):
         content = read_yaml(path)
         document = Field(parse_yaml(content))
         if (kind := document["kind"].text()) != _KIND:
             raise document["kind"].error(f"{kind!r} must be {_KIND}")
         # kube-proxy matches keys by case, so Field's tolerance would mislead here.
-        held = Field(document.mapping().get("winkernel"), "winkernel").mapping()
-        wanted = {**document.mapping(), "winkernel": {**held, **winkernel}}
-        if wanted == document.value:
-            return False
-        edited = _edited(content, winkernel, wanted)
-        if not _means(edited, wanted):
-            raise document["winkernel"].error(
-                "cannot be edited in place; write it out without anchors"
-            )
-    target = os.path.realpath(path)
-    files.replace(target, edited.encode(), stat.S_IMODE(os.stat(target).st_mode), durable=True)
-    return True
+        held = document.mapping()
+        merged, differing = dict(held), dict[tuple[str, ...], str]()
+        for key, value in wanted.items():
+            if isinstance(value, dict):
+                section = Field(held.get(key), key).mapping()
+                merged[key] = {**section, **value}
+                differing |= {(key, k): v for k, v in value.items() if section.get(k) != v}
+            elif held.get(key) != value and (key != "mode" or held.get(key)):  # No mode is right.
+                merged[key] = differing[(key,)] = value
+        if differing and not _means(content := _with_values(content, differing, merged), merged):
+            raise ConfigError("it cannot be edited in place; write it out without anchors")
+    return Edit(content, [f"{'.'.join(at)} to {value}" for at, value in differing.items()])
 
 
-def _edited(content: str, winkernel: Mapping[str, str], wanted: object) -> str:
+def _with_values(content: str, values: Mapping[tuple[str, ...], str], merged: object) -> str:
     with suppress(ValueError):
         json.loads(content)
-        return json.dumps(wanted, indent=2) + "\n"  # JSON has no comments to keep.
+        return json.dumps(merged, indent=2) + "\n"  # JSON has no comments to keep.
     with suppress(yaml.YAMLError):
-        for key, value in winkernel.items():
-            content = _with_value(content, yaml.compose(content), ["winkernel", key], value)
+        for at, value in values.items():
+            content = _with_value(content, yaml.compose(content), list(at), value)
     return content
 
 

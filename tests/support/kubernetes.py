@@ -108,6 +108,27 @@ class Cluster:
         path = f"/api/v1/namespaces/{namespace}/serviceaccounts/flannel/token"
         return self.request("POST", path, {"spec": {}})["status"]["token"]
 
+    def kubelet_certificate(self, node):
+        """With its key. It may patch Nodes, which a real cluster's Node authorizer allows."""
+        made = run(
+            f"{program('openssl')} req -x509 -newkey rsa:2048 -nodes -days 2 -CA flannel.crt "
+            f"-CAkey flannel.key -subj /O=system:nodes/CN=system:node:{node} -keyout -",
+            cwd=self._directory,
+        )
+        named = {"metadata": {"name": f"kubelet-{node}"}}
+        rule = {
+            "apiGroups": [""],
+            "resources": ["nodes", "nodes/status"],
+            "verbs": ["get", "patch"],
+        }
+        binding = {
+            "roleRef": {"kind": "ClusterRole", "name": f"kubelet-{node}"},
+            "subjects": [{"kind": "User", "name": f"system:node:{node}"}],
+        }
+        self.request("POST", f"{RBAC}/clusterroles", named | {"rules": [rule]})
+        self.request("POST", f"{RBAC}/clusterrolebindings", named | binding)
+        return made.stdout.decode()
+
     def apply(self, manifest):
         """As `kubectl apply --server-side`, which refuses unknown fields. Returns it by name."""
         documents = list(yaml.safe_load_all(manifest.read_text()))

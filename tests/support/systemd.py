@@ -17,7 +17,7 @@ class _Installable:
             self.run(["mkdir", upper, work])
             options = f"lowerdir=/{top},upperdir={upper},workdir={work}"
             self.run(f"mount -t overlay overlay -o {options} /{top}")
-        self.run("rm -rf /etc/cni /etc/kube-flannel /etc/kubernetes /opt/cni")
+        self.run("rm -rf /etc/cni /etc/containerd /etc/kube-flannel /etc/kubernetes /opt/cni")
 
     def pyflannel(self, *arguments, **options):
         # systemctl would otherwise have the manager enable units, and ours is a user's.

@@ -18,6 +18,7 @@ from flannel.tools.config.presets import PRESETS
 from flannel.tools.findings import exit_code
 
 if TYPE_CHECKING:
+    from flannel.tools.config.containerd import Directories
     from flannel.tools.config.generate import Generated
 
 _SETTINGS = {
@@ -93,11 +94,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="use neither the cluster nor the net-conf.json here",
     )
     group.add_argument("--conf-dir", metavar="DIR", help="the runtime's CNI config directory")
+    group.add_argument("--bin-dir", metavar="DIR", help="the runtime's plugin directory")
     text = "follow this net-conf.json, such as a ConfigMap's, and write none"
     group.add_argument("--net-config-path", metavar="PATH", help=text)
     for flag, (metavar, text) in _SETTINGS.items():
         group.add_argument(flag, metavar=metavar, help=text)
     parser.set_defaults(os=None)
+
+
+def directories(options: argparse.Namespace) -> "Directories":
+    """This machine's runtime's, where they are not given."""
+    from flannel.tools.config import containerd
+
+    given = (options.conf_dir, options.bin_dir)
+    return containerd.directories(PRESETS[options.preset], *given, windows=bool(options.client))
 
 
 def generate(
@@ -109,6 +119,7 @@ def generate(
     from flannel.tools.config import generate
 
     system, host = options.os or _host_system(options), None
+    runtime = None if options.os else directories(options)
     if not options.os:
         client = options.client
         host = underlay.windows_host(client.host) if client else underlay.this_host()
@@ -117,7 +128,7 @@ def generate(
         windows=system == "windows",
         host=host,
         kubeconfig=options.kubeconfig,
-        conf_dir=options.conf_dir,
+        conf_dir=runtime.conf_dir if runtime else options.conf_dir,
         net_conf=options.net_config_path and in_sandbox(options.net_config_path),
         discovers=not options.no_discovery,
         client=options.client,
@@ -125,7 +136,8 @@ def generate(
         earlier_flags=earlier_flags,
     )
     names = (flag.removeprefix("--").replace("-", "_") for flag in _SETTINGS)
-    return generate.generate(target, {n: value for n in names if (value := getattr(options, n))})
+    made = generate.generate(target, {n: value for n in names if (value := getattr(options, n))})
+    return made._replace(bin_dir=runtime.bin_dirs[0]) if runtime else made
 
 
 def _host_system(options: argparse.Namespace) -> str:

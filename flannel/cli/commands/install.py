@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from cni import subnet_env
@@ -12,9 +12,10 @@ from flannel.cli.commands import Commands, config
 from flannel.cli.terminal import note, plain
 from flannel.errors import SetupError
 from flannel.tools.config.presets import PRESETS
-from flannel.tools.install import HOME, Step
+from flannel.tools.install import Step
 
 if TYPE_CHECKING:
+    from flannel.tools.install import kube_proxy
     from flannel.tools.install.ledger import Ledger
     from flannel.tools.install.plan import Wanted
 
@@ -28,6 +29,7 @@ def register(commands: Commands) -> None:
         "set this node up, or upgrade it; safe to repeat, and while pods are starting",
         "--preset=kubeadm --dry-run",
         "--kubeconfig=/etc/flannel/kubeconfig --service-cidr=10.96.0.0/12 -- --healthz-port=8081",
+        r"--kube-proxy=C:\k\kube-proxy.exe",
         "--plugins-only --bin-dir=/opt/cni/bin",
         "--rollback",
     )
@@ -41,6 +43,10 @@ def register(commands: Commands) -> None:
     install.add_argument("--no-firewall", action="store_true", help="do not open UDP 4789")
     text = "with --plugins-only: that of the flanneld or server that is to answer them"
     install.add_argument("--subnet-file", metavar="PATH", help=text)
+    text = "on Windows: run this kube-proxy.exe as a service; later installs keep it"
+    install.add_argument("--kube-proxy", metavar="EXE", help=text)
+    text = "kube-proxy's credentials (default: flanneld's)"
+    install.add_argument("--kube-proxy-kubeconfig", metavar="PATH", help=text)
     config.add_arguments(install)
 
     summary = "remove what install made, and put back what it replaced"
@@ -49,36 +55,42 @@ def register(commands: Commands) -> None:
     text = "leave the devices, rules and addresses, and so the pods, to another flannel"
     pods.add_argument("--keep-network", action="store_true", help=text)
     pods.add_argument("--force", action="store_true", help="cut off the pods that are attached")
+    uninstall.add_argument("--bin-dir", metavar="DIR", help="the runtime's plugin directory")
     for each in (install, uninstall):
-        each.add_argument("--bin-dir", metavar="DIR", help="the runtime's plugin directory")
         each.add_argument("--dry-run", action="store_true", help="only list the steps")
 
 
 def _install(options: argparse.Namespace) -> int:
     from flannel.tools.install import plan
+    from flannel.tools.install.ledger import Ledger
 
     if options.daemon_flags and (options.plugins_only or options.no_service or options.rollback):
         flag = options.daemon_flags[0].partition("=")[0]
         raise SetupError(f"{flag} is for a service that this would not set up")
     if options.subnet_file and not options.plugins_only:
         raise SetupError("--subnet-file is for --plugins-only; the presets use the default path")
+    if options.kube_proxy or options.kube_proxy_kubeconfig:
+        _check_kube_proxy_is_ours(options)
     if options.rollback:
-        _carry_out(_installed(options), lambda held: plan.steps(held, plan.previous(held)), options)
+        ledger = _installed(options)
+        _carry_out(ledger, plan.steps(ledger, plan.previous(ledger)), options)
         return 0
-    bin_dir = options.bin_dir or PRESETS[options.preset].on(windows=_IS_WINDOWS).bin_dir
-    _carry_out(bin_dir, lambda ledger: plan.steps(ledger, _wanted(options, ledger)), options)
+    bin_dirs = [options.bin_dir] if options.bin_dir else config.directories(options).bin_dirs
+    usual = [] if options.bin_dir else [PRESETS[options.preset].on(windows=_IS_WINDOWS).bin_dir]
+    ledger = Ledger.first_of([*bin_dirs, *usual])
+    _carry_out(ledger, plan.steps(ledger, _wanted(options, ledger, bin_dirs)), options)
     if not (options.plugins_only or options.no_service or options.dry_run):
         note("next: `pyflannel wait`, and then `pyflannel doctor`")
     return 0
 
 
-def _wanted(options: argparse.Namespace, ledger: "Ledger") -> "Wanted":
+def _wanted(options: argparse.Namespace, ledger: "Ledger", bin_dirs: list[str]) -> "Wanted":
     from flannel.daemon import flags
     from flannel.tools.install.plan import Wanted, shadowing_defaults
     from flannel.tools.install.versions import Version
 
     placed: dict[str, bytes | None] = {}
-    daemon_flags, opens_firewall, net_conf = None, False, {}
+    daemon_flags, opens_firewall, net_conf, proxy = None, False, {}, None
     secret_flags: dict[str, str] = {}
     subnet_file = options.subnet_file or subnet_env.DEFAULT_PATH
     if not options.plugins_only:
@@ -91,7 +103,8 @@ def _wanted(options: argparse.Namespace, ledger: "Ledger") -> "Wanted":
             if not any(path in line for path in set_aside):
                 note(plain(line))
         for name in (each["type"] for each in json.loads(made.conflist)["plugins"][1:]):
-            if not os.path.exists(path := os.path.join(ledger.bin_dir, name)):
+            if not any(os.path.exists(os.path.join(each, name)) for each in bin_dirs):
+                path = os.path.join(bin_dirs[0], name)
                 note(
                     f"no pod can start until {path} is there: it is in containernetworking/plugins"
                 )
@@ -108,6 +121,7 @@ def _wanted(options: argparse.Namespace, ledger: "Ledger") -> "Wanted":
                     "other subnetFile in the conflist"
                 )
             daemon_flags, secret_flags = flags.for_service(given)
+            proxy = _kube_proxy(options, ledger, given, json.loads(made.conflist)["name"])
         elif options.daemon_flags:
             raise SetupError(f"{options.preset} runs flannel's daemon itself, with its own flags")
     if options.with_python and daemon_flags and not _IS_WINDOWS:
@@ -125,35 +139,86 @@ def _wanted(options: argparse.Namespace, ledger: "Ledger") -> "Wanted":
         opens_firewall,
         net_conf,
         secret_flags=secret_flags,
+        bin_dir=os.path.abspath(bin_dirs[0]),
+        proxy=proxy,
     )
 
 
-def _uninstall(options: argparse.Namespace) -> int:
-    from flannel.tools.install import removal
+def _check_kube_proxy_is_ours(options: argparse.Namespace) -> None:
+    if PRESETS[options.preset].runs_daemon:
+        raise SetupError(f"{options.preset} runs kube-proxy itself; leave out --kube-proxy")
+    if not _IS_WINDOWS:
+        raise SetupError("--kube-proxy is for Windows; on Linux, the cluster runs kube-proxy")
+    if options.plugins_only or options.no_service or options.rollback:
+        raise SetupError("--kube-proxy is for a service that this would not set up")
 
-    how = {"keeps_network": options.keep_network, "is_forced": options.force}
-    bin_dir = _installed(options)
-    _carry_out(bin_dir, lambda ledger: removal.steps(ledger, options.client, **how), options)
-    if os.path.isdir(kept := os.path.join(bin_dir, HOME, "replaced")) and not options.dry_run:
-        note(f"{kept} still has the files that were replaced and not put back")
+
+def _kube_proxy(
+    options: argparse.Namespace, ledger: "Ledger", daemon: argparse.Namespace, network_name: str
+) -> "kube_proxy.Wanted | None":
+    from flannel.tools.install import kube_proxy
+
+    earlier = ledger.kube_proxy
+    program = options.kube_proxy or (earlier and earlier.program)
+    credentials = options.kube_proxy_kubeconfig or (earlier and earlier.kubeconfig)
+    if not program:
+        if credentials:
+            raise SetupError("--kube-proxy-kubeconfig needs --kube-proxy")
+        return None
+    wanted = kube_proxy.Wanted(
+        os.path.abspath(program),
+        os.path.abspath(credentials) if credentials else "",
+        daemon.kubeconfig_file,
+        daemon.node_name,
+        network_name,
+        os.path.abspath(daemon.ipam_dir),
+    )
+    if not options.no_discovery:
+        for line in kube_proxy.cautions(wanted):
+            note(plain(line))
+    return wanted
+
+
+def _uninstall(options: argparse.Namespace) -> int:
+    ledger = _installed(options)
+    _carry_out(ledger, _removal(options, ledger), options)
+    if ledger.replaced.is_dir() and not options.dry_run:
+        note(f"{ledger.replaced} still has the files that were replaced and not put back")
     return 0
 
 
-def _installed(options: argparse.Namespace) -> str:
-    usual = [preset.on(windows=_IS_WINDOWS).bin_dir for preset in PRESETS.values()]
-    found = (each for each in usual if os.path.isdir(os.path.join(each, HOME)))
-    return str(options.bin_dir or next(found, usual[0]))
+def _removal(options: argparse.Namespace, ledger: "Ledger") -> Iterator[Step]:
+    from flannel.tools.install import removal
+
+    if sys.platform == "win32":  # First, or it would make its endpoints again.
+        from flannel.tools.install import kube_proxy
+
+        yield from kube_proxy.removal(ledger)
+    how = {"keeps_network": options.keep_network, "is_forced": options.force}
+    yield from removal.steps(ledger, options.client, **how)
 
 
-def _carry_out(
-    bin_dir: str, plan: Callable[["Ledger"], Iterable[Step]], options: argparse.Namespace
-) -> None:
+def _installed(options: argparse.Namespace) -> "Ledger":
+    from flannel.tools.config import containerd
+    from flannel.tools.install import launchers
     from flannel.tools.install.ledger import Ledger
 
-    ledger = Ledger.load(bin_dir)
-    steps = list(plan(ledger))  # Whole, so that whatever is refused is refused before any change.
+    if options.bin_dir:
+        return Ledger.load(options.bin_dir)
+    bin_dirs = launchers.usual_directories()
+    try:
+        if runtime := containerd.of_this_host(windows=_IS_WINDOWS):
+            bin_dirs = [*runtime.bin_dirs, *bin_dirs]
+    except SetupError as error:
+        note(plain(f"looking only in the usual directories: {error}"))
+    return Ledger.first_of(bin_dirs)
+
+
+def _carry_out(ledger: "Ledger", plan: Iterable[Step], options: argparse.Namespace) -> None:
+    steps = list(plan)  # Whole, so that whatever is refused is refused before any change.
     if options.dry_run or not steps:
-        print("\n".join(f"would {plain(s.text)}" for s in steps) or f"nothing to do in {bin_dir}")
+        listed = "\n".join(f"would {plain(step.text)}" for step in steps)
+        print(listed or f"nothing to do in {ledger.bin_dir}")
         return
     umask = os.umask(0o022)  # Also for what Python itself writes, when it compiles the copy.
     try:

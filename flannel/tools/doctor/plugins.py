@@ -23,6 +23,9 @@ _LARGEST_LAUNCHER = 1 << 20  # Go's plugins are all larger.
 
 def config_findings(node: NodeSurvey, service_cidrs: list[Prefix]) -> list[Finding]:
     path, findings = conf_dir.check_directory(node.conf_dir)
+    if node.runtime_error:
+        cause = f"{node.conf_dir} and {node.bin_dir} may not be containerd's: {node.runtime_error}"
+        findings.append(Finding("not checked", "runtime-config", cause))
     if not path:
         return findings
     env, underlay = if_known(lambda: node.env), if_known(lambda: node.underlay(node.configs[0]))
@@ -92,7 +95,8 @@ def _needed(node: NodeSurvey) -> list[str]:
 
 def _executable(node: NodeSurvey, name: str) -> str | None:
     names = (f"{name}.exe", name) if node.client else (name,)
-    paths = (os.path.join(node.bin_dir, each) for each in names if os.path.basename(each) == each)
+    plain = [each for each in names if os.path.basename(each) == each]
+    paths = (os.path.join(bin_dir, each) for bin_dir in node.bin_dirs for each in plain)
     return next((p for p in paths if os.path.isfile(p) and os.access(p, os.X_OK)), None)
 
 

@@ -39,9 +39,23 @@ def forwarding(node: NodeSurvey, config: NetConf) -> Iterator[Problem]:
 
 def firewall() -> Iterator[Problem]:
     profiles = windows_firewall.profiles()
-    if shut := [name for name, on in profiles.items() if on and not on.admits_udp(WINDOWS_PORT)]:
-        cause = f"Windows Firewall does not admit UDP {WINDOWS_PORT} in: {', '.join(shut)}"
-        yield Problem("fail" if len(shut) == len(profiles) else "warn", cause, _OPEN_THE_PORT)
+    shut = [each for each in profiles.values() if each and not each.admits_udp(WINDOWS_PORT)]
+    by_reason: dict[tuple[str, str], list[str]] = {}
+    for profile in shut:
+        by_reason.setdefault(_why_shut(profile), []).append(profile.name)
+    for (reason, remedy), names in by_reason.items():
+        cause = f"Windows Firewall does not admit UDP {WINDOWS_PORT} in: {', '.join(names)}{reason}"
+        yield Problem("fail" if len(shut) == len(profiles) else "warn", cause, remedy)
+
+
+def _why_shut(profile: windows_firewall.Profile) -> tuple[str, str]:
+    if not profile.allows_exceptions:
+        remedy = 'turn off "Block all incoming connections", in group policy if it is set there'
+        return "; DoNotAllowExceptions is set, so no rule counts", remedy
+    if not profile.has_local_rules:
+        remedy = f"allow inbound UDP {WINDOWS_PORT} in the group policy itself"
+        return "; group policy has AllowLocalPolicyMerge=0, so no local rule counts", remedy
+    return "", _OPEN_THE_PORT
 
 
 def lost_pods(node: NodeSurvey) -> Iterator[Problem]:

@@ -8,6 +8,7 @@ from typing import Literal
 from cni.plugins import EXECUTABLES
 from cni.resident.channel import address_beside
 from flannel import build
+from flannel.tools.config.presets import PRESETS
 from flannel.tools.install.ledger import Ledger
 from flannel.tools.install.versions import Version
 
@@ -26,13 +27,18 @@ def paths(bin_dir: str) -> dict[str, str]:
     return {plugin: os.path.join(bin_dir, plugin + suffix) for plugin in EXECUTABLES}
 
 
+def usual_directories() -> list[str]:
+    """An install keeps its record where it first was, also when the runtime's directory moves."""
+    return [preset.on(windows=sys.platform == "win32").bin_dir for preset in PRESETS.values()]
+
+
 def states(bin_dir: str) -> dict[str, Literal["current", "outdated", "foreign"]]:
     """Of those that `install` placed. One is outdated if it is of another build than this."""
-    ledger = Ledger.load(bin_dir)
+    ledger = Ledger.first_of([bin_dir, *usual_directories()])
     is_current = any(name.startswith(build.build_id()) for name in ledger.versions[:1])
     return {
         plugin: "foreign" if not ledger.is_ours(path) else "current" if is_current else "outdated"
-        for plugin, path in paths(ledger.bin_dir).items()
+        for plugin, path in paths(os.path.abspath(bin_dir)).items()
         if path in ledger.placed and os.path.lexists(path)
     }
 

@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,14 @@ from typing import Any
 import msgspec
 
 from cni import files
+from cni.plugins import EXECUTABLES
 from flannel.errors import SetupError
 from flannel.tools.install import HOME
 
 FORMAT = 1
 _IN_USE_SECONDS = 30 if sys.platform == "win32" else 0
+# Plugin directories that an upgrade of the distribution replaces, each from a folder that stays.
+_REPLACED_BY_UPGRADES = (("rke2", "bin"), ("k3s", "data", "current", "bin"))
 
 
 class Placed(msgspec.Struct):
@@ -34,6 +37,13 @@ class Service(msgspec.Struct):
     replaced_command: str = ""  # Of a Windows service that had its name.
 
 
+class KubeProxy(msgspec.Struct):
+    program: str
+    kubeconfig: str = ""  # Empty if it is flanneld's.
+    version: str = ""
+    applied: str = ""
+
+
 class Ledger(msgspec.Struct):
     """installed.json: what `install` has put on this node, and what was there before."""
 
@@ -45,6 +55,14 @@ class Ledger(msgspec.Struct):
     directories: list[str] = []
     service: Service | None = None
     has_firewall_rule: bool = False
+    kube_proxy: KubeProxy | None = None
+
+    @classmethod
+    def first_of(cls, bin_dirs: Iterable[str]) -> "Ledger":
+        """That of the first directory that has been installed to, or else a blank for the first."""
+        blanks = [cls(os.path.abspath(each)) for each in bin_dirs]
+        used = (each for each in blanks if each.home.is_dir() or each.path.exists())
+        return cls.load(next(used, blanks[0]).bin_dir)
 
     @classmethod
     def load(cls, bin_dir: str) -> "Ledger":
@@ -66,11 +84,24 @@ class Ledger(msgspec.Struct):
 
     @property
     def path(self) -> Path:
-        return self.home / "installed.json"
+        return self._records / "installed.json"
 
     @property
     def replaced(self) -> Path:
-        return self.home / "replaced"
+        return self._records / "replaced"
+
+    @property
+    def _lasting_home(self) -> Path:
+        """The copies of the program may go with their launchers. The record of the rest may not."""
+        parts = Path(os.path.normcase(self.bin_dir)).parts
+        for tail in _REPLACED_BY_UPGRADES:
+            if parts[-len(tail) :] == tail:
+                return Path(self.bin_dir).parents[len(tail) - 2] / HOME
+        return self.home
+
+    @property
+    def _records(self) -> Path:
+        return self.home if (self.home / "installed.json").exists() else self._lasting_home
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -84,15 +115,17 @@ class Ledger(msgspec.Struct):
                 raise SetupError(busy) from error
             if self != self.load(self.bin_dir):
                 raise SetupError(busy)
+            self._move_records()
             yield
         if not self.path.exists():  # It has been uninstalled. Windows could not do this sooner.
             lock.unlink()
-            for directory in [self.replaced, self.home, *map(Path, reversed(self.directories))]:
+            for directory in (self.replaced, self.home, self._records, *reversed(self.directories)):
                 with suppress(OSError):  # Whatever was replaced and not put back stays.
                     os.rmdir(directory)
 
     def save(self) -> None:
         content = msgspec.json.format(msgspec.json.encode(self))
+        files.make_directories(str(self._records))
         files.replace(str(self.path), content, 0o644, durable=True)
 
     def make_directories(self, directory: Path, mode: int = 0o755) -> None:
@@ -112,7 +145,7 @@ class Ledger(msgspec.Struct):
         kept = self._keep(path) if os.path.lexists(path) and not was_ours else ""
         digests = [_digest(content), *([_digest_at(path)] if was_ours else [])]
         # What takes a launcher's place is an upgrade of the original; a config's, an edit of ours.
-        is_upgrade = kept and os.path.dirname(path) == self.bin_dir
+        is_upgrade = kept and is_launcher(path)
         self.placed[path] = Placed(digests, entry.original if entry and not is_upgrade else kept)
         self.save()
         if content is None:
@@ -138,11 +171,27 @@ class Ledger(msgspec.Struct):
         del self.placed[path]
         self.save()
 
+    def _move_records(self) -> None:
+        """From where the first release kept them. The ledger last, since it says where they are."""
+        if self._records != self._lasting_home:
+            files.make_directories(str(self._lasting_home))
+            files.make_directories(str(replaced := self._lasting_home / "replaced"), 0o700)
+            for original in self.replaced.glob("*"):
+                _copy(str(original), str(replaced / original.name))
+            content, left = self.path.read_bytes(), self.replaced
+            files.replace(str(self._lasting_home / self.path.name), content, 0o644, durable=True)
+            self.path.unlink()
+            shutil.rmtree(left, ignore_errors=True)
+
     def _keep(self, path: str) -> str:
         files.make_directories(str(self.replaced), 0o700)
         name = f"{os.path.basename(path)}.{_digest_at(path)[:8]}"
         _copy(path, str(self.replaced / name))
         return name
+
+
+def is_launcher(path: str) -> bool:
+    return os.path.basename(path).removesuffix(".exe") in EXECUTABLES
 
 
 def holds(path: str, content: bytes | None) -> bool:

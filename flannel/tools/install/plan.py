@@ -14,8 +14,8 @@ from flannel.daemon import secrets
 from flannel.daemon.flags import SERVICE_LOG
 from flannel.errors import SetupError
 from flannel.model import settings
-from flannel.tools.install import Step, interpreter, launchers, versions
-from flannel.tools.install.ledger import Ledger, Service, holds
+from flannel.tools.install import Step, interpreter, kube_proxy, launchers, versions
+from flannel.tools.install.ledger import Ledger, Service, holds, is_launcher
 from flannel.tools.install.versions import Version
 
 if sys.platform == "win32":
@@ -33,6 +33,8 @@ class Wanted(NamedTuple):
     net_conf: Mapping[str, Any] = {}
     is_rollback: bool = False
     secret_flags: Mapping[str, str] = {}
+    bin_dir: str = ""  # For the launchers. Those that are elsewhere already are renewed too.
+    proxy: kube_proxy.Wanted | None = None
 
 
 def shadowing_defaults(conflist: str) -> list[str]:
@@ -58,14 +60,18 @@ def steps(ledger: Ledger, wanted: Wanted) -> Iterator[Step]:
         yield Step(f"copy pyflannel to {version.directory}", version.stage)
     # Another build is a better way back than this one in another wrapping.
     others = [name for name in ledger.versions if name != version.directory.name]
+    others = [name for name in others if version.directory.with_name(name).exists()]
     others.sort(key=lambda name: name.startswith(version.build))
     order = [version.directory.name, *others[:1]]
     switch = Step(f"switch to {version.build}", partial(_switch, ledger, order, wanted.subnet_file))
     is_switched = order == ledger.versions and wanted.subnet_file == ledger.subnet_file
     if not (wanted.is_rollback or is_switched):
         yield switch
-    for plugin, path in launchers.paths(ledger.bin_dir).items():
-        yield from _file(ledger, path, launchers.render(plugin, version, wanted.subnet_file), 0o755)
+    bin_dirs = {os.path.dirname(path) for path in ledger.placed if is_launcher(path)}
+    for bin_dir in sorted({*bin_dirs, wanted.bin_dir or ledger.bin_dir}):
+        for plugin, path in launchers.paths(bin_dir).items():
+            content: bytes | None = launchers.render(plugin, version, wanted.subnet_file)
+            yield from _file(ledger, path, content, 0o755)
     # Made here so that `uninstall` knows them for ours.
     for directory, mode in _state_directories(wanted).items():
         if not directory.exists():
@@ -76,9 +82,12 @@ def steps(ledger: Ledger, wanted: Wanted) -> Iterator[Step]:
         yield Step("open UDP 4789 in the firewall", partial(_open_firewall, ledger))
     if wanted.daemon_flags is not None:
         yield from _service(ledger, wanted, wanted.daemon_flags)
+    if sys.platform == "win32" and wanted.proxy:
+        yield from kube_proxy.steps(ledger, wanted.proxy, version)
     if wanted.is_rollback:  # Last, so that one which failed can be repeated.
         yield switch
     in_use = [ledger.service.version] if ledger.service and wanted.daemon_flags is None else []
+    in_use += [ledger.kube_proxy.version] if ledger.kube_proxy and not wanted.proxy else []
     for directory in versions.unused(ledger.home, order + in_use):
         yield Step(f"remove {directory}", partial(versions.remove, directory))
 

@@ -1,4 +1,4 @@
-"""flanneld as a Windows service, and the firewall's rule for VXLAN."""
+"""Our Windows services, and the firewall's rule for VXLAN."""
 
 import ctypes
 import os
@@ -26,28 +26,27 @@ def is_stopped() -> bool:
     return not service.is_running()
 
 
-def start(command: list[str], ledger: Ledger) -> None:
-    assert ledger.service
-    if (held := service.command_line()) and not _is_ours(held, ledger):
+def start(command: list[str], ledger: Ledger, name: str = NAME) -> None:
+    if (held := service.command_line(name)) and not _is_ours(held, ledger):
         # Not in the ledger, which any user can read: the command may hold a password.
         files.make_directories(str(ledger.replaced), 0o700)
-        files.replace(_replaced_path(ledger), held.encode(), 0o600, durable=True)
-    service.stop()
-    service.register(subprocess.list2cmdline([*command, "--run-service"]))
-    service.start()
+        files.replace(_replaced_path(ledger, name), held.encode(), 0o600, durable=True)
+    service.stop(name)
+    service.register(subprocess.list2cmdline([*command, "--run-service"]), name)
+    service.start(name)
 
 
-def remove(ledger: Ledger) -> None:
-    assert ledger.service
-    if not _is_ours(service.command_line(), ledger):
+def remove(ledger: Ledger, name: str = NAME) -> None:
+    if not _is_ours(service.command_line(name), ledger):
         return  # Someone else's by now.
-    kept = (files.read(_replaced_path(ledger)) or b"").decode()
-    if replaced := kept or ledger.service.replaced_command:
-        service.stop()
-        service.register(replaced)
-        files.remove(_replaced_path(ledger))
+    kept = (files.read(_replaced_path(ledger, name)) or b"").decode()
+    recorded = ledger.service.replaced_command if ledger.service and name == NAME else ""
+    if replaced := kept or recorded:
+        service.stop(name)
+        service.register(replaced, name)
+        files.remove(_replaced_path(ledger, name))
     else:
-        service.unregister()
+        service.unregister(name)
 
 
 def open_firewall() -> None:
@@ -62,8 +61,8 @@ def close_firewall() -> None:
     _netsh(f"delete {_RULE}")  # It fails if there is none.
 
 
-def _replaced_path(ledger: Ledger) -> str:
-    return str(ledger.replaced / f"{NAME}.command")
+def _replaced_path(ledger: Ledger, name: str) -> str:
+    return str(ledger.replaced / f"{name}.command")
 
 
 def _is_ours(command_line: str, ledger: Ledger) -> bool:

@@ -2,30 +2,31 @@
 
 import os
 
+from flannel.errors import SetupError
 from flannel.tools.config import conf_dir as directory
+from flannel.tools.config import containerd
+from flannel.tools.config.containerd import Directories
 from flannel.tools.config.presets import PRESETS
 from flannel.tools.survey.facts import if_known
 
 
-def find(conf_dir: str | None, bin_dir: str | None, *, windows: bool) -> tuple[str, str]:
-    """Those that are not given are the distribution's, which its config directory shows."""
-    usual, *own = dict.fromkeys(
-        (layout.conf_dir, layout.bin_dir)
-        for layout in (preset.on(windows=windows) for preset in PRESETS.values())
-    )
+def find(conf_dir: str | None, bin_dir: str | None, *, windows: bool) -> tuple[Directories, str]:
+    """Those that are not given are the runtime's. If they are only the usual ones, also why."""
+    preset = PRESETS["kubeadm"]
+    usual = preset.on(windows=windows)
     # A distribution with a directory of its own reads no other, whatever the usual one holds.
-    for candidate in (*own, usual, *([_containerd_on_windows()] if windows else [])):
-        if _is_in_use(candidate[0], conf_dir):
-            return candidate[0], bin_dir or candidate[1]
-    return conf_dir or usual[0], bin_dir or usual[1]
+    for each in PRESETS.values():
+        own = each.on(windows=windows).conf_dir
+        if own != usual.conf_dir and _is_in_use(own, conf_dir):
+            preset = each
+            break
+    try:
+        return containerd.directories(preset, conf_dir, bin_dir, windows=windows), ""
+    except SetupError as error:
+        return Directories(conf_dir or usual.conf_dir, [bin_dir or usual.bin_dir]), str(error)
 
 
 def _is_in_use(candidate: str, given: str | None) -> bool:
     if given:
         return os.path.normcase(os.path.abspath(given)) == os.path.normcase(candidate)
     return bool(if_known(lambda: directory.candidates(candidate)))
-
-
-def _containerd_on_windows() -> tuple[str, str]:
-    root = os.path.join(os.environ.get("PROGRAMFILES", r"C:\Program Files"), "containerd", "cni")
-    return os.path.join(root, "conf"), os.path.join(root, "bin")

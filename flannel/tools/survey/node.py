@@ -45,7 +45,9 @@ class NodeSurvey:
     ) -> None:
         self.subnet_file, self.client, self._overrides = subnet_file, client, overrides
         self.daemon, self.system = daemon.read(subnet_file), _system(client)
-        self.conf_dir, self.bin_dir = layout.find(conf_dir, bin_dir, windows=client is not None)
+        runtime, self.runtime_error = layout.find(conf_dir, bin_dir, windows=client is not None)
+        self.conf_dir, self.bin_dirs = runtime
+        self.bin_dir = self.bin_dirs[0]
         self._named_flags = store.chosen(self.daemon.flags, overrides)
         try:
             self.flags: argparse.Namespace = flags.from_status(self._named_flags)

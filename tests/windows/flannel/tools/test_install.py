@@ -1,8 +1,10 @@
 """install and uninstall from the offline zip, which brings its own Python."""
 
 import json
+import ntpath
 import shutil
 import sys
+import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,18 +14,32 @@ import yaml
 from tests.support.calls import SUBNET_ENV, environment
 from tests.support.hosts import Daemon, run
 from tests.support.manifest import Manifest
-from tests.support.tools import ROOT, eventually
+from tests.support.tools import ROOT, eventually, examples
 from tests.support.wine import PYTHON, SCRIPTS, SITECUSTOMIZE
 
 HOME, BIN = "C:/hpc", r"C:\opt\cni\bin"
 ENTRYPOINT = (r"C:\hpc\python\python.exe", "-I", "-S", r"C:\hpc\run.py")
 CONFLIST = "C:/etc/cni/net.d/10-flannel.conflist"
 RULE = 'rule name="pyflannel VXLAN"'
-WRITERS = """
+USERS = {"S-1-1-0", "S-1-5-11", "S-1-5-32-545"}
+CONTAINERD = """version = 3
+imports = ['C:\\Program Files\\containerd\\conf.d\\*.toml']
+[plugins.'io.containerd.cri.v1.runtime'.cni]
+  bin_dir = ''
+  bin_dirs = ['c:/opt/cni/bin']
+  conf_dir = 'c:/etc/cni/net.d'
+"""
+LIST_SERVICES = """
+import sys
+from flannel.clients import kubeconfig, kubernetes_types as types
+services = kubeconfig.connect(sys.argv[1]).list(types.SERVICES.within("default"))
+print(next(services).metadata.name)
+"""
+ALLOWED = """
 import sys, win32security as s
 acl = s.GetFileSecurity(sys.argv[1], s.DACL_SECURITY_INFORMATION).GetSecurityDescriptorDacl()
 aces = map(acl.GetAce, range(acl.GetAceCount()))
-print(*(s.ConvertSidToStringSid(sid) for _, mask, sid in aces if mask & 6))
+print(*(s.ConvertSidToStringSid(sid) for _, mask, sid in aces if mask & int(sys.argv[2])))
 """
 
 
@@ -46,7 +62,9 @@ def windows(windows, unzipped, monkeypatch):
     monkeypatch.setitem(windows.env, "WINEDLLOVERRIDES", "mscoree=;mshtml=;netsh.exe=n")
     yield windows
     windows.run(rf"{SCRIPTS}\flanneld.exe", "--unregister-service")  # If the test failed.
-    shutil.rmtree(windows.path("C:/opt"), ignore_errors=True)
+    service(windows, "unregister", "kube-proxy")
+    for made in ("C:/opt", "C:/k", "C:/Program Files/containerd"):
+        shutil.rmtree(windows.path(made), ignore_errors=True)
     windows.path("C:/netsh.log").unlink(missing_ok=True)
 
 
@@ -66,42 +84,90 @@ def first_plugin(windows):
     return conflist | conflist["plugins"][0]
 
 
-def test_from_a_bare_node_to_a_pod_and_back(windows, sim, kernel, cluster):
-    cluster.add_node("win1", "10.244.1.0/24")
-    windows.write("C:/etc/kubernetes/kubelet.conf", cluster.kubeconfig.read_text())
+def prepare_and_join(windows, cluster, directory):
+    """As sig-windows-tools' scripts and `kubeadm join` leave a node, with the guide's role."""
+    (directory / "role").write_text(textwrap.dedent(examples("joining.md", "yaml")[0]))
+    cluster.apply(directory / "role")
+    name = windows.run("hostname").stdout.decode().strip().lower()
+    cluster.add_node(name, "10.244.1.0/24")
+    certificate = "C:/var/lib/kubelet/pki/kubelet-client-current.pem"
+    windows.write(certificate, cluster.kubelet_certificate(name))
+    kubeconfig = json.loads(cluster.kubeconfig.read_text())
+    kubeconfig["users"][0]["user"] = dict.fromkeys(
+        ("client-certificate", "client-key"), certificate
+    )
+    windows.write("C:/etc/kubernetes/kubelet.conf", yaml.safe_dump(kubeconfig))
+    windows.write("C:/Program Files/containerd/config.toml", CONTAINERD.replace("\n", "\r\n"))
     windows.write("C:/etc/cni/net.d/0-containerd-nat.conf", '{"name": "nat", "type": "nat"}')
     windows.write("C:/opt/cni/bin/host-local.exe", "Go's")
+    windows.path("C:/k").mkdir()
+    program = windows.path("C:/k/kube-proxy.exe")
+    run([windows.compiler, ROOT / "tests/simulator/kube_proxy.c", "-o", program])
+    return name
+
+
+def service(windows, call, name):
+    script = f"from flannel.daemon import service; print(service.{call}({name!r}))"
+    return windows.run(PYTHON, "-c", script).stdout.decode().strip()
+
+
+def test_the_kubeadm_guide_from_a_bare_node_to_a_pod_and_back(
+    windows, sim, kernel, cluster, tmp_path
+):
+    name = prepare_and_join(windows, cluster, tmp_path)
     before, routes = snapshot(windows), windows.host.routes()
 
-    pyflannel(windows, "install", "--preset=kubeadm", "--node-name=win1")
-    pyflannel(windows, "wait", "--timeout=90")
+    guide = [line.split() for line in examples("joining.md", "powershell")[0].strip().splitlines()]
+    installed, _, examined = (pyflannel(windows, *arguments) for _, *arguments in guide)
 
+    assert {program for program, *_ in guide} == {r".\pyflannel.cmd"}
+    assert b"has the role" not in installed.stderr
+    assert b"flanneld is ready" in examined.stdout
+    assert r"run-kube-proxy C:\k\kube-proxy.exe" in service(windows, "command_line", "kube-proxy")
+    proxy_log = windows.path("C:/var/log/flanneld/kube-proxy.log")
+    eventually(lambda: proxy_log.exists() and "sourceVip" in proxy_log.read_text(), 60)
+    proxy = yaml.safe_load(windows.path("C:/run/flannel/kube-proxy.yaml").read_text())
+    assert proxy["winkernel"] == {"networkName": "flannel.4096", "sourceVip": "10.244.1.2"}
+    assert (proxy["mode"], proxy["hostnameOverride"]) == ("kernelspace", name)
+    credentials = proxy["clientConnection"]["kubeconfig"]
+    assert windows.run(PYTHON, "-c", LIST_SERVICES, credentials).stdout.strip() == b"kubernetes"
+    readers = windows.run(PYTHON, "-c", ALLOWED, ntpath.dirname(credentials), "1").stdout.decode()
+    assert ("S-1-5-18" in readers, USERS & set(readers.split())) == (True, set())
     assert [path.name for path in windows.path(CONFLIST).parent.iterdir()] == [
         "10-flannel.conflist"
     ]
     opened = f"advfirewall firewall add {RULE} dir=in action=allow protocol=UDP localport=4789"
     assert windows.path("C:/netsh.log").read_text().splitlines()[-1].endswith(opened)
-    writers = windows.run(PYTHON, "-c", WRITERS, rf"{BIN}\.pyflannel").stdout.decode().split()
+    writers = windows.run(PYTHON, "-c", ALLOWED, rf"{BIN}\.pyflannel", "6").stdout.decode().split()
     assert "S-1-5-18" in writers
-    assert not {"S-1-1-0", "S-1-5-11", "S-1-5-32-545"} & set(writers)
+    assert not USERS & set(writers)
     config, netns = first_plugin(windows), sim.add_namespace()
     windows.plugin(config, environment("ADD", netns=netns)).ok()
     log = windows.path("C:/var/log/flanneld/flanneld.log")
     eventually(lambda: "ADD pod1 served" in log.read_text())
-    windows.write(proxy := "C:/etc/kube-proxy.yaml", "kind: KubeProxyConfiguration\n")
-    pyflannel(windows, "kube-proxy-config", f"--update={proxy}")
-    assert "10.244.1.2" in windows.path(proxy).read_text()
-    windows.path(proxy).unlink()
-    assert b"flanneld is ready" in pyflannel(windows, "doctor").stdout
-    assert b"nothing to do" in pyflannel(windows, "install", "--node-name=win1").stdout
+    assert "10.244.1.2" in pyflannel(windows, "kube-proxy-config").stdout.decode()
+    assert b"nothing to do" in pyflannel(windows, "install").stdout
 
     assert b"pods are attached (pod1_" in pyflannel(windows, "uninstall", check=False).stderr
     pyflannel(windows, "uninstall", "--force")
     assert (sim.all("Network"), sim.all("Endpoint")) == ([], [])
     assert (snapshot(windows), windows.host.routes()) == (before, routes)
     assert windows.path("C:/netsh.log").read_text().splitlines()[-1].endswith(f"delete {RULE}")
-    query = "import win32serviceutil as u; u.QueryServiceStatus('flanneld')"
-    assert b"1060" in windows.run(PYTHON, "-c", query, check=False).stderr
+    assert [service(windows, "command_line", each) for each in ("flanneld", "kube-proxy")] == [
+        "",
+        "",
+    ]
+    assert b"kube-proxy" not in windows.run("tasklist").stdout
+
+
+def test_the_zip_registers_a_service_that_starts(windows, kernel):
+    net_conf = {"Network": "10.244.0.0/16", "Backend": {"Type": "vxlan"}}
+    windows.write("C:/etc/kube-flannel/net-conf.json", json.dumps(net_conf))
+    flags = ["--register-service", "--nodes-file=C:/etc/gone"]
+    windows.run("cmd", "/c", r"C:\hpc\flanneld.cmd", *flags)
+    service(windows, "start", "flanneld")
+    log = windows.path("C:/var/log/flanneld/flanneld.log")
+    eventually(lambda: log.exists() and "gone" in log.read_text(), 60)
 
 
 def test_the_manifests_pods_and_an_upgrade_under_adds(windows, sim, kernel, cluster):
