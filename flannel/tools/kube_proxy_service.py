@@ -79,7 +79,7 @@ class Supervisor:
         ready = readiness.check(subnet_file, self._client, self._network_name)
         winkernel = kube_proxy.settings(ready, self._client, ipam_directory, subnet_file)
         content, _ = kube_proxy.edited(config, kube_proxy.keys(winkernel))
-        return _Start(ready.network and ready.network.id, content)
+        return _Start(ready.network.id if ready.network else None, content)
 
     def _start(self, wanted: _Start) -> None:
         path = running_config(self._paths.subnet_file)

@@ -119,7 +119,8 @@ class Ledger(msgspec.Struct):
             yield
         if not self.path.exists():  # It has been uninstalled. Windows could not do this sooner.
             lock.unlink()
-            for directory in (self.replaced, self.home, self._records, *reversed(self.directories)):
+            made = map(Path, reversed(self.directories))
+            for directory in (self.replaced, self.home, self._records, *made):
                 with suppress(OSError):  # Whatever was replaced and not put back stays.
                     os.rmdir(directory)
 
