@@ -160,6 +160,17 @@ def test_the_kubeadm_guide_from_a_bare_node_to_a_pod_and_back(
     assert b"kube-proxy" not in windows.run("tasklist").stdout
 
 
+def test_the_zip_has_each_parts_licence(booted, unzipped):
+    home = booted.path(HOME)
+    lines = (home / "LICENSES.txt").read_text().splitlines()
+    texts = {line.split()[0].lower().replace("-", "_"): line.partition(": ")[2] for line in lines}
+    wheels = {path.name.partition("-")[0].lower() for path in home.glob("lib/*.dist-info")}
+    libraries = {"python", "openssl", "bzip2", "libexpat", "libffi", "libzlib", "vc14_runtime"}
+    for part in wheels - {"pyflannel"} | libraries:
+        assert texts[part]
+        assert all((home / path).exists() for path in texts[part].split(", "))
+
+
 def test_the_zip_registers_a_service_that_starts(windows, kernel):
     net_conf = {"Network": "10.244.0.0/16", "Backend": {"Type": "vxlan"}}
     windows.write("C:/etc/kube-flannel/net-conf.json", json.dumps(net_conf))
