@@ -17,6 +17,7 @@ from cni.errors import CniError
 from flannel.cli import end_on_signals, use_utf8
 from flannel.daemon import flags, lifecycle, logs, open_store, secrets
 from flannel.daemon.lifecycle import Daemon
+from flannel.daemon.live_config import LiveConfig, file_contents
 from flannel.errors import FatalError, SetupError
 from flannel.inputs.host_process import in_sandbox
 from flannel.inputs.reading import load_json, reading
@@ -89,7 +90,7 @@ def _on_kubernetes(running: Daemon, given: argparse.Namespace) -> None:
         raise SetupError("set NODE_NAME to this machine's Node, or POD_NAME and POD_NAMESPACE")
     store = open_store.kubernetes(given)
     node = given.node_name or running.retry_until_answered(partial(store.node_of_pod, *pod))
-    running.serve(store, node, configs)
+    running.serve(store, node, configs, _following_file(given, configs))
 
 
 def _on_file(running: Daemon, given: argparse.Namespace) -> None:
@@ -101,7 +102,7 @@ def _on_file(running: Daemon, given: argparse.Namespace) -> None:
     copy = copy_path(given.ipam_dir, given.subnet_file)
     store = FileStore(in_sandbox(given.nodes_file), node, configs[0], given.public_ip, copy)
     store.listing()  # A bad file is fatal now, and only reported later.
-    running.serve(store, node, configs)
+    running.serve(store, node, configs, _following_file(given, configs))
 
 
 def _on_etcd(running: Daemon, given: argparse.Namespace) -> None:
@@ -110,9 +111,14 @@ def _on_etcd(running: Daemon, given: argparse.Namespace) -> None:
     public_ips, previous = [running.locate(config).public_ip for config in configs], []
     with suppress(OSError, CniError):
         previous = subnet_env.load(given.subnet_file).subnets
-    running.serve(
-        store, running.retry_until_answered(partial(store.acquire, public_ips, previous)), configs
-    )
+    node = running.retry_until_answered(partial(store.acquire, public_ips, previous))
+    live = LiveConfig(configs, store.config_key, store.net_conf_contents)
+    running.serve(store, node, configs, live)
+
+
+def _following_file(given: argparse.Namespace, configs: list[NetConf]) -> LiveConfig:
+    path = in_sandbox(given.net_config_path)
+    return LiveConfig(configs, path, partial(file_contents, path))
 
 
 def _net_conf_file(given: argparse.Namespace) -> list[NetConf]:

@@ -30,7 +30,7 @@ _SETTINGS = {
     "--node-name": ("NAME", "the node's name in the cluster"),
     "--node-ip": ("ADDRESS", "where other nodes reach it"),
     "--lan": ("CIDR", "its LAN, which NAT spares on Windows with host-gw"),
-    "--nat-exception": ("CIDR", "more ranges that NAT spares on Windows, with commas"),
+    "--nat-exception": ("CIDR", "more ranges that NAT spares, with commas"),
     "--vni": ("NUMBER", "VXLAN's; Windows needs 4096 or more"),
     "--port": ("NUMBER", "VXLAN's; Windows needs 4789"),
     "--mtu": ("NUMBER", "of the path between nodes, for VXLAN on Linux"),
