@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from cni.config import Address
+from flannel.clients import echo
+from flannel.clients.echo import Echo
 from flannel.errors import FlannelError
 from flannel.inputs.reading import address_or_none
 from flannel.model.netconf import NetConf
-from flannel.tools.doctor import echo
 from flannel.tools.doctor.backends import checks_of
 from flannel.tools.doctor.check import some
-from flannel.tools.doctor.echo import Echo
 from flannel.tools.findings import Finding
 from flannel.tools.survey import peers
 from flannel.tools.survey.facts import if_known
