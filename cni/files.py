@@ -3,6 +3,7 @@
 import errno
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -10,6 +11,9 @@ from contextlib import contextmanager
 SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 _BINARY = getattr(os, "O_BINARY", 0)  # Windows would otherwise turn LF into CRLF.
+# Windows refuses to rename, replace or delete a file that another process has open, such as a
+# plugin or a virus scanner. The codes are access denied and sharing violation.
+_IN_USE, _IN_USE_SECONDS = (5, 32), 2
 
 if sys.platform == "win32":
     import ctypes
@@ -175,15 +179,26 @@ def _write_through(
         remove(draft)
         create(draft, content, mode, durable=durable)
     try:
-        rename(draft, path)
+        _once_not_in_use(rename, draft, path)
     except OSError:
         remove(draft)
         raise
 
 
+def _once_not_in_use(action: Callable[..., None], *paths: str) -> None:
+    deadline = time.monotonic() + _IN_USE_SECONDS
+    while True:
+        try:
+            return action(*paths)
+        except PermissionError as error:
+            if getattr(error, "winerror", None) not in _IN_USE or time.monotonic() > deadline:
+                raise
+        time.sleep(0.01)
+
+
 def remove(path: str) -> None:
     try:
-        os.unlink(path)
+        _once_not_in_use(os.unlink, path)
     except FileNotFoundError:
         pass
     except OSError as error:

@@ -1,7 +1,7 @@
 """HNS's objects, as methods that leave no handle open."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Literal, TypeVar
 from uuid import UUID
@@ -9,7 +9,7 @@ from uuid import UUID
 from hns.document import decode, member, shaped, unreadable
 from hns.errors import NotFoundError
 from hns.iphelper import IpHelper
-from hns.native import DllLoader, Native, Timer, Trace, load_system_dll
+from hns.native import DllLoader, Exchange, Native, Timer, Trace, load_system_dll
 from hns.schema import Endpoint, EndpointSummary, LoadBalancer, Namespace, Network, Policy
 from hns.v1 import V1
 from hns.version import Version
@@ -72,10 +72,10 @@ class Client:
         return Version(*parts)
 
     def networks(self, name: str | None = None) -> list[Network]:
-        return self._list(Network, name)
+        return [self._completed(network) for network in self._list(Network, name)]
 
     def network(self, network_id: UUID) -> Network:
-        return self._get(Network, network_id)
+        return self._completed(self._get(Network, network_id))
 
     def create_network(self, network: Network) -> Network:
         return self._create(Network, _BLANK_NETWORK | network.to_json())
@@ -111,6 +111,21 @@ class Client:
     ) -> None:
         self._modify_policies("Endpoint", endpoint_id, action, policies)
 
+    def update_endpoint(
+        self, endpoint_id: UUID, change: Callable[[list[Policy]], list[Policy]]
+    ) -> Endpoint:
+        """Give the endpoint the policies `change(policies)`, and return it as HNS then has it.
+
+        Nothing is written if nothing changes. HNS's `Update` may drop every policy that it is
+        not given, so all are sent. Two callers that change one endpoint must take turns.
+        """
+        endpoint = self.endpoint(endpoint_id)
+        wanted = change(list(endpoint.policies))
+        if wanted == endpoint.policies:
+            return endpoint
+        self.modify_endpoint(endpoint_id, "Update", wanted)
+        return self.endpoint(endpoint_id)
+
     def delete_endpoint(self, endpoint_id: UUID) -> None:
         self._native.call("HcnDeleteEndpoint", endpoint_id)
 
@@ -142,6 +157,24 @@ class Client:
 
     def delete_load_balancer(self, balancer_id: UUID) -> None:
         self._native.call("HcnDeleteLoadBalancer", balancer_id)
+
+    @contextmanager
+    def recording(self) -> Iterator[list[Exchange]]:
+        """Collect the HNS calls that are made inside the block, with their replies."""
+        self._native.exchanges = []
+        try:
+            yield self._native.exchanges
+        finally:
+            self._native.exchanges = None
+
+    def _completed(self, network: Network) -> Network:
+        """Some Windows builds show a network's management address only through v1."""
+        kind = network.type.lower()
+        lacks_address = kind in ("overlay", "l2bridge", "l2tunnel") and not network.provider_address
+        if network.id and (lacks_address or (kind == "overlay" and not network.router_mac)):
+            with suppress(NotFoundError):
+                network.summary = self.v1.network(network.id)
+        return network
 
     @contextmanager
     def _open(self, kind: str, object_id: UUID) -> Iterator[int]:

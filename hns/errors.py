@@ -55,8 +55,12 @@ _TYPES: dict[int, type[HnsError]] = {
     0x803B0014: AlreadyExistsError,  # endpoint is attached
     0x803B002B: AlreadyExistsError,  # endpoint has a namespace
     0x80070426: UnavailableError,  # service not started
+    0x8007045B: UnavailableError,  # the system is shutting down
+    0x800706B5: UnavailableError,  # unknown RPC interface: the service is starting or stopping
     0x800706BA: UnavailableError,  # RPC server unavailable
+    0x800706BB: UnavailableError,  # RPC server too busy
     0x800706BE: UnavailableError,  # RPC call failed
+    0x800706BF: UnavailableError,  # RPC call failed, and did not run
     0x800706D9: UnavailableError,  # no RPC endpoint
     0x803B0020: UnavailableError,  # manager stopped
 }
@@ -77,6 +81,6 @@ def _read_record(record: str) -> tuple[int, str]:
     try:
         fields = json.loads(record)
         text = fields.get("ErrorMessage") or fields.get("Error", "")  # The first is HCS's name.
-        return int(fields.get("ErrorCode") or E_FAIL) & 0xFFFFFFFF, str(text)
+        return int(fields.get("ErrorCode") or E_FAIL) & 0xFFFFFFFF, str(text).strip()
     except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
         return E_FAIL, record

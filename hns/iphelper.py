@@ -97,9 +97,18 @@ class IpHelper:
         if row.ForwardingEnabled:
             return False
         row.ForwardingEnabled = True
+        self._set_interface(row)
+        return True
+
+    def set_mtu(self, ifindex: int, mtu: int) -> None:
+        """Set the adapter's IPv4 MTU. Windows refuses more than the adapter's driver allows."""
+        row = self._interface(ifindex)
+        row.NlMtu = mtu
+        self._set_interface(row)
+
+    def _set_interface(self, row: structs.InterfaceRow) -> None:
         row.SitePrefixLength = 0  # For IPv4, Windows refuses the value that it has just given.
         self._call("SetIpInterfaceEntry", byref(row))
-        return True
 
     def _interface(self, ifindex: int) -> structs.InterfaceRow:
         row = structs.InterfaceRow(Family=_AF_INET, InterfaceIndex=ifindex)

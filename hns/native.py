@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
 from hns.errors import E_NOTIMPL, HnsError, check
@@ -16,6 +16,16 @@ Timer = Callable[[str, float], object]
 
 _LOAD_LIBRARY_SEARCH_SYSTEM32 = 0x800
 _COM_DLL = "api-ms-win-core-com-l1-1-0.dll"
+
+
+class Exchange(NamedTuple):
+    """One call and its outcome. `output` is the reply's text, or the handle that was opened."""
+
+    function: str
+    inputs: tuple[str | UUID | int, ...]
+    hresult: int  # Unsigned.
+    output: str | int | None
+    error: str
 
 
 class _Arg(Enum):
@@ -64,6 +74,7 @@ class Native:
     def __init__(self, load_dll: DllLoader, trace: Trace | None, timer: Timer | None) -> None:
         self._load_dll, self._trace, self._timer = load_dll, trace, timer
         self._exports: dict[str, Any] = {}
+        self.exchanges: list[Exchange] | None = None  # A list gets every call.
 
     def call(self, function: str, *inputs: str | UUID | int) -> Any:
         """Return the call's output: text, a handle for the caller to close, or None."""
@@ -83,6 +94,13 @@ class Native:
             reply, error = read_utf16(text), read_utf16(record)
             if self._trace:
                 self._trace(f"HNS < 0x{hresult & 0xFFFFFFFF:08X} {reply}{error}".rstrip())
+            if self.exchanges is not None:
+                output = reply if handle is None else handle.value
+                self.exchanges.append(
+                    Exchange(function, inputs, hresult & 0xFFFFFFFF, output, error)
+                )
+            if function == "HNSCall" and hresult < 0:  # Its reply is its error record.
+                check(f"HNSCall {inputs[0]} {inputs[1]}", hresult, reply)
             # The compute service, unlike HNS, may give a record with a success.
             check(function, hresult, "" if hresult >= 0 and function[:3] == "Hcs" else error)
             if handle is not None:

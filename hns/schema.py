@@ -15,6 +15,7 @@ Prefix = IPv4Network | IPv6Network
 
 _T = TypeVar("_T")
 _REMOTE = 1
+_ATTACHED = (2, 3)  # An endpoint's states: attached, and shared.
 
 
 def _guid(text: str) -> UUID | None:
@@ -96,6 +97,16 @@ class Ipam(Document):
 
 
 @dataclass(kw_only=True)
+class NetworkSummary(Document):
+    """A network as the v1 API describes it."""
+
+    id: UUID | None = wire("ID", _guid)
+    name: str = wire("Name", str, "")
+    management_ip: Address | None = wire("ManagementIP", ip_address)
+    router_mac: str = wire("DrMacAddress", str, "")
+
+
+@dataclass(kw_only=True)
 class Network(Document):
     """An HNS network, as the v2 API describes it."""
 
@@ -106,6 +117,8 @@ class Network(Document):
     policies: list[Policy] = wire_list("Policies", Policy.from_json)
     dns: Dns | None = wire("Dns", Dns.from_json)
     flags: int = wire("Flags", int, 0)
+    # The client fills this in if v2 leaves out the host's address or the router's MAC.
+    summary: NetworkSummary = field(default_factory=NetworkSummary, repr=False)
 
     @property
     def subnets(self) -> list[Subnet]:
@@ -115,12 +128,13 @@ class Network(Document):
     def provider_address(self) -> Address | None:
         """The host's address on this network. HNS fills it in some time after creation."""
         address = _setting(self.policies, "ProviderAddress", "ProviderAddress")
-        return _if_readable(ip_address, address)
+        return _if_readable(ip_address, address) or self.summary.management_ip
 
     @property
     def router_mac(self) -> str | None:
         """An overlay's distributed router, which is the VTEP that other nodes send to."""
-        return _if_readable(str, _setting(self.policies, "DrMacAddress", "Address"))
+        mac = _if_readable(str, _setting(self.policies, "DrMacAddress", "Address"))
+        return mac or self.summary.router_mac or None
 
     def policies_of(self, policy_type: str) -> list[Policy]:
         return _of_type(self.policies, policy_type)
@@ -190,6 +204,12 @@ class EndpointSummary(Document):
     dns_search: str = wire("DNSSuffix", str, "")
     dns_domain: str = wire("DNSDomain", str, "")
     containers: list[str] = wire_list("SharedContainers", str)
+
+    @property
+    def is_attached(self) -> bool:
+        """Whether a container, a namespace or the host has this endpoint."""
+        namespace = _if_readable(_guid, member(member(self.extra, "Namespace"), "ID"))
+        return bool(self.containers or namespace) or member(self.extra, "State") in _ATTACHED
 
     @property
     def addresses(self) -> list[Address]:

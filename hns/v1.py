@@ -8,7 +8,7 @@ from hns.document import decode, member, shaped
 from hns.errors import check
 from hns.native import Native
 from hns.policies import to_v1
-from hns.schema import Dns, Endpoint, EndpointSummary, Network
+from hns.schema import Dns, Endpoint, EndpointSummary, Network, NetworkSummary
 
 _HOST_COMPARTMENT = 1
 
@@ -26,6 +26,10 @@ class V1:
         if not member(envelope, "Success"):
             check(f"HNSCall {method} {path}", 0, reply)
         return member(envelope, "Output")
+
+    def network(self, network_id: UUID) -> NetworkSummary:
+        found = self.call("GET", f"/networks/{_guid(network_id)}")
+        return NetworkSummary.from_json(shaped("HNSCall", found or {}, dict))
 
     def create_network(self, network: Network) -> None:
         self.call("POST", "/networks/", network_document(network))

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 
 import hns
-from cni.attach import Site, windows_plan, windows_sandbox
+from cni.attach import Site, windows_nat, windows_plan, windows_sandbox
 from cni.attach.windows_sandbox import Sandbox
 from cni.cleanup import Step, attempt_all
 from cni.config import Address
@@ -153,6 +153,12 @@ class _Site(Site):
             if expected and held.address not in expected:
                 message = f"the endpoint {self._name} has {held.address}, unlike prevResult"
                 raise CniError(Code.CHECK_FAILED, message)
+        policies = self._client.endpoint(id_of(self._existing)).policies
+        own = [ip.address for ip in self._result(self._existing).ips]
+        if difference := windows_nat.difference(policies, self._endpoint, own):
+            message = f"the endpoint {self._name} has old NAT exceptions: its list {difference}"
+            hint = "flanneld updates the list; if HNS refuses that, delete the pod"
+            raise CniError(Code.CHECK_FAILED, message, hint)
 
     def _result(self, endpoint: hns.Endpoint) -> Result:
         ifname = self._request.owner.ifname if self._endpoint.port.reports_ifname else None

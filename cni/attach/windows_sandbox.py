@@ -1,6 +1,6 @@
 """Windows's two sandboxes: containerd's HCN namespace (v2), and Docker's container (v1)."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Protocol
@@ -59,7 +59,7 @@ def leave(request: Request, client: hns.Client, name: str) -> None:
     if not _is_dockers(request):
         for endpoint in client.endpoints(name):
             if endpoint.network_id in networks:
-                _remove(client, endpoint)
+                _remove(client, endpoint, request.warn)
         return
     container = request.owner.container_id
     for found in client.endpoint_summaries():
@@ -80,13 +80,18 @@ def leave(request: Request, client: hns.Client, name: str) -> None:
 
 def remove(client: hns.Client, endpoint_id: UUID) -> None:
     with suppress(hns.NotFoundError):
-        _remove(client, client.endpoint(endpoint_id))
+        _remove(client, client.endpoint(endpoint_id), lambda warning: None)
 
 
-def _remove(client: hns.Client, endpoint: hns.Endpoint) -> None:
+def _remove(client: hns.Client, endpoint: hns.Endpoint, warn: Callable[[str], None]) -> None:
     if namespace_id := endpoint.namespace_id:
-        with suppress(hns.NotFoundError), client.open_namespace(namespace_id) as namespace:
-            namespace.remove_endpoint(id_of(endpoint))
+        try:
+            with suppress(hns.NotFoundError), client.open_namespace(namespace_id) as namespace:
+                namespace.remove_endpoint(id_of(endpoint))
+        except hns.UnavailableError:
+            raise
+        except hns.HnsError as error:  # As for a sandbox whose switch port has gone.
+            warn(f"{endpoint.name} was not taken out of its namespace: {error}")
     with suppress(hns.NotFoundError):
         client.delete_endpoint(id_of(endpoint))
 

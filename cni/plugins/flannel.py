@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from cni import daemon_status, files, subnet_env
@@ -19,6 +19,8 @@ from cni.request import Owner, Plugin, Request
 from cni.result import Result
 from cni.saved_config import DEFAULT_DIRECTORY as DEFAULT_DIRECTORY
 from cni.saved_config import load_record as load_record
+
+_NAT_KEYS = ("policies", "AdditionalArgs", "ipMasq", "ipMasqNetwork")
 
 
 class Flannel:
@@ -56,6 +58,11 @@ class Flannel:
             "cniVersion": request.version,
             "prevResult": request.config["prevResult"].value,
         }
+        if request.on_windows:  # There, a running pod's NAT exceptions follow the conflist.
+            with suppress(CniError):
+                current = _current_delegate(request)[1].config
+                if current["type"].value == record["type"].value:
+                    passed_on |= {key: current[key].value for key in _NAT_KEYS}
         plugin, call = _delegate(request, Field(record.replaced(passed_on)))
         plugin.check(call)
 

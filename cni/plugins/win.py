@@ -89,7 +89,7 @@ def _read(name: str, request: Request) -> Endpoint:
     kind: Kind = "overlay" if name.endswith("overlay") else "bridge"
     endpoint = _read_sdn(kind, request) if name.startswith("sdn") else _read_win(kind, request)
     # On Linux, flanneld holds the cluster's exceptions in one chain for all pods.
-    if request.on_windows and request.subnet_file and request.command == "ADD":
+    if request.on_windows and request.subnet_file and request.command in ("ADD", "CHECK"):
         return sparing(endpoint, nat_exceptions.load(request.subnet_file))
     return endpoint
 

@@ -47,6 +47,8 @@ def _summary(node: NodeSurvey, status: dict[str, Any]) -> Iterator[str]:
         yield f"source VIP  {address}"
     for pod, address in node.daemon.lost_pods.items():
         yield f"lost pod    {pod} ({address}) has no endpoint; delete it"
+    for pod, how in node.daemon.old_nat_pods.items():
+        yield f"old NAT     {pod}: its list of exceptions {how}"
     by_reason: dict[str, list[str]] = {}
     for what, reason in status["unknown"].items():
         by_reason.setdefault(reason, []).append(what)

@@ -37,7 +37,6 @@ log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 _LOCK_SECONDS = 1  # `pyflannel status` takes the lock for an instant.
-_LINK_SECONDS = 60
 
 
 def run(
@@ -121,7 +120,7 @@ class Daemon:
         host = underlay.windows_host(hns_client.host) if hns_client else underlay.this_host()
         self._locators = {v: underlay.Locator(host, options, v) for v in (4, 6)}
         if hns_client:
-            self._finish_restoring_routes(hns_client)
+            self._recover_link(hns_client)
 
     def locate(self, config: NetConf) -> underlay.Underlay:
         return self._locators[config.network.version].locate()
@@ -166,16 +165,11 @@ class Daemon:
 
         return LinuxBackend(config, self._options)
 
-    def _finish_restoring_routes(self, client: hns.Client) -> None:
-        """After a restart during an outage, the host may lack the route to its store."""
-        from flannel.backends.windows import host_routes
+    def _recover_link(self, client: hns.Client) -> None:
+        """After a restart during an outage, the host may lack its address, or its store's route."""
+        from flannel.backends.windows.host_link import HostLink
 
-        saved = host_routes.SavedRoutes(
-            host_routes.path_beside(self._options.subnet_file), client.host
-        )
-        deadline = time.monotonic() + _LINK_SECONDS
-        while not saved.restore() and time.monotonic() < deadline and not self._stop.wait(0.5):
-            pass
+        HostLink(client, self._options.subnet_file).recover(self._stop)
 
 
 def _serve_plugins(stack: ExitStack, subnet_file: str) -> None:

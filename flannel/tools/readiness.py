@@ -10,6 +10,7 @@ from cni.config import Prefix
 from cni.errors import CniError
 from flannel.backends.windows.network import gateway_name
 from flannel.errors import TRANSIENT_ERRORS, FlannelError
+from flannel.tools.survey import daemon
 
 _POLL_SECONDS = 0.5
 
@@ -23,6 +24,7 @@ def check(subnet_file: str, client: hns.Client | None, name: str | None = None) 
     """Raises FlannelError with the reason. Without a name, the network is known by its subnet."""
     try:
         subnet = _leased(subnet_file)
+        _refuse_if_node_list_is_wrong(subnet_file)
         return Ready(subnet, _live_network(client, subnet, name) if client else None)
     except TRANSIENT_ERRORS as error:
         reasons = (str(error), daemon_status.last_error(subnet_file))
@@ -49,6 +51,13 @@ def _leased(subnet_file: str) -> Prefix:
     except (OSError, CniError) as error:
         reason = error.strerror if isinstance(error, OSError) else error
         raise FlannelError(f"cannot use {subnet_file}: {reason}") from error
+
+
+def _refuse_if_node_list_is_wrong(subnet_file: str) -> None:
+    """The network may be up with a MAC or an address that no peer knows. Only flanneld can tell."""
+    status = daemon.read(subnet_file)
+    if status.is_running and status.flags.get("nodes-file") and not status.is_ready:
+        raise FlannelError("flanneld is not ready")
 
 
 def _live_network(client: hns.Client, subnet: Prefix, name: str | None) -> hns.Network:

@@ -7,11 +7,13 @@ from hns.testing.documents import NO_ADAPTER, Document, Refusal, addresses, is_e
 ADDRESS = "192.0.2.10"
 FILE_NOT_FOUND, INVALID_PARAMETER, NOT_FOUND, EXISTS = 2, 87, 1168, 5010
 METADATA = "169.254.169.254/32"
+SELF_ASSIGNED = "169.254.237.7"  # What an adapter gets when it asks for DHCP in vain.
 
 
 class Adapter(NamedTuple):
     name: str
     addresses: list[str]
+    mtu: int = 1500
 
 
 class Route(NamedTuple):
@@ -24,7 +26,8 @@ class Route(NamedTuple):
 class MemoryHost:
     """Building or taking down the switch moves the address, and loses all routes but the default.
 
-    With `is_slow`, the address is nowhere until the test calls `end_outage`.
+    With `is_slow`, the address is nowhere until the test calls `end_outage`. Some Windows builds
+    also give the switch's adapter `switch_mtu`, or none of the NIC's static settings.
     """
 
     def __init__(self, name: str = "eth0") -> None:
@@ -34,6 +37,9 @@ class MemoryHost:
         self.tentative: set[str] = set()
         self.writes: list[str] = []
         self.is_slow = False
+        self.switch_mtu: int | None = None
+        self.largest_mtu = 9000
+        self.loses_static_settings = False
         self._last_index = 19
         self._switch: tuple[int, int, Adapter] | None = None  # The NIC's index, its own, the NIC.
         self._pending: tuple[int, Adapter, list[Route]] | None = None
@@ -47,7 +53,13 @@ class MemoryHost:
 
     # What HNS does.
 
+    def is_virtual(self, name: str) -> bool:
+        own = self._switch and self.adapters.get(self._switch[1])
+        return name.startswith("vEthernet") or bool(own and own.name == name)
+
     def address_of(self, name: str | None) -> str:
+        if self._switch and name in (None, self._switch[2].name):
+            return self.adapters.get(self._switch[1], self._switch[2]).addresses[0]
         for adapter in self.adapters.values():
             if adapter.addresses and name in (None, adapter.name):
                 return adapter.addresses[0]
@@ -60,11 +72,15 @@ class MemoryHost:
             if nic is None:
                 raise Refusal(NO_ADAPTER)
             self._switch = (nic, self._next_index(), self.adapters[nic])
-            self._move(nic, self._switch[1], f"vEthernet ({self.adapters[nic].name})")
+            name, held, mtu = self.adapters[nic]
+            if self.loses_static_settings:
+                held, self.routes = [SELF_ASSIGNED], [r for r in self.routes if r.ifindex != nic]
+            adapter = Adapter(f"vEthernet ({name})", held, self.switch_mtu or mtu)
+            self._move(nic, self._switch[1], adapter)
         elif self._switch and not external:
             (nic, virtual, adapter), self._switch = self._switch, None
             self.end_outage()
-            self._move(virtual, nic, adapter.name)
+            self._move(virtual, nic, adapter)
         attached = {e["ID"]: e for e in endpoints if "host" in e.get("_attached", [])}
         for key in self._endpoints.keys() - attached.keys():
             self._remove(self._endpoints.pop(key))
@@ -83,9 +99,10 @@ class MemoryHost:
         self._last_index += 1
         return self._last_index
 
-    def _move(self, old: int, new: int, name: str) -> None:
+    def _move(self, old: int, new: int, adapter: Adapter) -> None:
         kept = [r for r in self.routes if (r.ifindex, r.destination) == (old, "0.0.0.0/0")]
-        self._pending = (new, Adapter(name, self._remove(old).addresses), kept)
+        self._remove(old)
+        self._pending = (new, adapter, kept)
         if not self.is_slow:
             self.end_outage()
 
@@ -116,4 +133,15 @@ class MemoryHost:
 
     def set_forwarding(self, ifindex: int) -> int:
         self.forwarding.add(ifindex)
+        return 0
+
+    def mtu_of(self, ifindex: int) -> int:
+        return self.adapters[ifindex].mtu if ifindex in self.adapters else 0
+
+    def set_mtu(self, ifindex: int, mtu: int) -> int:
+        if ifindex not in self.adapters:
+            return FILE_NOT_FOUND
+        if mtu > self.largest_mtu:
+            return INVALID_PARAMETER
+        self.adapters[ifindex] = self.adapters[ifindex]._replace(mtu=mtu)
         return 0

@@ -37,12 +37,12 @@ class IpHelperDll:
         self, family: int, flags: int, reserved: int, buffer: int, size: int
     ) -> int:
         adapters, packed = self._model.host.adapters, b""
-        for count, (index, (name, addresses)) in enumerate(adapters.items(), 1):
+        for count, (index, (name, addresses, mtu)) in enumerate(adapters.items(), 1):
             name_at = buffer + len(packed) + ADAPTER.size
             starts = [name_at + NAME_BYTES + n * UNICAST.size for n in range(len(addresses) + 1)]
             following = starts[-1] if count < len(adapters) else 0
             starts[-1] = 0
-            packed += ADAPTER.pack(index, following, starts[0], name_at, 1500)
+            packed += ADAPTER.pack(index, following, starts[0], name_at, mtu)
             packed += name.encode("utf-16-le").ljust(NAME_BYTES, b"\0")
             for n, address in enumerate(addresses):
                 state = TENTATIVE if address in self._model.host.tentative else PREFERRED
@@ -86,14 +86,15 @@ class IpHelperDll:
         index = ctypes.c_uint32.from_address(address + 16).value
         ctypes.c_uint8.from_address(address + 41).value = self._model.host.forwards(index)
         ctypes.c_uint32.from_address(address + 144).value = 64
+        ctypes.c_uint32.from_address(address + 152).value = self._model.host.mtu_of(index)
 
     def _SetIpInterfaceEntry(self, address: int) -> int:
-        family, index, is_on, site = struct.unpack(
-            "=H14xI21xB102xI", ctypes.string_at(address, 148)
+        family, index, is_on, site, mtu = struct.unpack(
+            "=H14xI21xB102xI4xI", ctypes.string_at(address, 156)
         )
-        if (family, is_on, site) != (2, 1, 0):
+        if (family, site) != (2, 0):
             return INVALID_PARAMETER
-        return self._model.ip_helper("SetIpInterfaceEntry", index)
+        return self._model.ip_helper("SetIpInterfaceEntry", (index, is_on, mtu))
 
 
 def sockaddr(text: str) -> bytes:

@@ -8,9 +8,12 @@ from ipaddress import ip_address, ip_network
 from uuid import UUID
 
 from hns.testing import documents
+from hns.testing.behaviour import USUAL
 from hns.testing.documents import (
     ATTACHED,
     BAD_ADDRESS,
+    BAD_POLICY,
+    HAS_REFERENCES,
     NOT_FOUND,
     OBJECT_EXISTS,
     POLICY_EXISTS,
@@ -28,6 +31,10 @@ from hns.testing.rules import require
 KINDS = ("Network", "Endpoint", "Namespace", "LoadBalancer")
 MISSING = {"Network": 0x803B0001, "Endpoint": 0x803B0002}
 ROUTER_MAC = "00-15-5D-AA-BB-01"
+_OWN_POLICIES: dict[str, Document] = {
+    "L2Bridge": {"Type": "L2Driver"},
+    "Overlay": {"Type": "EncapOverhead", "Settings": {"Overhead": 50}},
+}
 
 
 class Objects:
@@ -35,6 +42,7 @@ class Objects:
 
     def __init__(self) -> None:
         self.version = {"Major": 13, "Minor": 3}
+        self.behaviour = USUAL
         self.host = MemoryHost()
         self.router_mac = ROUTER_MAC
         self.containers: set[str] = set()
@@ -49,7 +57,8 @@ class Objects:
         """Bring the host into line with the objects."""
         with self.lock:
             networks, endpoints = self.objects["Network"], self.objects["Endpoint"]
-            self.host.follow(list(networks.values()), list(endpoints.values()))
+            working = [each for each in networks.values() if not each.get("_lost_switch")]
+            self.host.follow(working, list(endpoints.values()))
 
     def add(self, kind: str, document: Document) -> Document:
         with self.lock:
@@ -59,7 +68,8 @@ class Objects:
 
     def existing(self, kind: str, object_id: UUID) -> Document:
         if object_id not in self.objects[kind]:
-            raise Refusal(MISSING.get(kind, NOT_FOUND), "Element not found.")
+            codes = {} if self.behaviour.has_one_not_found_code else MISSING
+            raise Refusal(codes.get(kind, NOT_FOUND), "Element not found. ")
         return self.objects[kind][object_id]
 
     def create(self, kind: str, document: Document, network: Document | None = None) -> Document:
@@ -71,11 +81,7 @@ class Objects:
             require(gateways(subnet), "a subnet needs a default route")
             require(document["Type"] != "Overlay" or subnet.get("Policies"), "no VSID")
         if kind == "Network" and documents.is_external(document):
-            named = (
-                each["NetworkAdapterName"]
-                for each in documents.settings(document, "NetAdapterName")
-            )
-            document["_address"] = self.host.address_of(next(named, None))
+            self._bind(document)
         created = self.add(kind, document)
         if kind == "Network":
             self._starting[UUID(created["ID"])] = self.queries_until_up
@@ -88,7 +94,19 @@ class Objects:
                 del self._starting[object_id]
                 self._bring_up(found)
                 self.follow()
-        return {key: value for key, value in found.items() if not key.startswith("_")}
+        shown = {key: value for key, value in found.items() if not key.startswith("_")}
+        policies = shown.get("Policies", [])
+        if "HostComputeNetwork" in shown:
+            shown["Name"] = shown.get("Name") or documents.UNNAMED
+            own = _OWN_POLICIES.get(self.network_of(found).get("Type", ""))
+            if own and self.behaviour.shows_own_policies:
+                shown["Policies"] = [*policies, own]
+        elif shown.get("Type") == "L2Bridge" and self.behaviour.bridge_address_is_v1_only:
+            shown["Policies"] = [each for each in policies if each["Type"] != "ProviderAddress"]
+        return shown
+
+    def network_of(self, endpoint: Document) -> Document:
+        return self.objects["Network"].get(UUID(endpoint["HostComputeNetwork"]), {})
 
     def modify(self, kind: str, target: Document, request: Document) -> None:
         adding, settings = request["RequestType"] == "Add", request["Settings"]
@@ -96,6 +114,12 @@ class Objects:
             self._move(self.existing("Endpoint", UUID(settings["EndpointId"])), target, adding)
             return
         held = target.setdefault("Policies", [])
+        if request["RequestType"] == "Update":
+            sent = [each for each in settings["Policies"] if each not in _OWN_POLICIES.values()]
+            types = {each["Type"] for each in sent}
+            kept = [each for each in held if each["Type"] not in types]
+            held[:] = [*kept, *sent] if self.behaviour.update_keeps_other_types else sent
+            return
         taken = set(map(_identity, held))
         for policy in map(respelled, self.shorten_batch(settings["Policies"])):
             if adding and _identity(policy) in taken:
@@ -111,7 +135,10 @@ class Objects:
     def delete(self, kind: str, object_id: UUID) -> None:
         found = self.existing(kind, object_id)
         namespace = UUID(found.get("HostComputeNamespace", str(UUID(int=0))))
-        require(namespace not in self.objects["Namespace"], "it is still in its namespace")
+        if namespace in self.objects["Namespace"]:
+            if not self.behaviour.deletes_from_namespace:
+                raise Refusal(HAS_REFERENCES)
+            self._move(found, self.objects["Namespace"][namespace], adding=False)
         del self.objects[kind][object_id]
         for endpoint in self._endpoints_on(found):
             del self.objects["Endpoint"][UUID(endpoint["ID"])]
@@ -123,10 +150,26 @@ class Objects:
     def _endpoints_on(self, network: Document) -> list[Document]:
         return [e for e in self.objects["Endpoint"].values() if documents.is_on(e, network)]
 
+    def _bind(self, network: Document) -> None:
+        """Choose the network's adapter, and its router's MAC."""
+        named = documents.settings(network, "NetAdapterName")
+        name = named[0]["NetworkAdapterName"] if named else None
+        if name and self.host.is_virtual(name):
+            raise Refusal(self.behaviour.virtual_adapter_error)
+        network["_address"] = self.host.address_of(name)
+        for chosen in documents.settings(network, "DrMacAddress"):
+            if self.behaviour.chosen_mac == "refused":
+                raise Refusal(BAD_POLICY)
+            if self.behaviour.chosen_mac == "taken":
+                network["_mac"] = chosen["Address"]
+            network["Policies"].remove({"Type": "DrMacAddress", "Settings": chosen})
+
     def _bring_up(self, network: Document) -> None:
+        if not documents.is_external(network):
+            return
         filled = {"ProviderAddress": {"ProviderAddress": network.get("_address", ADDRESS)}}
         if network["Type"] == "Overlay":
-            filled["DrMacAddress"] = {"Address": self.router_mac}
+            filled["DrMacAddress"] = {"Address": network.get("_mac", self.router_mac)}
         policies = network.setdefault("Policies", [])
         policies += [{"Type": name, "Settings": settings} for name, settings in filled.items()]
 

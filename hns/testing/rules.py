@@ -77,6 +77,8 @@ def one_of(*choices: object) -> Predicate:
 
 def policy(types: dict[str, Shape]) -> Predicate:
     def check(body: Any) -> bool:
+        if body == {"Type": "L2Driver"}:  # As HNS shows it, and so as an Update sends it back.
+            return "L2Driver" in types
         require(set(body) == {"Type", "Settings"}, f"{body} is not in the v2 spelling")
         require(body["Type"] in types, f"{body['Type']} is not a policy type here")
         validate(body["Settings"], types[body["Type"]], body["Type"])
@@ -117,12 +119,15 @@ ENDPOINT_POLICY = policy(
             "RuleType": one_of("Host", "Switch"),
             "Priority": u16,
         },
+        "L2Driver": {},
+        "EncapOverhead": {"Overhead": u16},
         "QOS": {"MaximumOutgoingBandwidthInBytes": int},
     }
 )
 NETWORK_POLICY = policy(
     {
         "NetAdapterName": {"NetworkAdapterName": str},
+        "DrMacAddress": {"Address": mac},
         "HostRoute": {},
         "RemoteSubnetRoute": {
             "DestinationPrefix": prefix,
@@ -181,7 +186,9 @@ QUERY = {"SchemaVersion": SCHEMA, "Flags": int, "Filter": str}
 MODIFY = {
     kind: {
         "ResourceType": one_of(resource),
-        "RequestType": one_of("Add", "Remove"),
+        "RequestType": one_of("Add", "Remove", "Update")
+        if kind == "Endpoint"
+        else one_of("Add", "Remove"),
         "Settings": body,
     }
     for kind, resource, body in [

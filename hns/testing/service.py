@@ -71,14 +71,14 @@ class Service(Objects):
                 self.on_reply(name)
             except Violation as violation:
                 self.violations.append(f"{function}: {violation}")
-                outcome = _refused(function, BAD_JSON, str(violation))
+                outcome = self._refused(function, BAD_JSON, str(violation))
             except (LookupError, ValueError, TypeError, AttributeError) as error:
                 # ctypes would drop an exception in a callback, and the call would seem to succeed.
                 self.violations.append(f"{function}: {error!r}")
-                outcome = _refused(function, BAD_JSON, f"the request is incomplete: {error!r}")
+                outcome = self._refused(function, BAD_JSON, f"the request is incomplete: {error!r}")
             except Refusal as refusal:
                 self.handles.pop(outcome.handle, None)
-                outcome = _refused(function, refusal.code, refusal.text)
+                outcome = self._refused(function, refusal.code, refusal.text)
             self.unfreed_strings += (outcome.text is not None) + (outcome.error is not None)
             return outcome
 
@@ -95,11 +95,20 @@ class Service(Objects):
                 return host.add_route(argument)
             if function.startswith("Delete"):
                 return host.delete_route(argument)
-            return host.set_forwarding(argument)
+            ifindex, forwards, mtu = argument
+            if forwards and not host.forwards(ifindex):
+                return host.set_forwarding(ifindex)
+            return host.set_mtu(ifindex, mtu)
 
     def string_freed(self) -> None:
         with self.lock:
             self.unfreed_strings -= 1
+
+    def _refused(self, function: str, code: int, text: str) -> Outcome:
+        record = _dumps({"Success": False, "Error": text, "ErrorCode": code})
+        if function != "HNSCall":
+            return Outcome(code - 2**32, error=record)
+        return Outcome(code - 2**32 if self.behaviour.v1_fails_by_hresult else 0, text=record)
 
     def _dispatch(self, function: str, args: tuple[Any, ...]) -> Outcome:
         if function == "HNSCall":
@@ -147,6 +156,8 @@ class Service(Objects):
     def _create(self, kind: str, *args: Any) -> Outcome:
         *parent, object_id, settings = args
         require(object_id.int == 0, "HNS picks the ID")
+        for key in json.loads(settings).keys() - rules.OBJECTS[kind].keys():
+            raise Refusal(BAD_JSON, "Invalid JSON document string. {{" + key + ",UnknownField}}")
         document = parse(settings, rules.OBJECTS[kind])
         created = self.create(kind, document, *(self._held("Network", each) for each in parent))
         return self._open(kind, UUID(created["ID"]))
@@ -180,8 +191,3 @@ class Service(Objects):
 
 def _dumps(document: object) -> str:
     return json.dumps(document, ensure_ascii=False)
-
-
-def _refused(function: str, code: int, text: str) -> Outcome:
-    record = _dumps({"Success": False, "Error": text, "ErrorCode": code})
-    return Outcome(text=record) if function == "HNSCall" else Outcome(code - 2**32, error=record)

@@ -4,7 +4,7 @@ import json
 import re
 from uuid import UUID
 
-from hns.testing import rules
+from hns.testing import documents, rules
 from hns.testing.documents import (
     ATTACHED,
     NOT_FOUND,
@@ -17,6 +17,8 @@ from hns.testing.documents import (
 from hns.testing.objects import Objects
 from hns.testing.rules import require, validate
 
+_CREATED, _ATTACHED_STATE = 1, 2
+
 
 def call(hns: Objects, method: str, path: str, body: str) -> object:
     request = json.loads(body) if body else {}
@@ -26,13 +28,15 @@ def call(hns: Objects, method: str, path: str, body: str) -> object:
         case "GET", "globals", True, "", False:
             return hns.version
         case "GET", "endpoints", False, "", False:
-            return [_listed(endpoint) for endpoint in hns.objects["Endpoint"].values()]
+            return [_listed(hns, endpoint) for endpoint in hns.objects["Endpoint"].values()]
         case "POST", "networks", False, "", True:
-            return {"ID": hns.create("Network", _network(request))["ID"]}
+            return _shown(hns.create("Network", _network(request)))
+        case "GET", "networks", True, "", False:
+            return _shown(hns.existing("Network", UUID(object_id)))
         case "POST", "endpoints", False, "", True:
             validate(request, rules.V1_ENDPOINT, "request")
             network = hns.existing("Network", UUID(request["VirtualNetwork"]))
-            return _listed(hns.create("Endpoint", _endpoint(request), network))
+            return _listed(hns, hns.create("Endpoint", _endpoint(request), network))
         case "DELETE", "endpoints", True, "", False:
             hns.delete("Endpoint", UUID(object_id))
         case "POST", "endpoints", True, "attach", True:
@@ -53,7 +57,10 @@ def modify_container(hns: Objects, container: str, text: str) -> None:
 
 
 def _attach(hns: Objects, endpoint_id: str, holder: str, *, adding: bool) -> None:
-    attached = hns.existing("Endpoint", UUID(endpoint_id)).setdefault("_attached", [])
+    endpoint = hns.existing("Endpoint", UUID(endpoint_id))
+    if adding and hns.network_of(endpoint).get("_lost_switch"):
+        raise Refusal(documents.NO_SWITCH_PORT)
+    attached = endpoint.setdefault("_attached", [])
     if adding == (holder in attached):
         raise Refusal(ATTACHED if adding else NOT_FOUND)
     if adding:
@@ -105,11 +112,42 @@ def _endpoint(request: Document) -> Document:
     }
 
 
-def _listed(endpoint: Document) -> Document:
-    dns = endpoint.get("Dns", {})
+def _shown(network: Document) -> Document:
+    """v1 has fields for what v2 keeps in policies."""
+    fields = {
+        "ManagementIP": ("ProviderAddress", "ProviderAddress"),
+        "DrMacAddress": ("DrMacAddress", "Address"),
+        "NetworkAdapterName": ("NetAdapterName", "NetworkAdapterName"),
+    }
+    return {
+        "ID": network["ID"],
+        "Name": network["Name"],
+        "Type": "nat" if network["Type"] == "NAT" else network["Type"],
+        "Flags": network.get("Flags", 0),
+        "State": _CREATED,
+        "Subnets": [
+            {"AddressPrefix": each["IpAddressPrefix"], "GatewayAddress": gateways(each)[0]}
+            for each in documents.subnets(network)
+        ],
+        **{
+            field: settings[key]
+            for field, (policy_type, key) in fields.items()
+            for settings in documents.settings(network, policy_type)
+        },
+    }
+
+
+def _listed(hns: Objects, endpoint: Document) -> Document:
+    dns, network = endpoint.get("Dns", {}), hns.network_of(endpoint)
+    namespace = endpoint.get("HostComputeNamespace")
     listed = {
         "ID": endpoint["ID"].lower(),
-        "Name": endpoint.get("Name"),
+        "Name": endpoint.get("Name") or documents.UNNAMED,
+        "State": _ATTACHED_STATE if endpoint.get("_attached") else _CREATED,
+        "Namespace": namespace and {"ID": namespace},
+        "Type": network.get("Type"),
+        "VirtualNetworkName": network.get("Name"),
+        "EncapOverhead": 50 if network.get("Type") == "Overlay" else 0,
         "VirtualNetwork": endpoint["HostComputeNetwork"].lower(),
         "MacAddress": endpoint.get("MacAddress"),
         "DNSServerList": ",".join(dns.get("ServerList", [])),

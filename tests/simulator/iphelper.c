@@ -54,6 +54,7 @@ DWORD WINAPI get_interface(MIB_IPINTERFACE_ROW *row) {
 }
 
 DWORD WINAPI set_interface(MIB_IPINTERFACE_ROW *row) {
-    if (row->SitePrefixLength || !row->ForwardingEnabled) return ERROR_INVALID_PARAMETER;
-    return FORWARD("SetIpInterfaceEntry", NULL, NULL, NULL, "h", INDEX(row->InterfaceIndex));
+    if (row->SitePrefixLength) return ERROR_INVALID_PARAMETER;
+    return FORWARD("SetIpInterfaceEntry", NULL, NULL, NULL, "hhh", INDEX(row->InterfaceIndex),
+                   INDEX(row->ForwardingEnabled), INDEX(row->NlMtu));
 }

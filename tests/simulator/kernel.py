@@ -51,8 +51,11 @@ class KernelHost:
 
     # What HNS does.
 
+    def is_virtual(self, name):
+        return name.startswith("vEthernet")
+
     def address_of(self, name):
-        if name not in (None, self._friendly_name(self._uplink)):
+        if name not in (None, self.nic_name):
             raise Refusal(NO_ADAPTER)
         return self._host.address
 
@@ -193,6 +196,10 @@ class KernelHost:
     def set_forwarding(self, ifindex):
         self._shell(_forward(self._name(ifindex)))
         return 0
+
+    def set_mtu(self, ifindex, mtu):
+        done = self._host.run(f"ip link set {self._name(ifindex)} mtu {mtu}", check=False)
+        return windows.INVALID_PARAMETER if done.returncode else 0
 
     def _route(self, verb, route, errors):
         if (name := self._name(route.ifindex)) is None:

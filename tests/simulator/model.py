@@ -12,6 +12,7 @@ from hns.testing.service import WRITE, Service
 RPC_UNAVAILABLE = documents.RPC_UNAVAILABLE
 MANAGEMENT_IP = host.ADDRESS
 ROUTER_MAC = objects.ROUTER_MAC
+NON_PERSISTENT = 8
 
 
 class Hns(Service):
@@ -33,6 +34,34 @@ class Hns(Service):
                 self.objects[kind].clear()
             self.router_mac = "00-15-5D-AA-BB-02"
             self.follow()
+
+    def reboot(self, *, keeps_switch=False):
+        """Persistent networks stay, with their endpoints, but may have no switch behind them."""
+        with self.lock:
+            for key, network in list(self.objects["Network"].items()):
+                if network.get("Flags", 0) & NON_PERSISTENT:
+                    self.delete("Network", key)
+                elif not keeps_switch:
+                    network["_lost_switch"] = True
+                    if not self.behaviour.reboot_keeps_management_ip:
+                        policies = network["Policies"]
+                        policies[:] = [p for p in policies if p["Type"] != "ProviderAddress"]
+            for endpoint in self.objects["Endpoint"].values():
+                endpoint.pop("_attached", None)
+            self.objects["Namespace"].clear()
+            self.objects["LoadBalancer"].clear()
+            self.router_mac = "00-15-5D-AA-BB-02"
+            self.follow()
+            self.host.forwarding.clear()
+            self.host.routes = [r for r in self.host.routes if r.destination == "0.0.0.0/0"]
+            if keeps_switch and self.host.switch_mtu:
+                self.host.set_mtu(self.host.index_of(host.ADDRESS), self.host.switch_mtu)
+
+    def add_kube_proxy(self, network, source_vip):
+        """What kube-proxy makes: unnamed endpoints for its VIP and a remote pod, and a balancer."""
+        self.add_endpoint("", network, source_vip)
+        remote = self.add_endpoint("", network, "10.244.200.9", Flags=1)
+        self.add("LoadBalancer", {"HostComputeEndpoints": [remote["ID"]], "SourceVIP": source_vip})
 
     def add_network(self, name, kind, *prefixes):
         pools = [

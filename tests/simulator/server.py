@@ -52,8 +52,8 @@ def answer(model, function, *args):
             return Outcome(text=name)
         case "GetIpInterfaceEntry", [index]:
             return Outcome(handle=model.host.forwards(index))
-        case "SetIpInterfaceEntry", [index]:
-            return Outcome(model.ip_helper(function, index))
+        case "SetIpInterfaceEntry", _:
+            return Outcome(model.ip_helper(function, args))
         case "CreateIpForwardEntry2" | "DeleteIpForwardEntry2", [index, prefix, length, *rest]:
             return Outcome(model.ip_helper(function, Route(index, f"{prefix}/{length}", *rest)))
     return model.call(function, *args)

@@ -3,8 +3,16 @@ from functools import partial
 
 import pytest
 
+from hns.testing import behaviour
 from tests.support.calls import environment, in_process
 from tests.support.windows_node import Node
+
+
+@pytest.fixture(params=[behaviour.USUAL, behaviour.OTHER], ids=["usual-hns", "other-hns"])
+def sim(sim, request):
+    """Each test runs on both of the ways in which a real HNS may behave."""
+    sim.behaviour = request.param
+    return sim
 
 
 @pytest.fixture

@@ -5,12 +5,14 @@ from typing import Any
 
 import hns
 from cni.config import Prefix
+from cni.subnet_env import SubnetEnv
 from flannel.backends.interface import backend_module
 from flannel.backends.underlay import Underlay
-from flannel.backends.windows import host_routes
+from flannel.backends.windows.host_link import HostLink
 from flannel.backends.windows.interface import Datapath
 from flannel.backends.windows.leased_subnets import LeasedSubnets
 from flannel.backends.windows.network import NodeNetwork
+from flannel.backends.windows.pod_nat import PodNat
 from flannel.backends.windows.reservations import Reservations
 from flannel.model.faults import Fault
 from flannel.model.netconf import NetConf
@@ -50,18 +52,18 @@ class WindowsBackend:
         self._config, self._client = config, client
         self._leased = LeasedSubnets(options.subnet_file)
         self._datapath = datapath(config, client, self._leased, options)
-        path = host_routes.path_beside(options.subnet_file)
-        saved = host_routes.SavedRoutes(path, client.host, self._leased.has)
+        self._link = HostLink(client, options.subnet_file, self._leased.has, on_link_back)
         self._reservations = Reservations(client, config.name, options)
         is_kube_proxys = self._reservations.is_kube_proxys
         self._network = NodeNetwork(
-            config.name, client, self._datapath, saved, on_link_back, is_kube_proxys
+            config.name, client, self._datapath, self._link, on_link_back, is_kube_proxys
         )
+        self._pod_nat, self._ip_masq = PodNat(client, config.name, options), options.ip_masq
         self._current = hns.Network()
 
     @property
     def writes(self) -> int:
-        return self._network.writes + self._datapath.writes
+        return self._network.writes + self._datapath.writes + self._pod_nat.writes
 
     def reconfigure(self, config: NetConf) -> None:
         self._config = config
@@ -69,11 +71,11 @@ class WindowsBackend:
     def prepare(
         self, underlay: Underlay, subnet: Prefix, mac: bytes | None, *, force_mac: bool
     ) -> bytes:
-        """HNS chooses the MAC, whatever is asked."""
+        """A new network is asked for a forced MAC, but HNS has the last word."""
         self._subnet = subnet
         self._leased.add([subnet])
-        self._current, adapter = self._network.ensure(underlay.address, subnet)
-        return self._datapath.prepare(self._current, adapter, subnet)
+        self._current, actual = self._network.ensure(underlay, subnet, mac if force_mac else None)
+        return actual
 
     def held_peers(self) -> set[Peer]:
         return held_peers(self._config, self._client)
@@ -98,13 +100,15 @@ class WindowsBackend:
     def prepare_for_pods(self, subnet: Prefix) -> None:
         self._reservations.sweep_if_due(self._current.id)  # First, since it may make room.
         self._datapath.prepare_for_pods(self._reservations, subnet)
+        lease = SubnetEnv([self._config.network], [subnet], mtu=0, ip_masq=self._ip_masq)
+        self._pod_nat.follow(self._current, lease, self._config.nat_exceptions)
 
     def drift(self) -> list[Iterator[bool]]:
         """HNS reports no changes, so the periodic pass finds drift."""
         return []
 
     def keepalives(self) -> list[Iterator[bool]]:
-        return []
+        return [self._link.watch()]
 
     def status(self) -> dict[str, Any]:
-        return self._reservations.status()
+        return self._reservations.status() | {"oldNatPods": self._pod_nat.stale}

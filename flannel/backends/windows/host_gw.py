@@ -9,9 +9,9 @@ from dataclasses import replace
 import hns
 from cni.config import Address, Prefix
 from flannel.backends.windows.leased_subnets import LeasedSubnets
-from flannel.backends.windows.network import described, gateway_name
+from flannel.backends.windows.network import NotUpError, described, gateway_name
 from flannel.backends.windows.reservations import Reservations
-from flannel.errors import FlannelError, SetupError, check_writes
+from flannel.errors import SetupError, check_writes
 from flannel.model.netconf.host_gw import HostGw
 from flannel.model.options import Options
 from hns.schema import id_of
@@ -49,12 +49,17 @@ class Bridge:
         if (version := self._client.version()) < (9, 2):
             raise SetupError(f"host-gw needs HNS 9.2 (Windows Server 2019) or later, not {version}")
 
-    def create(self, network: hns.Network) -> None:
+    def create(self, network: hns.Network, mac: bytes | None) -> None:
         self._client.v1.create_network(network)  # Upstream's requests here are all v1.
 
     def prepare(self, network: hns.Network, adapter: hns.Adapter, subnet: Prefix) -> bytes:
         self._ifindex = adapter.ifindex
-        gateway = self._attached(self._gateway(network, subnet[2]), subnet[2])
+        try:
+            gateway = self._attached(self._gateway(network, subnet[2]), subnet[2])
+        except hns.UnavailableError:
+            raise
+        except hns.HnsError as error:  # As when a reboot has left the network without its switch.
+            raise NotUpError(f"HNS refuses the gateway of {network.name}: {error}") from error
         for each in (adapter, gateway):
             if self._host.enable_forwarding(each.ifindex):
                 log.info("enabled forwarding on %s", each.name)
@@ -107,12 +112,12 @@ class Bridge:
             # After a reboot HNS can hold an endpoint that it will neither attach nor show.
             if time.monotonic() - self._attaching_since > _ATTACH_SECONDS:
                 self._client.v1.delete_endpoint(id_of(gateway))
-                raise FlannelError(f"{gateway.name} did not attach to the host; making it anew")
+                raise NotUpError(f"{gateway.name} did not attach to the host; making it anew")
             with suppress(hns.AlreadyExistsError):
                 self._client.v1.attach_to_host(id_of(gateway))
             adapter = self._host.adapter_with(address)
         if adapter is None:
-            raise FlannelError(f"waiting for the host's adapter for {gateway.name} ({address})")
+            raise NotUpError(f"waiting for the host's adapter for {gateway.name} ({address})")
         self._attaching_since = None
         return adapter
 

@@ -25,9 +25,6 @@ class Datapath(NetworkMaker, Protocol):
     def held_peers(config: Any, client: hns.Client) -> set[Peer]:
         """The peers that the node has a path to."""
 
-    def prepare(self, network: hns.Network, adapter: hns.Adapter, subnet: Prefix) -> bytes:
-        """Finish setting up a network that exists. Returns the MAC to publish, if any."""
-
     def sync(self, peers: list[Peer]) -> None:
         """Make the node hold exactly these peers."""
 

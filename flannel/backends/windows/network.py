@@ -13,67 +13,94 @@ from uuid import UUID
 import hns
 from cni.config import Address, Prefix
 from cni.endpoint import covers
-from flannel.backends.windows.host_routes import SavedRoutes
+from flannel.backends.underlay import Underlay
+from flannel.backends.windows.host_link import HostLink
 from flannel.errors import FlannelError, SetupError
 from hns.schema import id_of
 
 log = logging.getLogger(__name__)
 
 ON_THE_HOSTS_LINK = ("overlay", "l2bridge", "l2tunnel", "transparent")
-_OUTAGE_SECONDS = 60
+_OUTAGE_SECONDS, _LONGEST_PATIENCE = 60, 3600
 _REMEDY = "drain the node, stop kube-proxy and delete the network"
 
 
+class NotUpError(FlannelError):
+    """The network exists, but lacks a part that HNS should bring up."""
+
+
 class NetworkMaker(Protocol):
-    """How a backend describes and creates its HNS network."""
+    """How a backend describes, creates and completes its HNS network."""
 
     def wanted(self, subnet: Prefix, adapter: str) -> hns.Network: ...
 
     def check_version(self) -> None: ...
 
-    def create(self, network: hns.Network) -> None: ...
+    def create(self, network: hns.Network, mac: bytes | None) -> None:
+        """Create the network, with the router MAC `mac` if HNS lets us choose."""
+
+    def prepare(self, network: hns.Network, adapter: hns.Adapter, subnet: Prefix) -> bytes:
+        """Finish setting up a network that exists. Returns the MAC to publish, if any."""
 
 
 class NodeNetwork:
-    """Keeps the node's one HNS network in being, and the host's routes across its creation."""
+    """Keeps the node's one HNS network in being, and the host's link across its creation."""
 
     def __init__(
         self,
         name: str,
         client: hns.Client,
         maker: NetworkMaker,
-        saved_routes: SavedRoutes,
+        link: HostLink,
         on_link_back: Callable[[], None],
         is_kube_proxys: Callable[[hns.EndpointSummary], bool],
     ) -> None:
         self._name, self._client, self._maker = name, client, maker
-        self._saved_routes, self._on_link_back = saved_routes, on_link_back
+        self._host_link, self._on_link_back = link, on_link_back
         self._is_kube_proxys = is_kube_proxys
         self._link: tuple[UUID | None, int] | None = None
         self._was_cut = False
-        self._stranded_since: float | None = None
+        self._down_since: float | None = None
+        self._patience = _OUTAGE_SECONDS
         self.writes = 0
 
-    def ensure(self, address: Address, subnet: Prefix) -> tuple[hns.Network, hns.Adapter]:
-        """The network and the host's adapter on it. Raises until both are there; call again."""
-        self._saved_routes.restore()
-        network = self._adopt(address, subnet) or self._create(address, subnet)
-        management = network.provider_address
+    def ensure(
+        self, underlay: Underlay, subnet: Prefix, mac: bytes | None
+    ) -> tuple[hns.Network, bytes]:
+        """The network, and its MAC to publish. Raises until the network works; call again."""
+        address = underlay.address
+        self._host_link.repair()
+        network = self._adopt(address, subnet) or self._create(address, subnet, mac)
+        try:
+            published = self._maker.prepare(network, self._adapter(network, underlay), subnet)
+        except NotUpError as error:
+            self._replace_if_down_for_long(network, address, error)
+            raise
+        self._down_since, self._patience = None, _OUTAGE_SECONDS
+        return network, published
+
+    def _adapter(self, network: hns.Network, underlay: Underlay) -> hns.Adapter:
+        """The host's adapter on the network."""
+        management, address = network.provider_address, underlay.address
         adapter = self._client.host.adapter_with(management) if management else None
         if not management or not adapter:
             self._was_cut = True
-            self._replace_if_stranded(network, address)
             lack = f"no adapter has {management}" if management else "it has no management address"
-            raise FlannelError(f"waiting for HNS to bring up the network {self._name}: {lack}")
-        self._saved_routes.settle(adapter, management)
+            raise NotUpError(f"waiting for HNS to bring up the network {self._name}: {lack}")
+        self._host_link.settle(adapter, management)
         link = (network.id, adapter.ifindex)
         if link != self._link and management != address:
             log.warning("%s is bound to %s, but peers send to %s", self._name, management, address)
         if self._was_cut or self._link not in (None, link):
             log.info("the host is on %s (index %d)", adapter.name, adapter.ifindex)
             self._on_link_back()
-        self._link, self._was_cut, self._stranded_since = link, False, None
-        return network, adapter
+        self._link, self._was_cut = link, False
+        # The pods' MTU follows from the underlay's, which was read before this repair.
+        if self._host_link.has_put_back_mtu:
+            now = self._client.host.adapter_with(address)
+            if now and now.mtu != underlay.mtu:
+                raise FlannelError(f"the MTU of {now.name} has only just been put back")
+        return adapter
 
     def _adopt(self, address: Address, subnet: Prefix) -> hns.Network | None:
         wanted, found = self._maker.wanted(subnet, ""), self._client.networks(self._name)
@@ -83,29 +110,30 @@ class NodeNetwork:
             self._delete_if_unused(network, address, f"{_shown(network)}, not {_shown(wanted)}")
         return None
 
-    def _replace_if_stranded(self, network: hns.Network, address: Address) -> None:
-        """A network that outlived a change of the node's address may keep the old one."""
-        if network.provider_address in (None, address):
-            self._stranded_since = None
-            return
-        self._stranded_since = self._stranded_since or time.monotonic()
-        if time.monotonic() - self._stranded_since > _OUTAGE_SECONDS:
-            problem = f"bound to {network.provider_address}, and this node has {address}"
+    def _replace_if_down_for_long(
+        self, network: hns.Network, address: Address, error: NotUpError
+    ) -> None:
+        """A reboot can leave a network without its switch, and a new address can strand it."""
+        self._down_since = self._down_since or time.monotonic()
+        if time.monotonic() - self._down_since > self._patience:
+            problem = f"still down after {self._patience} s ({error})"
             self._delete_if_unused(network, address, problem)
-            self._stranded_since = None
+            # An HNS that is merely slow must get the time that it needs in the end.
+            self._down_since, self._patience = None, min(2 * self._patience, _LONGEST_PATIENCE)
 
     def _delete_if_unused(self, network: hns.Network, address: Address, problem: str) -> None:
         mismatch = f"the HNS network {self._name} is {problem}"
         if live := self._live_endpoints(network):
             raise SetupError(f"{mismatch}; it has {live} endpoints, so {_REMEDY}")
         self._maker.check_version()
-        self._before_cut(address)
+        self._host_link.routes.save(self._before_cut(address), address)
         log.warning("%s; replacing it", mismatch)
         self._client.delete_network(id_of(network))
 
-    def _create(self, address: Address, subnet: Prefix) -> hns.Network:
+    def _create(self, address: Address, subnet: Prefix, mac: bytes | None) -> hns.Network:
         self._maker.check_version()
-        for other in self._client.networks():  # As after a change of VNI, which changes the name.
+        others = self._client.networks()
+        for other in others:  # As after a change of VNI, which changes the name.
             prefixes = [each.prefix for each in other.subnets if each.prefix]
             if any(covers(each, subnet) or covers(subnet, each) for each in prefixes):
                 clash = f"the HNS network {other.name} is {_shown(other)}"
@@ -113,8 +141,10 @@ class NodeNetwork:
                     f"{clash}, which overlaps {subnet}; if it is no longer used, {_REMEDY}"
                 )
         adapter = self._before_cut(address)
-        log.info("creating the HNS network %s for %s on %s", self._name, subnet, adapter.name)
-        self._maker.create(self._maker.wanted(subnet, adapter.name))
+        wanted = self._maker.wanted(subnet, name_for_hns(adapter, others))
+        with self._host_link.creating(self._name, adapter, address):
+            log.info("creating the HNS network %s for %s on %s", self._name, subnet, adapter.name)
+            self._maker.create(wanted, mac)
         self.writes += 1
         for network in self._client.networks(self._name):
             return network
@@ -124,7 +154,6 @@ class NodeNetwork:
         adapter = self._client.host.adapter_with(address)
         if adapter is None:
             raise FlannelError(f"waiting for an adapter to have this node's address, {address}")
-        self._saved_routes.save(adapter, address)
         self._was_cut = True
         return adapter
 
@@ -136,16 +165,24 @@ class NodeNetwork:
         )
 
 
+def name_for_hns(adapter: hns.Adapter, networks: list[hns.Network]) -> str:
+    """The adapter's name for a new network. Empty for a virtual adapter, which HNS refuses."""
+    on_switches = [each for each in networks if each.type.lower() in ON_THE_HOSTS_LINK]
+    # An operator may have renamed it. Without a name, HNS uses the switch that exists.
+    is_bound = any(each.provider_address in adapter.addresses for each in on_switches)
+    return "" if is_bound or adapter.name.startswith("vEthernet") else adapter.name
+
+
 def described(
     name: str, network_type: str, subnet: Prefix, adapter: str, *policies: hns.Policy
 ) -> hns.Network:
-    """A network with one subnet, whose policies these are."""
+    """A network with one subnet, whose policies these are. `adapter` may be empty."""
     pods = hns.Subnet(prefix=subnet, routes=[hns.Route.default(subnet[1])], policies=[*policies])
     return hns.Network(
         name=name,
         type=network_type,
         ipams=[hns.Ipam(subnets=[pods])],
-        policies=[hns.policy("NetAdapterName", NetworkAdapterName=adapter)],
+        policies=[hns.policy("NetAdapterName", NetworkAdapterName=adapter)] if adapter else [],
     )
 
 

@@ -16,6 +16,8 @@ from flannel.model.options import Options
 
 log = logging.getLogger(__name__)
 
+NO_NAME = ("", "Ethernet")  # HNS gives the second to an endpoint that was created without a name.
+
 
 class Reservations:
     def __init__(self, client: hns.Client, network: str, options: Options) -> None:
@@ -37,7 +39,12 @@ class Reservations:
         self._source_vip = address
 
     def is_kube_proxys(self, endpoint: hns.EndpointSummary) -> bool:
-        """kube-proxy makes a local endpoint for the source VIP, which no drain removes."""
+        """kube-proxy makes a local endpoint for the source VIP, which no drain removes.
+
+        The VIP need not be reserved here, but that endpoint has no name, and is never attached.
+        """
+        if endpoint.name in NO_NAME and not endpoint.is_attached:
+            return True
         held = store.Store(os.path.join(self._options.ipam_dir, self._network))
         has_vip = any(source_vip.is_owner(held.owner(each)) for each in endpoint.addresses)
         return has_vip and not _is_pods(endpoint, self._network)

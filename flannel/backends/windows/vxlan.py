@@ -1,6 +1,7 @@
 """VXLAN through HNS: an Overlay network, with one RemoteSubnetRoute policy for each peer."""
 
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -8,9 +9,9 @@ import hns
 from cni.config import Field, Prefix
 from cni.errors import CniError
 from flannel.backends.windows.leased_subnets import LeasedSubnets
-from flannel.backends.windows.network import described
+from flannel.backends.windows.network import NotUpError, described
 from flannel.backends.windows.reservations import Reservations
-from flannel.errors import FlannelError, SetupError, check_writes
+from flannel.errors import SetupError, check_writes
 from flannel.inputs.reading import ipv4_address
 from flannel.model.mac import parse_mac
 from flannel.model.netconf.vxlan import Vxlan
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 NON_PERSISTENT = 8
 _ROUTE = "RemoteSubnetRoute"
 _BATCH_SIZE = 500
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 60, 3600
 
 
 class Overlay:
@@ -32,7 +34,12 @@ class Overlay:
     def __init__(
         self, config: Vxlan, client: hns.Client, leased: LeasedSubnets, options: Options
     ) -> None:
-        self._config, self._client, self._batches = config, client, not options.hns_single_policies
+        self._config, self._client, self._may_batch = (
+            config,
+            client,
+            not options.hns_single_policies,
+        )
+        self._batch_again_at, self._pause = 0.0, _FIRST_PAUSE_SECONDS
         self._network = hns.Network()
         self._host_route_refusals: list[str] = []
         self.writes = 0
@@ -52,13 +59,13 @@ class Overlay:
         if not (version := self._client.version()).supports(_ROUTE):
             raise SetupError(f"VXLAN needs HNS 9.2 (Windows Server 2019) or later, not {version}")
 
-    def create(self, network: hns.Network) -> None:
-        self._client.create_network(network)
+    def create(self, network: hns.Network, mac: bytes | None) -> None:
+        create_overlay(self._client, network, mac)
 
     def prepare(self, network: hns.Network, adapter: hns.Adapter, subnet: Prefix) -> bytes:
         self._network = network
         if not network.router_mac:
-            raise FlannelError(f"waiting for HNS to give the network {network.name} its MAC")
+            raise NotUpError(f"waiting for HNS to give the network {network.name} its MAC")
         if not network.policies_of("HostRoute"):
             refusals = self._send_singly("Add", [hns.policy("HostRoute")])
             for refusal in set(refusals) - set(self._host_route_refusals):
@@ -70,7 +77,7 @@ class Overlay:
         changes = self._changes(peers)
         writes, failures = sum(map(len, changes.values())), []
         for action in list(changes):
-            while self._batches and len(changes[action]) > 1:
+            while self._is_batching() and len(changes[action]) > 1:
                 changes = self._send_batch(action, changes, peers)
             failures += self._send_singly(action, changes[action])
         self.writes += writes
@@ -81,6 +88,9 @@ class Overlay:
 
     def removals(self) -> dict[str, Callable[[], None]]:
         return {}  # The policies go with the network.
+
+    def _is_batching(self) -> bool:
+        return self._may_batch and time.monotonic() >= self._batch_again_at
 
     def _changes(self, peers: list[Peer]) -> dict[RequestType, list[hns.Policy]]:
         missing, stale = set(peers), []
@@ -110,8 +120,11 @@ class Overlay:
         done = len(before[action]) - len(after[action])
         if problem or done < len(batch):
             reason = problem or f"HNS applied {max(done, 0)} of {len(batch)}"
-            log.warning("sending policies singly from now on, since a batch failed: %s", reason)
-            self._batches = False
+            log.warning("a batch failed, so policies go singly for %d s: %s", self._pause, reason)
+            self._batch_again_at = time.monotonic() + self._pause
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
+        else:
+            self._pause = _FIRST_PAUSE_SECONDS
         return after
 
     def _send_singly(self, action: RequestType, policies: list[hns.Policy]) -> list[str]:
@@ -143,6 +156,22 @@ class Overlay:
 
 
 DATAPATH = Overlay
+
+
+def create_overlay(client: hns.Client, network: hns.Network, mac: bytes | None) -> None:
+    """Ask for the router MAC `mac`. HNS may take it, ignore it or refuse it."""
+    if mac:
+        asked = hns.policy("DrMacAddress", Address=mac.hex("-").upper())
+        try:
+            client.create_network(replace(network, policies=[*network.policies, asked]))
+            return
+        except hns.UnavailableError:
+            raise
+        except hns.HnsError as error:
+            if client.networks(network.name):  # The failure came after the creation.
+                raise
+            log.warning("HNS refused a network with the MAC %s: %s", mac.hex(":"), error)
+    client.create_network(network)
 
 
 def peer_in(policy: hns.Policy, vni: int) -> Peer | None:

@@ -84,4 +84,5 @@ def _on_windows() -> tuple[Check, ...]:
             "Windows Firewall admits UDP 4789",
         ),
         Check("lost-pods", windows.lost_pods, "no pod has lost its endpoint"),
+        Check("pod-nat", windows.nat_exceptions, "every pod has the current NAT exceptions"),
     )

@@ -65,6 +65,17 @@ def lost_pods(node: NodeSurvey) -> Iterator[Problem]:
         yield Problem("fail", f"HNS has no endpoint for {some(lost)}", "delete the pods")
 
 
+def nat_exceptions(node: NodeSurvey) -> Iterator[Problem]:
+    if not node.daemon.is_running:
+        raise FlannelError("only a running flanneld of ours compares them")
+    if node.daemon.document.get("oldNatPods") is None:
+        raise FlannelError("flanneld has not been able to compare them; see its log")
+    if old := node.daemon.old_nat_pods:
+        pod, how = next(iter(old.items()))
+        cause = f"{some(list(old))} kept old NAT exceptions; the list of {pod} {how}"
+        yield Problem("fail", cause, "delete the pods, so that they start again with the new list")
+
+
 def _client(node: NodeSurvey) -> hns.Client:
     assert node.client is not None
     return node.client

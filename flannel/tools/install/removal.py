@@ -35,7 +35,7 @@ else:
 _MOST_NAMED = 3
 _IN_USE_SECONDS = 10 if sys.platform == "win32" else 0
 _BESIDE_SUBNET_FILE = (
-    *(".status.json", ".routes.json", ".nat.json", ".sock", ".serve.lock", ".lock"),
+    *(".status.json", ".routes.json", ".link.json", ".nat.json", ".sock", ".serve.lock", ".lock"),
     *(known_stores.SUFFIX, source_vip.SUFFIX),
 )
 

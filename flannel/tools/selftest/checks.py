@@ -6,13 +6,13 @@ from functools import partial
 from ipaddress import IPv4Network
 
 import hns
-from flannel.tools.selftest import objects, plugins
+from flannel.tools.selftest import machine, networks, objects, plugins, pods
 from flannel.tools.selftest.scratch import REMOTE_SUBNETS, SUBNET, Scratch, expect, id_of
 
-# One that measures something returns the milliseconds, by what took them.
-Check = Callable[[Scratch], dict[str, float] | None]
+# One that measures something returns the milliseconds, by what took them. One that holds in two
+# ways says which it saw.
+Check = Callable[[Scratch], dict[str, float] | str | None]
 
-VNI = 9998
 _REMOTE_NODE, _REMOTE_MAC = REMOTE_SUBNETS[0][1], "02:00:00:00:00:01"
 
 
@@ -22,10 +22,11 @@ def network_reads_back(scratch: Scratch) -> None:
     expect((SUBNET, SUBNET[1]) in shown, f"it shows {shown}")
 
 
-def management_address(scratch: Scratch) -> None:
-    """A new network gains a ProviderAddress, and one of the host's adapters has it."""
+def management_address(scratch: Scratch) -> str:
+    """A new network gains a management address, and one of the host's adapters has it."""
     address = scratch.until(lambda: scratch.network.provider_address, "it has none")
     scratch.until(lambda: scratch.client.host.adapter_with(address), f"no adapter has {address}")
+    return "v2 shows it" if scratch.network.policies_of("ProviderAddress") else "only v1 shows it"
 
 
 def router_mac(scratch: Scratch) -> None:
@@ -111,7 +112,7 @@ def host_gateway(scratch: Scratch) -> None:
 
 
 def _round_trip(scratch: Scratch, subnets: list[IPv4Network]) -> None:
-    shared = {"IsolationId": VNI, "ProviderAddress": _REMOTE_NODE}
+    shared = {"IsolationId": networks.VNI, "ProviderAddress": _REMOTE_NODE}
     sent = [
         hns.policy(
             "RemoteSubnetRoute",
@@ -137,6 +138,7 @@ def _comparable(route: hns.Policy) -> list[str]:
     return [str(route.settings.get(key)).lower().replace("-", ":") for key in keys]
 
 
+WITHOUT_A_NETWORK: list[Check] = [machine.host_process, machine.file_in_use]
 BY_NETWORK_TYPE: dict[str, list[Check]] = {
     "NAT": [
         objects.missing_objects,
@@ -150,19 +152,39 @@ BY_NETWORK_TYPE: dict[str, list[Check]] = {
         objects.namespace_type,
         objects.exact_name,
         objects.assigned_address,
+        objects.unknown_key,
+        objects.v1_error,
+        objects.unnamed_endpoint,
+        objects.removal_from_namespace,
     ],
     "Overlay": [
         network_reads_back,
         management_address,
         router_mac,
+        networks.chosen_mac,
+        networks.existing_switch,
         host_route,
         single_policy,
         policy_batch,
         overlay_port_mapping,
         pod_settings,
         second_nat,
+        pods.nat_update,
+        pods.bandwidth,
+        pods.acl_update,
         remote_endpoint,
         plugins.win_overlay,
     ],
-    "L2Bridge": [network_reads_back, management_address, host_gateway, plugins.win_bridge],
+    "L2Bridge": [
+        network_reads_back,
+        management_address,
+        networks.existing_switch,
+        host_gateway,
+        networks.adapter_mtu,
+        pods.nat_update,
+        pods.bandwidth,
+        pods.acl_update,
+        pods.local_routed_vip,
+        plugins.win_bridge,
+    ],
 }

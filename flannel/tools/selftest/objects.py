@@ -4,9 +4,11 @@ from contextlib import suppress
 from uuid import uuid4
 
 import hns
-from flannel.tools.selftest.scratch import SUBNET, Scratch, expect, id_of, refused
+from flannel.backends.windows.reservations import NO_NAME
+from flannel.tools.selftest.scratch import SUBNET, Broken, Scratch, expect, id_of, refused
 
 _HOST_COMPARTMENT = 1
+_BAD_JSON = 0x803B001B
 
 
 def missing_objects(scratch: Scratch) -> None:
@@ -121,3 +123,51 @@ def assigned_address(scratch: Scratch) -> None:
     scratch.client.delete_endpoint(id_of(created))  # A later check may want that address.
     given = [config.address for config in created.ip_configs]
     expect(any(address and address in SUBNET for address in given), f"it shows {given}")
+
+
+def unknown_key(scratch: Scratch) -> None:
+    """A request with an unknown top-level key is refused with 0x803B001B."""
+    wanted = scratch.new_endpoint()
+    wanted.extra = {"NoSuchKey": True}
+    try:
+        scratch.client.create_endpoint(wanted)
+    except hns.HnsError as error:
+        expect(error.code == _BAD_JSON, str(error))
+    else:
+        raise Broken("HNS accepted it")
+
+
+def v1_error(scratch: Scratch) -> None:
+    """A failed v1 call says why, and its code is one that we know."""
+    try:
+        scratch.client.v1.network(uuid4())
+    except hns.NotFoundError as error:
+        expect(error.text, "it gave no reason")
+    else:
+        raise Broken("HNS found a network that does not exist")
+
+
+def unnamed_endpoint(scratch: Scratch) -> None:
+    """An endpoint made as kube-proxy makes its own has no name of note, and is not attached."""
+    wanted = scratch.new_endpoint()
+    wanted.name = ""
+    created = scratch.client.create_endpoint(wanted)
+    listed = [each for each in scratch.client.endpoint_summaries() if each.id == created.id]
+    shown = [(each.name, each.is_attached) for each in listed]
+    expect(any(shown == [(name, False)] for name in NO_NAME), f"its name and state are {shown}")
+
+
+def removal_from_namespace(scratch: Scratch) -> str:
+    """An endpoint that is still in its namespace is deleted, or else stays whole."""
+    client, namespace_id = scratch.client, scratch.new_namespace()
+    endpoint_id = id_of(client.create_endpoint(wanted := scratch.new_endpoint()))
+    with client.open_namespace(namespace_id) as namespace:
+        namespace.add_endpoint(endpoint_id)
+        try:
+            client.delete_endpoint(endpoint_id)
+        except hns.HnsError as error:
+            namespace.remove_endpoint(endpoint_id)
+            client.delete_endpoint(endpoint_id)
+            return f"it stayed: {error}"
+    expect(not client.endpoints(wanted.name), "it is still listed")
+    return "it was deleted"

@@ -22,6 +22,10 @@ class Broken(Exception):
     """An assumption did not hold."""
 
 
+class NotChecked(Exception):
+    """This machine cannot settle an assumption."""
+
+
 def expect(holds: object, otherwise: str) -> None:
     if not holds:
         raise Broken(otherwise)

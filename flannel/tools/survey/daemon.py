@@ -28,6 +28,7 @@ class DaemonStatus(NamedTuple):
     pending: list[str]
     faults: dict[str, ReportedFault]
     lost_pods: dict[str, str]
+    old_nat_pods: dict[str, str]  # Each pod, with how its list differs.
 
     @property
     def summary(self) -> str:
@@ -71,4 +72,5 @@ def _parsed(document: Field, is_running: bool) -> DaemonStatus:
             for name, why in peers["faults"].mapping().items()
         },
         lost_pods={pod: str(address) for pod, address in document["lostPods"].mapping().items()},
+        old_nat_pods={pod: str(how) for pod, how in document["oldNatPods"].mapping().items()},
     )

@@ -27,7 +27,7 @@ def lifecycle(client):
         opened.add_endpoint(endpoint.id)
         assert client.namespace(namespace.id).endpoint_ids == [endpoint.id]
         (found,) = client.endpoints("web")
-        assert (found.namespace_id, found.policies) == (namespace.id, [ACL])
+        assert (found.namespace_id, found.policies_of("ACL")) == (namespace.id, [ACL])
         opened.remove_endpoint(endpoint.id)
     assert [each.ipv4 for each in client.endpoint_summaries()] == [ip_address("10.9.0.100")]
     assert [each.id for each in client.networks("réseau 网")] == [network.id]
@@ -59,6 +59,7 @@ def test_a_failure_at_any_call_is_raised_and_leaks_nothing(client, sim):
     lifecycle(client)
     for skip in range(sum(not call.startswith("HcnClose") for call in sim.calls)):
         faulty = model.Hns()
+        faulty.behaviour = sim.behaviour
         faulty.fail("", model.RPC_UNAVAILABLE, skip=skip)
         with pytest.raises(hns.UnavailableError):
             lifecycle(hns.Client(loader(faulty)))
@@ -163,7 +164,8 @@ def test_a_trace_has_every_request_and_reply(sim):
         hns.Client(loader(sim), trace=lines.append).network(UUID(int=7))
     request, reply = lines
     assert request == f"HNS > HcnOpenNetwork {UUID(int=7)}"
-    assert reply.startswith('HNS < 0x803B0001 {"Success": false')
+    code = "0x80070490" if sim.behaviour.has_one_not_found_code else "0x803B0001"
+    assert reply.startswith(f'HNS < {code} {{"Success": false')
 
 
 def test_adapters_beyond_the_first_buffer_are_listed(client, sim):

@@ -60,7 +60,16 @@ class BackendChecks(ABC, Generic[_Config]):
         kind = "HNS network" if self._node.client else "device"
         if faults := list(self._device_faults()):
             cause = f"the {kind} {self._config.name} {', and '.join(faults)}"
-            yield Problem("fail", cause, START_FLANNELD)
+            yield Problem("fail", cause, self._node_list_edit() or START_FLANNELD)
+
+    def _node_list_edit(self) -> str:
+        """flanneld can neither change an HNS network's MAC nor write to a node list."""
+        node, path = self._node, self._node.flags.nodes_file
+        device, claim = node.device(self._config), if_known(lambda: node.claim(self._config))
+        mac = device.mac if device and node.client and path else b""
+        if mac and claim and published_mac(claim) != mac:
+            return f"in every copy of {path}, give {node.name} vtepMAC: {mac.hex(':')}"
+        return ""
 
     def _device_faults(self) -> Iterator[str]:
         node, config = self._node, self._config

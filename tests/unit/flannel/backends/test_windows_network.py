@@ -101,7 +101,8 @@ def test_a_route_that_cannot_be_restored_is_named_and_tried_again(start, sim, ca
     sim.host.routes += STATIC
     sim.fail("CreateIpForwardEntry2", 87)
     node = start()
-    node.reconcile()
+    with pytest.raises(FlannelError, match=f"still lacks the route to {METADATA}"):
+        node.reconcile()
     assert f"cannot restore the host's route to {METADATA}" in caplog.text
     node.reconcile()
     assert static_routes(sim) == set(STATIC)
@@ -190,7 +191,7 @@ def test_an_address_that_moves_later_brings_its_routes_and_a_new_connection(star
     sim.host.routes += STATIC
     node = start()
     node.reconcile()
-    sim.host._move(sim.host.index_of(ADDRESS), 77, "vEthernet (eth0) 2")
+    sim.host._move(sim.host.index_of(ADDRESS), 77, Adapter("vEthernet (eth0) 2", [ADDRESS]))
     node.reconcile()
     assert (static_routes(sim), node.redials) == (set(STATIC), 2)
 

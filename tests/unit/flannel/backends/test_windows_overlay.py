@@ -62,7 +62,7 @@ def test_after_a_failed_batch_policies_go_singly(start, sim, caplog, fault):
         sim.before("HcnModifyNetwork", network["Policies"].pop)
     node.reconcile(*THREE)
     assert routes(sim) == ALL_THREE
-    assert "singly from now on" in caplog.text
+    assert "singly for 60 s" in caplog.text
     assert modifications(sim, node.reconcile) == 3
 
 

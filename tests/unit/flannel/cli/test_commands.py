@@ -127,7 +127,10 @@ def verdicts(output):
     return {each["check"]: each["verdict"] for each in json.loads(output)["checks"]}
 
 
-def test_the_simulator_passes_the_selftest_and_is_left_as_it_was(command, sim):
+def test_the_simulator_passes_the_selftest_and_is_left_as_it_was(
+    command, sim, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("CONTAINER_SANDBOX_MOUNT_POINT", str(tmp_path))
     sim.host.routes.append(Route(2, METADATA, "0.0.0.0"))
     before = sorted(sim.host.routes), dict(sim.host.adapters)
     code, output, _ = command("selftest", "--yes", "--json")
@@ -145,7 +148,7 @@ def test_selftest_asks_before_touching_the_link(command, sim, monkeypatch, typed
     code, output, said = command("selftest")
     assert (code, "cut the host off" in said) == (0, True)
     agreed = typed == "y\n" and is_terminal
-    assert made == ["NAT", *["Overlay", "L2Bridge"] * agreed]
+    assert made == ["NAT", *["Overlay", "Overlay", "L2Bridge", "L2Bridge"] * agreed]
     assert ("not checked  Overlay/policy_batch" in output) != agreed
 
 
@@ -197,7 +200,7 @@ def test_selftest_cleans_up_after_a_plugin_that_fails(command, sim, tmp_path, mo
     monkeypatch.setattr("tempfile.tempdir", str(scratch))
     monkeypatch.setattr("flannel.tools.selftest.checks.BY_NETWORK_TYPE", {"Overlay": [win_overlay]})
     sim.queries_until_up = 0
-    sim.fail("HcnModifyNamespace", skip=1)
+    sim.fail("HcnDeleteEndpoint")
     code, output, _ = command("selftest", "--yes")
     assert (code, "DEL failed" in output, " ms" in output) == (1, True, False)
     assert (any(sim.objects.values()), list(scratch.iterdir())) == (False, [])

@@ -194,5 +194,7 @@ def test_selftest_passes_through_the_real_exports(windows, sim, kernel):
     windows.host.run(f"ip route add {METADATA} via {LAN_ADDRESS}")
     before = kernel.next_hops()
     done = windows.run(rf"{SCRIPTS}\pyflannel.exe", "selftest", "--yes")
-    assert done.stdout.strip().endswith(b"0 failed, 0 not checked")
+    assert b"not checked  Host/host_process" in done.stdout
+    assert b"held         Host/file_in_use" in done.stdout
+    assert done.stdout.strip().endswith(b"0 failed, 1 not checked")
     assert (any(sim.objects.values()), kernel.next_hops()) == (False, before)
