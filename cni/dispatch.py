@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cni import plugins, request
 from cni.errors import CniError, Code
+from cni.plugins import keys
 from cni.request import Caller, Plugin, Request
 from cni.result import VERSIONS
 
@@ -53,6 +54,8 @@ def answer(
         config = request.read_config(command, stdin)
         version = request.version_of(config)
         call = request.parse(env, config, log, hns_client)._replace(caller=caller)
+        if command == "ADD":
+            log += [f"warning: {each}" for each in keys.unread(plugin, config, call.on_windows)]
         return _reply(0, _perform(handler, call, chained=plugin != "host-local"), log)
     except Exception as error:
         if caller:

@@ -44,6 +44,8 @@ class LinuxLink(NamedTuple):
 class HnsPort(NamedTuple):
     # Whose gateway a pod gets: the HNS network's, IPAM's, or the host's own endpoint at .2.
     gateway: Literal["network", "ipam", "host"] = "network"
+    forces_host_gateway: bool = False  # Also when HNS assigns the address.
+    given_gateways: Sequence[Address] = ()  # They come before IPAM's.
     fallback_gateways: Sequence[Address] = ()
     derives_mac: bool = False
     reports_ifname: bool = False

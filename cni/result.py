@@ -102,12 +102,19 @@ def parse_dns(dns: Field) -> Dns:
 def parse_routes(routes: Field) -> Sequence[Route]:
     return [
         Route(
-            route["dst"].prefix(),
+            _destination(route),
             route["gw"].optional_address(),
             {key: route[key].number(0, high) for key, high in _ROUTE_OPTIONS.items() if route[key]},
         )
         for route in routes.items()
     ]
+
+
+def _destination(route: Field) -> Prefix:
+    """Microsoft's configs write the default route as a gateway alone."""
+    if route["gw"] and not route["dst"]:
+        return Field("0.0.0.0/0" if route["gw"].address().version == 4 else "::/0").prefix()
+    return route["dst"].prefix()
 
 
 def _parse_ip(ip: Field, address_key: str) -> IpConfig:

@@ -17,7 +17,7 @@ _MAPPED_PORT_PRIORITY = 1000
 
 def gateways(endpoint: Endpoint, network: hns.Network) -> set[Address]:
     """The addresses that belong to the network itself, whether or not an endpoint holds them."""
-    held = {subnet.gateway for subnet in network.subnets}
+    held = {*(subnet.gateway for subnet in network.subnets), *endpoint.port.given_gateways}
     if endpoint.kind == "bridge":
         held.update(map(_host_gateway, network.subnets))
     return set(filter(None, held))
@@ -62,8 +62,9 @@ def make(
     if ips and endpoint.port.derives_mac:
         mac = endpoint.mac_for(ips[0].address.ip).hex("-")
         wanted.mac = mac[:5].upper() + mac[5:]  # As upstream spells it.
-    for route in addresses.routes:
-        if route.gateway not in (None, *hops):
+    is_external = request.config["ipam"]["type"].text() != "host-local"
+    for route in addresses.routes:  # host-local's are in the config, whose reader has named them.
+        if is_external and route.gateway not in (None, *hops):
             request.warn(f"the IPAM route to {route.destination} via {route.gateway} is ignored")
     if endpoint.nat and (node := network.provider_address):
         for lan in endpoint.nat.exceptions:
@@ -118,11 +119,15 @@ def _host_gateway(subnet: hns.Subnet) -> Address | None:
 
 def _gateway(endpoint: Endpoint, subnet: hns.Subnet, ip: IpConfig | None) -> Address | None:
     port = endpoint.port
-    if ip and port.gateway == "host":
+    if port.gateway == "host" and (ip or port.forces_host_gateway):
         return _host_gateway(subnet)
+    family = ip.address.version if ip else 4
+    if given := next((hop for hop in port.given_gateways if hop.version == family), None):
+        if subnet.prefix and family == 4 and given not in subnet.prefix:
+            raise ConfigError(f"ipam.routes: the gateway {given} is outside {subnet.prefix}")
+        return given
     if ip and ip.gateway and port.gateway == "ipam":
         return ip.gateway
-    family = ip.address.version if ip else 4
     fallback = next((hop for hop in port.fallback_gateways if hop.version == family), None)
     return fallback or (subnet.gateway if ip or endpoint.kind == "overlay" else None)
 

@@ -49,7 +49,8 @@ MANIFEST = {
 def read_conflist(path):
     with open(path, "rb") as saved:
         document = Field(text.parse_json(saved.read(), path))
-    return rehearse(document, [OVERLAY.network], windows=True, ip_masq=True)
+    trial = rehearse(document, [OVERLAY.network], windows=True, ip_masq=True)
+    return trial._replace(warnings=[each.lower() for each in trial.warnings])  # They quote keys.
 
 
 def read_kubeconfig(path):

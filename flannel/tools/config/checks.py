@@ -14,7 +14,6 @@ from flannel.tools.config.rehearsal import OUR_TYPES, Rehearsal, chain, rehearse
 from flannel.tools.findings import Finding, Verdict
 
 _LINUX_ONLY = ("bridge", "portmap", "bandwidth", "firewall", "tuning")
-_DELEGATE_KEYS = ("policies", "AdditionalArgs", "dns", "isDefaultGateway", "hairpinMode")
 _GIVE_SERVICES = "pass --service-cidr, or a --kubeconfig that may list servicecidrs"
 _REGENERATE = "`pyflannel config` writes a config that works"
 
@@ -52,7 +51,8 @@ def _check(document: Field, context: Context) -> Iterator[Finding]:
     system = "Windows" if context.windows else "Linux"
     yield Finding("ok", "conflist", f"{trial.attacher} accepts it on {system}")
     yield from _version(document)
-    yield from _unread(chain(document)[0], trial)
+    for warning in trial.warnings:
+        yield Finding("warn", "unread-key", warning, "move or remove it")
     if first != "flannel" and networks and (stray := _outside(trial.subnets, networks)):
         cause = f"ipam allocates from {stray}, outside the cluster network {_listed(networks)}"
         yield Finding("fail", "ipam-range", cause, "use this node's podCIDR")
@@ -60,15 +60,20 @@ def _check(document: Field, context: Context) -> Iterator[Finding]:
         cause = f"the keys of {trial.attacher} are its own, since it is not one of ours"
         yield Finding("not checked", "conflist-delegate", cause)
         return
+    has_runtime_dns = chain(document)[0]["capabilities"]["dns"].flag()
     if context.windows:
         yield from _network(document["name"].text(), trial.endpoint, context)
         yield from _cluster_exception(trial, context, via_flannel=first == "flannel")
         yield from _services(trial.endpoint, context)
         yield from _node(trial.endpoint, context.node_address)
+        yield from _gateway(trial, chain(document)[0], context)
+        yield from _no_nat(trial.endpoint)
+        if not has_runtime_dns:
+            yield from _search(trial.endpoint)
     elif not trial.endpoint.link.default_route and all(r.prefixlen for r in trial.routes):
         cause = "pods get no default route, so they reach other pods and nothing else"
         yield Finding("warn", "default-route", cause, 'give the delegate "isDefaultGateway": true')
-    yield from _dns(trial.endpoint, chain(document)[0]["capabilities"]["dns"].flag(), context)
+    yield from _dns(trial.endpoint, has_runtime_dns, context)
 
 
 def _version(document: Field) -> Iterator[Finding]:
@@ -80,15 +85,36 @@ def _version(document: Field) -> Iterator[Finding]:
         yield Finding("warn", "cni-version", cause, 'set "cniVersion": "1.0.0"')
 
 
-def _unread(plugin: Field, trial: Rehearsal) -> Iterator[Finding]:
-    for warning in trial.warnings:
-        yield Finding("warn", "unread-key", warning, "move or remove it")
-    if plugin["type"].text() != "flannel":
+def _gateway(trial: Rehearsal, plugin: Field, context: Context) -> Iterator[Finding]:
+    """On host-gw only the host's endpoint, at the subnet's second address, routes for pods."""
+    assert trial.endpoint
+    port, is_ours = trial.endpoint.port, plugin["ipam"]["type"].text("host-local") == "host-local"
+    is_host_gw = any(each.endpoint_kind == "bridge" for each in context.net_confs)
+    if not (is_host_gw and is_ours and trial.attacher == "sdnbridge") or port.forces_host_gateway:
         return
-    for key in _DELEGATE_KEYS:
-        if plugin[key].value not in (None, {}, []):
-            cause = f"{plugin[key].path} is not read"
-            yield Finding("warn", "unread-key", cause, 'move it into "delegate"')
+    hops = [*port.given_gateways, *trial.gateways, *port.fallback_gateways]
+    gateway = next((each for each in hops if each.version == 4), None)
+    # Any subnet starts at a multiple of four. Under flannel, which one it is is not known here.
+    if gateway is None or int(gateway) % 4 != 2:
+        cause = "sdnbridge gives pods a gateway that is not the subnet's .2, which host-gw needs"
+        remedy = 'set "optionalFlags": {"forceBridgeGateway": true}'
+        yield Finding("warn", "bridge-gateway", cause, remedy)
+
+
+def _no_nat(endpoint: Endpoint) -> Iterator[Finding]:
+    whole = (each for each in endpoint.hns_policies if each.type == "OutBoundNAT")
+    if not endpoint.nat and all(each.settings.get("Destinations") for each in whole):
+        cause = "pods get no NAT, so they reach only hosts that have a route back to them"
+        remedy = "add an OutBoundNAT policy that spares the cluster and service ranges"
+        yield Finding("warn", "nat-missing", cause, remedy)
+
+
+def _search(endpoint: Endpoint) -> Iterator[Finding]:
+    first = next(iter(endpoint.dns.search), "")
+    if first.lower().split(".")[1:2] == ["svc"]:
+        cause = f"pods of every namespace search {first} first"
+        remedy = 'give the plugin "capabilities": {"dns": true}'
+        yield Finding("warn", "dns-search", cause, remedy)
 
 
 def _network(name: str, endpoint: Endpoint, context: Context) -> Iterator[Finding]:
@@ -135,7 +161,7 @@ def _services(endpoint: Endpoint, context: Context) -> Iterator[Finding]:
     if endpoint.nat and (lacking := _outside(services, endpoint.nat.exceptions)):
         cause = f"the NAT exceptions lack {lacking}, so pods cannot reach Services there"
         yield Finding("fail", code, cause, f"add {lacking} to OutBoundNAT's exceptions")
-    else:
+    elif endpoint.nat:
         yield Finding("ok", code, f"NAT spares the service range {_listed(services)}")
     routed = [route.destination for route in endpoint.route_policies if route.need_encap]
     if lacking := _outside(services, routed):

@@ -14,6 +14,7 @@ from hns.policies import to_v2
 
 LINUX_NETWORK = "cbr0"  # Upstream's, since host-local keeps running pods' addresses under it.
 _CAPABILITIES = {"portmap": "portMappings", "bandwidth": "bandwidth"}
+_PORT_FLAGS = ("localRoutedPortMapping", "allowAclPortMapping")
 _ROLES = {
     ("OutBoundNAT", frozenset({"Exceptions"})): "spared",
     ("SDNRoute", frozenset({"DestinationPrefix", "NeedEncap"})): "routed",
@@ -65,7 +66,8 @@ def keeping(existing: Field, generated: dict[str, Any], *, windows: bool) -> dic
         theirs = first["delegate"]
         policies = [entry.value for entry, role, _ in _policies(theirs) if not role]
         changes: dict[str, Any] = {"policies": [*ours["delegate"]["policies"], *policies]}
-        changes |= dict.fromkeys(("AdditionalArgs", "optionalFlags"))  # Of Microsoft's plugins.
+        flags = {key: True for key in _PORT_FLAGS if theirs["optionalFlags"][key].flag()}
+        changes |= {"AdditionalArgs": None, "optionalFlags": flags or None}  # The rest is sdn*'s.
         capabilities = first["capabilities"].replaced(ours["capabilities"])
         delegate = theirs.replaced(ours["delegate"] | changes)
         flannel = first.replaced({"capabilities": capabilities, "delegate": delegate})

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from cni import ipam, plugins, request
 from cni.attach import linux_plan
-from cni.config import Field, Prefix
+from cni.config import Address, Field, Prefix
 from cni.endpoint import Endpoint
 from cni.external import ExternalPlugin
 from cni.ipam import ranges
 from cni.plugin_types import WINDOWS_TYPES
-from cni.plugins import delegate_config
+from cni.plugins import delegate_config, keys
 from cni.plugins.interface import InterfacePlugin
 from cni.request import Request
 from cni.result import parse_routes
@@ -27,6 +27,7 @@ class Rehearsal(NamedTuple):
     subnets: list[Prefix]
     routes: list[Prefix]
     warnings: list[str]
+    gateways: list[Address]  # host-local's, one for each of `subnets`.
 
 
 class _LinuxRequest(Request):
@@ -67,8 +68,12 @@ def rehearse(document: Field, networks: list[Prefix], *, windows: bool, ip_masq:
         linux_plan.refuse_what_linux_cannot_do(call, endpoint)
     spared = list(as_written.nat.exceptions) if as_written and as_written.nat else []
     routes = [route.destination for route in parse_routes(call.config["ipam"]["routes"])]
-    warnings = [line.removeprefix("warning: ") for line in dict.fromkeys(call.log)]
-    return Rehearsal(attacher, endpoint, spared, _subnets(call), routes, warnings)
+    warnings = keys.unread_beside_plugins(document) if document["plugins"] else []
+    warnings += keys.unread(first["type"].text(), first, windows)
+    warnings += [line.removeprefix("warning: ") for line in dict.fromkeys(call.log)]
+    spans = _ranges(call)
+    subnets, gateways = [each.subnet for each in spans], [each.gateway for each in spans]
+    return Rehearsal(attacher, endpoint, spared, subnets, routes, warnings, gateways)
 
 
 def _read(call: Request) -> Endpoint | None:
@@ -79,7 +84,7 @@ def _read(call: Request) -> Endpoint | None:
     return None
 
 
-def _subnets(call: Request) -> list[Prefix]:
+def _ranges(call: Request) -> list[ranges.Range]:
     if not ipam.for_request(call) or call.config["ipam"]["type"].text() != "host-local":
         return []
-    return [span.subnet for each in ranges.parse(call.config) for span in each.ranges]
+    return [span for each in ranges.parse(call.config) for span in each.ranges]

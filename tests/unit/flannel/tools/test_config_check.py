@@ -88,7 +88,7 @@ def check(tmp_path, capsys):
             windows({"dns": {"nameservers": ["10.43.0.10"]}}, {"capabilities": {"dns": True}}),
             "warn dns-range: ",
         ),
-        (windows({"dns": {}}, {"capabilities": {"dnsCapabilities": True}}), "warn dns-missing: "),
+        (windows({"dns": {}}, {"capabilities": {"portMappings": True}}), "warn dns-missing: "),
         (windows(name="vxlan0"), "fail network-name: .*vxlan0, and the daemon makes flannel.4096"),
         (windows({"type": "win-bridge"}), "fail plugin-backend: "),
         (windows({"name": "other"}), "fail conflist: .*at the top level"),
