@@ -11,7 +11,7 @@ import pytest
 
 import flannel
 from flannel.backends import underlay
-from flannel.clients import follower, retries
+from flannel.clients import follower, retries, workers
 from flannel.daemon import lifecycle
 from flannel.daemon.health import Health
 from flannel.errors import SetupError
@@ -36,9 +36,10 @@ class Store(flannel.Store):
     def watch(self):
         first = LATER if self._is_ready.is_set() else self._first
         yield Update({"n1": own_lease(self._node), **self._leases(first)}, is_complete=True)
-        self._is_ready.wait()
+        while not self._is_ready.wait(0.005):
+            workers.checkpoint()
         yield Update({"goes": None, **self._leases(LATER)})
-        threading.Event().wait()
+        workers.sleep(3600)
 
     def publish(self, node, lease):
         self._process.step("publish")
