@@ -6,12 +6,12 @@ from contextlib import contextmanager, suppress
 from typing import Any, Literal, TypeVar
 from uuid import UUID
 
-from hns.document import decode, member, shaped, unreadable
+from hns.document import NO_ID, decode, member, require_id, shaped, unreadable
 from hns.errors import NotFoundError
 from hns.iphelper import IpHelper
 from hns.native import DllLoader, Exchange, Native, Timer, Trace, load_system_dll
 from hns.schema import Endpoint, EndpointSummary, LoadBalancer, Namespace, Network, Policy
-from hns.v1 import V1
+from hns.v1 import V1, endpoint_summary
 from hns.version import Version
 
 RequestType = Literal["Add", "Remove", "Update", "Refresh"]
@@ -19,7 +19,6 @@ _Object = TypeVar("_Object", Network, Endpoint, Namespace, LoadBalancer)
 
 _SCHEMA = {"SchemaVersion": {"Major": 2, "Minor": 0}}
 _QUERY = json.dumps(_SCHEMA)
-_HNS_PICKS_THE_ID = UUID(int=0)
 # hcsshim sends these even when empty, and its requests are the ones known to work on Windows.
 _BLANK_ENDPOINT: dict[str, Any] = {"Dns": {}, "Health": {"Extra": {}}}
 _BLANK_NETWORK: dict[str, Any] = {**_BLANK_ENDPOINT, "MacPool": {}}
@@ -28,12 +27,13 @@ _BLANK_NETWORK: dict[str, Any] = {**_BLANK_ENDPOINT, "MacPool": {}}
 class OpenNamespace:
     """A namespace that is known to exist, for the length of a `with` block."""
 
-    def __init__(self, native: Native, handle: int) -> None:
+    def __init__(self, native: Native, handle: int, namespace_id: UUID) -> None:
         self._native = native
+        self._id = namespace_id
         self._handle = handle
 
     def read(self) -> Namespace:
-        return _query(self._native, Namespace, self._handle)
+        return _query(self._native, Namespace, self._handle, self._id)
 
     def add_endpoint(self, endpoint_id: UUID) -> None:
         self._modify("Add", endpoint_id)
@@ -95,7 +95,7 @@ class Client:
     def endpoint_summaries(self) -> list[EndpointSummary]:
         """Every endpoint in one call, where `endpoints` makes three for each."""
         listed = shaped("HNSCall", self.v1.call("GET", "/endpoints/") or [], list)
-        return [EndpointSummary.from_json(shaped("HNSCall", each, dict)) for each in listed]
+        return [endpoint_summary(each) for each in listed]
 
     def endpoint(self, endpoint_id: UUID) -> Endpoint:
         return self._get(Endpoint, endpoint_id)
@@ -141,7 +141,7 @@ class Client:
     @contextmanager
     def open_namespace(self, namespace_id: UUID) -> Iterator[OpenNamespace]:
         with self._open("Namespace", namespace_id) as handle:
-            yield OpenNamespace(self._native, handle)
+            yield OpenNamespace(self._native, handle, namespace_id)
 
     def delete_namespace(self, namespace_id: UUID) -> None:
         self._native.call("HcnDeleteNamespace", namespace_id)
@@ -171,7 +171,7 @@ class Client:
         """Some Windows builds show a network's management address only through v1."""
         kind = network.type.lower()
         lacks_address = kind in ("overlay", "l2bridge", "l2tunnel") and not network.provider_address
-        if network.id and (lacks_address or (kind == "overlay" and not network.router_mac)):
+        if lacks_address or (kind == "overlay" and not network.router_mac):
             with suppress(NotFoundError):
                 network.summary = self.v1.network(network.id)
         return network
@@ -201,13 +201,13 @@ class Client:
 
     def _get(self, cls: type[_Object], object_id: UUID) -> _Object:
         with self._open(cls.__name__, object_id) as handle:
-            return _query(self._native, cls, handle)
+            return _query(self._native, cls, handle, object_id)
 
     def _create(self, cls: type[_Object], document: dict[str, Any], *parent: int) -> _Object:
         settings = json.dumps(document | _SCHEMA)
-        handle = self._native.call(f"HcnCreate{cls.__name__}", *parent, _HNS_PICKS_THE_ID, settings)
+        handle = self._native.call(f"HcnCreate{cls.__name__}", *parent, NO_ID, settings)
         try:
-            return _query(self._native, cls, handle)
+            return _query(self._native, cls, handle, None)
         finally:
             self._native.close(f"HcnCreate{cls.__name__}", handle)
 
@@ -219,9 +219,16 @@ class Client:
             self._native.call(f"HcnModify{kind}", handle, request)
 
 
-def _query(native: Native, cls: type[_Object], handle: int) -> _Object:
+def _query(native: Native, cls: type[_Object], handle: int, opened: UUID | None) -> _Object:
+    """`opened` is the ID that the handle was opened by, and None for a new object."""
     function = f"HcnQuery{cls.__name__}Properties"
-    return cls.from_json(decode(function, native.call(function, handle, _QUERY), dict))
+    reply = decode(function, native.call(function, handle, _QUERY), dict)
+    found = cls.from_json(reply)
+    if opened is None:
+        require_id(function, found.id, reply)
+    elif found.id == NO_ID:
+        found.id = opened
+    return found
 
 
 def _compact(document: dict[str, Any]) -> str:

@@ -5,10 +5,12 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Any, Self, TypeVar
+from uuid import UUID
 
 from hns.errors import ERROR_INVALID_DATA, HnsError
 
 _Shape = TypeVar("_Shape", list[Any], dict[str, Any])
+NO_ID = UUID(int=0)  # The `id` of an object that HNS has not created yet.
 
 
 def decode(function: str, reply: str, shape: type[_Shape]) -> _Shape:
@@ -25,6 +27,12 @@ def shaped(function: str, value: Any, shape: type[_Shape]) -> _Shape:
 
 def unreadable(function: str, reply: Any) -> HnsError:
     return HnsError(function, ERROR_INVALID_DATA, f"unreadable reply {reply!r:.200}")
+
+
+def require_id(function: str, object_id: UUID, reply: Any) -> None:
+    """Leaving such an object out of a listing would make its address look free."""
+    if object_id == NO_ID:
+        raise HnsError(function, ERROR_INVALID_DATA, f"HNS gave an object no ID: {reply!r:.200}")
 
 
 def member(document: Any, key: str) -> Any:
@@ -65,7 +73,7 @@ class Document:
         """The document for HNS, without zero values, as HNS itself writes them."""
         document = dict(self.extra)
         for declared in fields(self):
-            if declared.metadata and (value := getattr(self, declared.name)):
+            if declared.metadata and (value := getattr(self, declared.name)) and value != NO_ID:
                 document[declared.metadata["key"]] = _encode(value)
         return document
 

@@ -24,13 +24,6 @@ class NotFoundError(HnsError):
     """HNS answered, and the object does not exist."""
 
 
-class MissingIdError(HnsError):
-    """HNS described an object, and left out its ID."""
-
-    def __str__(self) -> str:
-        return self.text
-
-
 class AlreadyExistsError(HnsError):
     """The object, policy, port or attachment is there already."""
 

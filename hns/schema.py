@@ -7,8 +7,7 @@ from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_add
 from typing import Any, Self, TypeVar
 from uuid import UUID
 
-from hns.document import Document, member, wire, wire_list
-from hns.errors import ERROR_INVALID_DATA, MissingIdError
+from hns.document import NO_ID, Document, member, wire, wire_list
 
 Address = IPv4Address | IPv6Address
 Prefix = IPv4Network | IPv6Network
@@ -100,7 +99,7 @@ class Ipam(Document):
 class NetworkSummary(Document):
     """A network as the v1 API describes it."""
 
-    id: UUID | None = wire("ID", _guid)
+    id: UUID = wire("ID", UUID, NO_ID)
     name: str = wire("Name", str, "")
     management_ip: Address | None = wire("ManagementIP", ip_address)
     router_mac: str = wire("DrMacAddress", str, "")
@@ -110,7 +109,7 @@ class NetworkSummary(Document):
 class Network(Document):
     """An HNS network, as the v2 API describes it."""
 
-    id: UUID | None = wire("ID", _guid)
+    id: UUID = wire("ID", UUID, NO_ID)
     name: str = wire("Name", str, "")
     type: str = wire("Type", str, "NAT")  # HNS omits zero values, and NAT is type zero.
     ipams: list[Ipam] = wire_list("Ipams", Ipam.from_json)
@@ -150,7 +149,7 @@ class IpConfig(Document):
 class Endpoint(Document):
     """An HNS endpoint, as the v2 API describes it: a pod's port, or a remote pod's entry."""
 
-    id: UUID | None = wire("ID", _guid)
+    id: UUID = wire("ID", UUID, NO_ID)
     name: str = wire("Name", str, "")
     network_id: UUID | None = wire("HostComputeNetwork", _guid)
     namespace_id: UUID | None = wire("HostComputeNamespace", _guid)
@@ -191,7 +190,7 @@ class Endpoint(Document):
 class EndpointSummary(Document):
     """An endpoint as the v1 API lists it."""
 
-    id: UUID | None = wire("ID", _guid)
+    id: UUID = wire("ID", UUID, NO_ID)
     name: str = wire("Name", str, "")
     network_id: UUID | None = wire("VirtualNetwork", _guid)
     ipv4: IPv4Address | None = wire("IPAddress", IPv4Address)
@@ -234,7 +233,7 @@ class EndpointSummary(Document):
 
 @dataclass(kw_only=True)
 class Namespace(Document):
-    id: UUID | None = wire("ID", _guid)
+    id: UUID = wire("ID", UUID, NO_ID)
     type: str = wire("Type", str, "Host")
     resources: list[dict[str, Any]] = wire_list("Resources", dict)
 
@@ -259,7 +258,7 @@ class LoadBalancerPort(Document):
 
 @dataclass(kw_only=True)
 class LoadBalancer(Document):
-    id: UUID | None = wire("ID", _guid)
+    id: UUID = wire("ID", UUID, NO_ID)
     endpoint_ids: list[UUID] = wire_list("HostComputeEndpoints", UUID)
     source_vip: Address | None = wire("SourceVIP", ip_address)
     frontend_vips: list[Address] = wire_list("FrontendVIPs", ip_address)
@@ -269,6 +268,4 @@ class LoadBalancer(Document):
 
 def id_of(found: Network | Endpoint | EndpointSummary) -> UUID:
     """The ID of an object that was read from HNS. Only one not yet created should lack it."""
-    if found.id is None:
-        raise MissingIdError("", ERROR_INVALID_DATA, f"HNS gave {found.name or 'an object'} no ID")
     return found.id

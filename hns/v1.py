@@ -4,7 +4,7 @@ import json
 from typing import Any
 from uuid import UUID
 
-from hns.document import decode, member, shaped
+from hns.document import NO_ID, decode, member, require_id, shaped
 from hns.errors import check
 from hns.native import Native
 from hns.policies import to_v1
@@ -29,14 +29,17 @@ class V1:
 
     def network(self, network_id: UUID) -> NetworkSummary:
         found = self.call("GET", f"/networks/{_guid(network_id)}")
-        return NetworkSummary.from_json(shaped("HNSCall", found or {}, dict))
+        summary = NetworkSummary.from_json(shaped("HNSCall", found or {}, dict))
+        if summary.id == NO_ID:
+            summary.id = network_id
+        return summary
 
     def create_network(self, network: Network) -> None:
         self.call("POST", "/networks/", network_document(network))
 
     def create_endpoint(self, endpoint: Endpoint) -> EndpointSummary:
         created = self.call("POST", "/endpoints/", endpoint_document(endpoint))
-        return EndpointSummary.from_json(shaped("HNSCall", created or {}, dict))
+        return endpoint_summary(created or {})
 
     def delete_endpoint(self, endpoint_id: UUID) -> None:
         self.call("DELETE", f"/endpoints/{_guid(endpoint_id)}")
@@ -65,6 +68,12 @@ class V1:
             self._native.call("HcsModifyComputeSystem", handle, json.dumps(request))
         finally:
             self._native.close("HcsOpenComputeSystem", handle)
+
+
+def endpoint_summary(reply: Any) -> EndpointSummary:
+    summary = EndpointSummary.from_json(shaped("HNSCall", reply, dict))
+    require_id("HNSCall", summary.id, reply)
+    return summary
 
 
 def network_document(network: Network) -> dict[str, Any]:

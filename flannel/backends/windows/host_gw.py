@@ -14,7 +14,6 @@ from flannel.backends.windows.reservations import Reservations
 from flannel.errors import SetupError, check_writes
 from flannel.model.netconf.host_gw import HostGw
 from flannel.model.options import Options
-from hns.schema import id_of
 from vxlan.peers import Peer
 
 log = logging.getLogger(__name__)
@@ -97,7 +96,7 @@ class Bridge:
             if found.ipv4 == address:
                 return found
             log.warning("replacing the endpoint %s, which has %s", name, found.ipv4)
-            self._client.v1.delete_endpoint(id_of(found))
+            self._client.v1.delete_endpoint(found.id)
         log.info("creating the pods' gateway %s at %s", name, address)
         self._attaching_since = None
         configs = [hns.IpConfig(address=address)]
@@ -111,10 +110,10 @@ class Bridge:
             self._attaching_since = self._attaching_since or time.monotonic()
             # After a reboot HNS can hold an endpoint that it will neither attach nor show.
             if time.monotonic() - self._attaching_since > _ATTACH_SECONDS:
-                self._client.v1.delete_endpoint(id_of(gateway))
+                self._client.v1.delete_endpoint(gateway.id)
                 raise NotUpError(f"{gateway.name} did not attach to the host; making it anew")
             with suppress(hns.AlreadyExistsError):
-                self._client.v1.attach_to_host(id_of(gateway))
+                self._client.v1.attach_to_host(gateway.id)
             adapter = self._host.adapter_with(address)
         if adapter is None:
             raise NotUpError(f"waiting for the host's adapter for {gateway.name} ({address})")

@@ -20,7 +20,6 @@ from cni.errors import CniError
 from flannel.backends.windows import host_routes
 from flannel.clients import workers
 from flannel.errors import TRANSIENT_ERRORS, FlannelError
-from hns.schema import id_of
 
 log = logging.getLogger(__name__)
 
@@ -178,7 +177,7 @@ class HostLink:
     def _roll_back(self, before: _Before, losses: list[str]) -> None:
         cost = f"creating the HNS network {before.network} cost {before.adapter} "
         cost += " and ".join(losses)
-        networks = {id_of(each) for each in self._client.networks(before.network)}
+        networks = {each.id for each in self._client.networks(before.network)}
         has_pods = any(
             each.network_id in networks and each.name.endswith(f"_{before.network}")
             for each in self._client.endpoint_summaries()

@@ -16,7 +16,6 @@ from cni.endpoint import covers
 from flannel.backends.underlay import Underlay
 from flannel.backends.windows.host_link import HostLink
 from flannel.errors import FlannelError, SetupError
-from hns.schema import id_of
 
 log = logging.getLogger(__name__)
 
@@ -128,7 +127,7 @@ class NodeNetwork:
         self._maker.check_version()
         self._host_link.routes.save(self._before_cut(address), address)
         log.warning("%s; replacing it", mismatch)
-        self._client.delete_network(id_of(network))
+        self._client.delete_network(network.id)
 
     def _create(self, address: Address, subnet: Prefix, mac: bytes | None) -> hns.Network:
         self._maker.check_version()

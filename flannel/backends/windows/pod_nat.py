@@ -21,7 +21,6 @@ from cni.saved_config import load_record
 from cni.subnet_env import SubnetEnv
 from flannel.backends import sweep
 from flannel.model.options import Options
-from hns.schema import id_of
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +90,7 @@ class PodNat:
     ) -> None:
         suffix, problems = f"_{self._name}", {}
         pods = {
-            id_of(each): each
+            each.id: each
             for each in self._client.endpoint_summaries()
             if each.network_id == network.id and each.name.endswith(suffix) and not each.is_remote
         }
@@ -111,7 +110,7 @@ class PodNat:
 
     def _update(self, pod: hns.EndpointSummary, network: hns.Network, config: Endpoint) -> str:
         """Returns what is still wrong."""
-        held = self._client.endpoint(id_of(pod))
+        held = self._client.endpoint(pod.id)
         if not held.namespace_id and not pod.is_attached:  # Its ADD may still add a policy.
             return ""
         own = [each.address for each in windows_plan.result(held, network, None).ips]
@@ -121,17 +120,17 @@ class PodNat:
                 # NetworkPolicy's ACLs are written in the same way, under the same lock.
                 with files.locked(claims.beside(self._options.subnet_file, ".endpoints.lock")):
                     held = self._client.update_endpoint(
-                        id_of(pod), lambda policies: windows_nat.updated(policies, config, own)
+                        pod.id, lambda policies: windows_nat.updated(policies, config, own)
                     )
             except hns.UnavailableError:
                 raise
             except hns.HnsError as error:
-                self._client.endpoint(id_of(pod))  # Raises if the reason is that the pod has gone.
+                self._client.endpoint(pod.id)  # Raises if the reason is that the pod has gone.
                 return f"{difference}; {error}"
             if left := windows_nat.difference(held.policies, config, own):
                 return f"{left}; HNS accepted the update, and did not apply it"
             log.info("updated the NAT exceptions of %s", pod.name)
-        self._up_to_date.add(id_of(pod))
+        self._up_to_date.add(pod.id)
         return ""
 
     def _config_for(

@@ -17,7 +17,6 @@ from flannel.model.mac import parse_mac
 from flannel.model.netconf.vxlan import Vxlan
 from flannel.model.options import Options
 from hns.client import RequestType
-from hns.schema import id_of
 from vxlan.peers import Peer
 
 log = logging.getLogger(__name__)
@@ -114,7 +113,7 @@ class Overlay:
         """Returns the changes that are left. What real HNS does with a batch is unconfirmed."""
         batch = before[action][:_BATCH_SIZE]
         problem = self._send(action, batch)
-        self._network = self._client.network(id_of(self._network))
+        self._network = self._client.network(self._network.id)
         after = self._changes(peers)
         # One that took the place of earlier policies leaves more to add, and so counts as partial.
         done = len(before[action]) - len(after[action])
@@ -138,7 +137,7 @@ class Overlay:
     def _send(self, action: RequestType, policies: list[hns.Policy]) -> str:
         """Returns HNS's refusal, if any."""
         try:
-            self._client.modify_network(id_of(self._network), action, policies)
+            self._client.modify_network(self._network.id, action, policies)
         except hns.UnavailableError:
             raise
         except hns.HnsError as error:

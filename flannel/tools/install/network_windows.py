@@ -18,7 +18,6 @@ from flannel.model.netconf import NetConf
 from flannel.model.options import Options
 from flannel.tools.install import Step, pods
 from flannel.tools.install.pods import Lease
-from hns.schema import id_of
 
 _OUTAGE_SECONDS = 60
 
@@ -50,7 +49,7 @@ class WindowsNetwork:
         removals = datapath(config, self._client, self._leased, Options()).removals()
         yield from (Step(text, remove) for text, remove in removals.items())
         for each in self._pod_endpoints():
-            remove = partial(windows_sandbox.remove, self._client, id_of(each))
+            remove = partial(windows_sandbox.remove, self._client, each.id)
             yield Step(f"delete the endpoint {each.name}", remove)
         # Another's network may have the name, which is then why our daemon could not start.
         networks = [
@@ -83,11 +82,11 @@ class WindowsNetwork:
         client, address = self._client, network.provider_address
         for each in client.endpoint_summaries():
             if each.network_id == network.id and not each.is_remote:
-                windows_sandbox.remove(client, id_of(each))
+                windows_sandbox.remove(client, each.id)
         saved = host_routes.SavedRoutes(self._routes_path, client.host, self._leased.has)
         if address and (before := client.host.adapter_with(address)):
             saved.save(before, address)
-        client.delete_network(id_of(network))
+        client.delete_network(network.id)
         # The switch comes down some time after its last network has gone.
         deadline = time.monotonic() + _OUTAGE_SECONDS
         while address and before and not self._on_the_link() and time.monotonic() < deadline:

@@ -7,7 +7,7 @@ from ipaddress import IPv4Network
 
 import hns
 from flannel.tools.selftest import machine, networks, objects, plugins, pods
-from flannel.tools.selftest.scratch import REMOTE_SUBNETS, SUBNET, Scratch, expect, id_of
+from flannel.tools.selftest.scratch import REMOTE_SUBNETS, SUBNET, Scratch, expect
 
 # One that measures something returns the milliseconds, by what took them. One that holds in two
 # ways says which it saw.
@@ -36,7 +36,7 @@ def router_mac(scratch: Scratch) -> None:
 
 def host_route(scratch: Scratch) -> None:
     """An overlay accepts HostRoute, and shows it afterwards."""
-    scratch.client.modify_network(id_of(scratch.network), "Add", [hns.policy("HostRoute")])
+    scratch.client.modify_network(scratch.network.id, "Add", [hns.policy("HostRoute")])
     expect(scratch.network.policies_of("HostRoute"), "it does not show it")
 
 
@@ -77,14 +77,14 @@ def second_nat(scratch: Scratch) -> None:
     if client.version().supports("DSR"):
         created = client.create_endpoint(wanted := scratch.new_endpoint(nat))
         loopback = hns.policy("OutBoundNAT", Destinations=wanted.ip_configs[0].address)
-        client.modify_endpoint(id_of(created), "Add", [loopback])
-        kept = client.endpoint(id_of(created)).policies_of("OutBoundNAT")
+        client.modify_endpoint(created.id, "Add", [loopback])
+        kept = client.endpoint(created.id).policies_of("OutBoundNAT")
         expect(len(kept) == 2, f"it shows {len(kept)}")
 
 
 def remote_endpoint(scratch: Scratch) -> None:
     """The v1 API marks a remote endpoint as one."""
-    remote = hns.Endpoint.remote(id_of(scratch.network), SUBNET[200], _REMOTE_MAC, _REMOTE_NODE)
+    remote = hns.Endpoint.remote(scratch.network.id, SUBNET[200], _REMOTE_MAC, _REMOTE_NODE)
     created = scratch.client.create_endpoint(remote)
     marks = [
         each.is_remote for each in scratch.client.endpoint_summaries() if each.id == created.id
@@ -96,7 +96,7 @@ def host_gateway(scratch: Scratch) -> None:
     """An endpoint attached to the host, even twice, is an adapter that forwards and routes."""
     client, host, wanted = scratch.client, scratch.client.host, scratch.new_endpoint()
     wanted.ip_configs = [hns.IpConfig(address=SUBNET[2])]
-    endpoint_id = id_of(client.v1.create_endpoint(wanted).as_endpoint())
+    endpoint_id = client.v1.create_endpoint(wanted).as_endpoint().id
     client.v1.attach_to_host(endpoint_id)
     with suppress(hns.AlreadyExistsError):  # The daemon asks again until the adapter appears.
         client.v1.attach_to_host(endpoint_id)
@@ -127,9 +127,9 @@ def _round_trip(scratch: Scratch, subnets: list[IPv4Network]) -> None:
         routes = scratch.network.policies_of("RemoteSubnetRoute")
         return [each for each in routes if _comparable(each) in map(_comparable, sent)]
 
-    scratch.client.modify_network(id_of(scratch.network), "Add", sent)
+    scratch.client.modify_network(scratch.network.id, "Add", sent)
     expect(len(read := held()) == len(sent), f"{len(read)} of {len(sent)} read back")
-    scratch.client.modify_network(id_of(scratch.network), "Remove", read)
+    scratch.client.modify_network(scratch.network.id, "Remove", read)
     expect(not (left := held()), f"{len(left)} of {len(sent)} are still there")
 
 

@@ -6,7 +6,7 @@ from ipaddress import IPv4Network
 import hns
 from flannel.backends.windows.network import described
 from flannel.backends.windows.vxlan import NON_PERSISTENT, create_overlay
-from flannel.tools.selftest.scratch import REMOTE_SUBNETS, SUBNET, Scratch, expect, id_of
+from flannel.tools.selftest.scratch import REMOTE_SUBNETS, SUBNET, Scratch, expect
 
 VNI = 9998
 _CHOSEN_MAC = bytes.fromhex("0a76c612fc00")
@@ -36,7 +36,7 @@ def chosen_mac(scratch: Scratch) -> str:
     shown = {
         str(each.settings.get("Address")) for each in scratch.network.policies_of("DrMacAddress")
     }
-    shown |= {mac, scratch.client.v1.network(id_of(scratch.network)).router_mac}
+    shown |= {mac, scratch.client.v1.network(scratch.network.id).router_mac}
     macs = {each.lower().replace("-", ":") for each in shown if each}
     expect(len(macs) == 1, f"it shows {' and '.join(sorted(macs))}")
     return "it took ours" if macs == {_CHOSEN_MAC.hex(":")} else "it chose its own"
@@ -48,7 +48,7 @@ def existing_switch(scratch: Scratch) -> None:
 
     def delete() -> None:
         for network in client.networks(name):
-            client.delete_network(id_of(network))
+            client.delete_network(network.id)
 
     scratch.afterwards(delete)
     create(client, name, first.type, REMOTE_SUBNETS[1], "")
@@ -65,7 +65,7 @@ def adapter_mtu(scratch: Scratch) -> None:
     client, wanted = scratch.client, scratch.new_endpoint()
     address = wanted.ip_configs[0].address
     assert address is not None
-    client.v1.attach_to_host(id_of(client.v1.create_endpoint(wanted).as_endpoint()))
+    client.v1.attach_to_host(client.v1.create_endpoint(wanted).as_endpoint().id)
     adapter = scratch.until(lambda: client.host.adapter_with(address), "no adapter has its address")
     client.host.set_mtu(adapter.ifindex, _SMALL_MTU)
     shown = [each.mtu for each in client.host.adapters() if each.ifindex == adapter.ifindex]

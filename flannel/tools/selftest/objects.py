@@ -5,7 +5,7 @@ from uuid import uuid4
 
 import hns
 from flannel.backends.windows.reservations import NO_NAME
-from flannel.tools.selftest.scratch import SUBNET, Broken, Scratch, expect, id_of, refused
+from flannel.tools.selftest.scratch import SUBNET, Broken, Scratch, expect, refused
 
 _HOST_COMPARTMENT = 1
 _BAD_JSON = 0x803B001B
@@ -41,7 +41,7 @@ def v1_endpoint(scratch: Scratch) -> None:
     created = scratch.client.v1.create_endpoint(scratch.new_endpoint())
     found = scratch.client.endpoints(created.name)
     expect([each.id for each in found] == [created.id], "v2 did not find it by name")
-    scratch.client.delete_endpoint(id_of(found[0]))
+    scratch.client.delete_endpoint(found[0].id)
     expect(not scratch.client.endpoints(created.name), "it is still listed")
 
 
@@ -58,7 +58,7 @@ def namespace_membership(scratch: Scratch) -> None:
     """An endpoint shows the namespace that it has joined, and none once it has left."""
     client = scratch.client
     namespace_id = scratch.new_namespace()
-    endpoint_id = id_of(client.create_endpoint(scratch.new_endpoint()))
+    endpoint_id = client.create_endpoint(scratch.new_endpoint()).id
     with client.open_namespace(namespace_id) as namespace:
         namespace.add_endpoint(endpoint_id)
         try:
@@ -72,7 +72,7 @@ def namespace_membership(scratch: Scratch) -> None:
 def repeated_removal(scratch: Scratch) -> None:
     """Removing what has gone succeeds or gives a not-found code that we know, through v1 too."""
     client, namespace_id = scratch.client, scratch.new_namespace()
-    endpoint_id = id_of(client.create_endpoint(scratch.new_endpoint()))
+    endpoint_id = client.create_endpoint(scratch.new_endpoint()).id
     with client.open_namespace(namespace_id) as namespace, suppress(hns.NotFoundError):
         namespace.remove_endpoint(endpoint_id)
     client.delete_endpoint(endpoint_id)
@@ -84,7 +84,7 @@ def repeated_removal(scratch: Scratch) -> None:
 def vanished_namespace(scratch: Scratch) -> None:
     """An endpoint can be deleted after the namespace that it had joined."""
     client, namespace_id = scratch.client, scratch.new_namespace()
-    endpoint_id = id_of(client.create_endpoint(wanted := scratch.new_endpoint()))
+    endpoint_id = client.create_endpoint(wanted := scratch.new_endpoint()).id
     with client.open_namespace(namespace_id) as namespace:
         namespace.add_endpoint(endpoint_id)
     try:
@@ -120,7 +120,7 @@ def assigned_address(scratch: Scratch) -> None:
     wanted = scratch.new_endpoint()
     wanted.ip_configs = []
     created = scratch.client.create_endpoint(wanted)
-    scratch.client.delete_endpoint(id_of(created))  # A later check may want that address.
+    scratch.client.delete_endpoint(created.id)  # A later check may want that address.
     given = [config.address for config in created.ip_configs]
     expect(any(address and address in SUBNET for address in given), f"it shows {given}")
 
@@ -160,7 +160,7 @@ def unnamed_endpoint(scratch: Scratch) -> None:
 def removal_from_namespace(scratch: Scratch) -> str:
     """An endpoint that is still in its namespace is deleted, or else stays whole."""
     client, namespace_id = scratch.client, scratch.new_namespace()
-    endpoint_id = id_of(client.create_endpoint(wanted := scratch.new_endpoint()))
+    endpoint_id = client.create_endpoint(wanted := scratch.new_endpoint()).id
     with client.open_namespace(namespace_id) as namespace:
         namespace.add_endpoint(endpoint_id)
         try:

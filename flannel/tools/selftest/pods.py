@@ -6,7 +6,7 @@ from uuid import UUID
 
 import hns
 from cni.attach import windows_sandbox
-from flannel.tools.selftest.scratch import REMOTE_SUBNETS, SUBNET, Scratch, expect, id_of
+from flannel.tools.selftest.scratch import REMOTE_SUBNETS, SUBNET, Scratch, expect
 
 
 def nat_update(scratch: Scratch) -> None:
@@ -66,7 +66,7 @@ def _expect_kept(scratch: Scratch, policy: hns.Policy) -> None:
 
 def _running_pod(scratch: Scratch, *policies: hns.Policy) -> UUID:
     client, namespace_id = scratch.client, scratch.new_namespace()
-    endpoint_id = id_of(client.create_endpoint(scratch.new_endpoint(*policies)))
+    endpoint_id = client.create_endpoint(scratch.new_endpoint(*policies)).id
     scratch.afterwards(partial(windows_sandbox.remove, client, endpoint_id))
     with client.open_namespace(namespace_id) as namespace:
         namespace.add_endpoint(endpoint_id)

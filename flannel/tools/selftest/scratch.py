@@ -42,12 +42,6 @@ def refused(kind: type[hns.HnsError] = hns.HnsError) -> Iterator[None]:
     raise Broken("HNS accepted it")
 
 
-def id_of(found: hns.Network | hns.Endpoint | hns.Namespace | hns.LoadBalancer) -> UUID:
-    if found.id is None:
-        raise Broken("HNS gave the object no ID")
-    return found.id
-
-
 class Scratch:
     """The HNS objects of one selftest run, under a name of their own."""
 
@@ -76,7 +70,7 @@ class Scratch:
         )
 
     def new_namespace(self) -> UUID:
-        namespace_id = id_of(self.client.create_namespace(hns.Namespace()))
+        namespace_id = self.client.create_namespace(hns.Namespace()).id
         self.afterwards(partial(self.client.delete_namespace, namespace_id))
         return namespace_id
 
@@ -98,10 +92,10 @@ class Scratch:
         """By name, since a creation that failed or was interrupted may still have made it."""
         for network in self.client.networks(self.name):
             for each in self.client.endpoint_summaries():
-                if each.network_id == network.id and each.id:
+                if each.network_id == network.id:
                     with suppress(hns.HnsError):  # The network's deletion has the last word.
                         self.client.delete_endpoint(each.id)
-            self.client.delete_network(id_of(network))
+            self.client.delete_network(network.id)
 
     def _attempt(self, undo: Callable[[], object]) -> None:
         try:

@@ -74,6 +74,7 @@ def check_v1_network(document, client, answer):
 
 
 def check_v1_endpoint(document, client, answer):
+    document = {"ID": str(uuid4())} | document  # One recording is a fragment without its top.
     answer("HNSCall", succeeding([document]))
     (read,) = client.endpoint_summaries()
     assert list(map(as_text, (read.id, read.network_id, read.ipv4, read.ipv4_gateway))) == [
@@ -147,7 +148,7 @@ def test_an_overlays_mac_is_read_from_v1_if_v2_lacks_it(sim, client, answer):
     sim.add_network("flannel.4096", "Overlay")["Policies"].pop()
     answer("HNSCall", succeeding({"DrMacAddress": "00-15-5D-01-02-03"}))
     (network,) = client.networks()
-    assert network.summary == NetworkSummary(router_mac=network.router_mac)
+    assert network.summary == NetworkSummary(id=network.id, router_mac=network.router_mac)
     assert network.router_mac == "00-15-5D-01-02-03"
 
 
