@@ -15,6 +15,7 @@ from flannel.errors import FlannelError
 
 _ATTEMPTS = 3
 _HEADER = struct.Struct("!BBHHH")
+TAG_AT = _HEADER.size + 8  # Where the payload starts in the ICMP message, after our token.
 _BUFFER_BYTES = 1 << 20
 
 
@@ -38,6 +39,7 @@ _FAMILIES = {
 class Echo(NamedTuple):
     address: Address
     size: int  # Of the IP packet.
+    payload: bytes = b""  # It is cut or padded to fit.
 
 
 def exchange(echoes: Collection[Echo], seconds: float) -> dict[Echo, float]:
@@ -83,11 +85,12 @@ def _opened(version: int) -> socket.socket:
 
 def _request(echo: Echo, token: bytes) -> bytes:
     family = _FAMILIES[echo.address.version]
-    body = token.ljust(echo.size - family.ip_header - _HEADER.size, b"\0")
-    # The rest is zeros, which add nothing to the sum. For IPv6 the kernel puts in its own.
-    words = int.from_bytes(bytes([family.request, 0]) + token)
-    checksum = -words % 0xFFFF
-    return _HEADER.pack(family.request, 0, checksum, 0, 0) + body
+    length = echo.size - family.ip_header - _HEADER.size
+    body = (token + echo.payload)[:length].ljust(length, b"\0")
+    # With an earlier echo's identifier, conntrack would repeat the NAT that it gave that echo.
+    message = _HEADER.pack(family.request, 0, 0, int.from_bytes(token[:2]), 0) + body
+    checksum = -int.from_bytes(message + bytes(length % 2)) % 0xFFFF  # IPv6's is the kernel's job.
+    return message[:2] + checksum.to_bytes(2) + message[4:]
 
 
 def _token_in_reply(ready: socket.socket) -> bytes:

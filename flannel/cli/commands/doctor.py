@@ -78,6 +78,8 @@ def _probe(node: "NodeSurvey", wanted: list[str]) -> "tuple[list[Path], list[Fin
         if paths:
             note(f"probing for up to {probe.SECONDS:g} s")
             probe.send(paths)
+            if not node.client:
+                probe.trace_silent(paths)
     except TRANSIENT_ERRORS as error:
         if wanted:  # A name that was mistyped must not pass for success.
             raise

@@ -3,7 +3,7 @@
 from cni.config import Prefix
 from flannel.tools.doctor import cluster, local, plugins
 from flannel.tools.doctor.backends import in_each_family, in_first_family
-from flannel.tools.doctor.check import Check
+from flannel.tools.doctor.check import Check, run_all
 from flannel.tools.findings import Finding
 from flannel.tools.survey.node import NodeSurvey
 
@@ -38,20 +38,28 @@ _PODS = (
 def examine(node: NodeSurvey, service_cidrs: list[Prefix]) -> list[Finding]:
     network = _on_windows() if node.client else _on_linux()
     return [
-        *(finding for check in network for finding in check.run(node)),
+        *run_all(network, node),
         *plugins.config_findings(node, service_cidrs),
-        *(finding for check in _PODS for finding in check.run(node)),
+        *run_all(_PODS, node),
     ]
 
 
 def _on_linux() -> tuple[Check, ...]:
     from flannel.tools.doctor import linux
+    from flannel.tools.doctor.hops import attachment, filters, packets, routing
 
+    attached = ("subnet-clash", "bridge", "veth")
+    routable = (*attached, "lease", "interface", "device", "peer-entries", "forwarding")
     return (
+        Check("subnet-clash", attachment.clashes, "no other link is in the pods' subnet"),
         *_NETWORK,
+        Check("bridge", attachment.bridges, "the bridge is up, and is the pods' gateway"),
+        Check("veth", attachment.veths, "each pod's veth is up and on the bridge", ("bridge",)),
+        Check("pod", attachment.insides, "each pod has its address and routes", attached),
         Check("forwarding", linux.forwarding, "the kernel forwards"),
         Check("br-netfilter", linux.br_netfilter, "bridged packets pass through netfilter"),
-        Check("firewall", linux.firewall, "this host's rules let pod traffic through"),
+        Check("route", routing.check, "the kernel routes pods' packets the right way", routable),
+        Check("firewall", filters.check, "this host's rules let pod traffic through"),
         Check(
             "tunnel-senders",
             in_each_family(lambda backend: backend.tunnel_senders()),
@@ -64,6 +72,7 @@ def _on_linux() -> tuple[Check, ...]:
             in_each_family(lambda backend: backend.checksum_offload()),
             "the VTEP does not offload checksums",
         ),
+        Check("packet", packets.check, "", (*routable, "pod", "route", "firewall", "masquerade")),
     )
 
 

@@ -19,11 +19,15 @@ class Problem(NamedTuple):
 
 
 class Check(NamedTuple):
-    """`find` raises when it cannot tell, and yields nothing when all is as `fine` says."""
+    """`find` raises when it cannot tell, and yields nothing when all is as `fine` says.
+
+    If a check in `after` has failed, this one would only report the effects, and is not run.
+    """
 
     code: str
     find: Callable[[NodeSurvey], Iterable[Problem]]
     fine: str
+    after: tuple[str, ...] = ()
 
     def run(self, node: NodeSurvey) -> list[Finding]:
         problems = []
@@ -36,6 +40,17 @@ class Check(NamedTuple):
             Finding(verdict, self.code, cause, remedy)
             for verdict, cause, remedy in dict.fromkeys(problems or [Problem("ok", self.fine)])
         ]
+
+
+def run_all(checks: Iterable[Check], node: NodeSurvey) -> list[Finding]:
+    findings: list[Finding] = []
+    for check in checks:
+        failed = (f.code for f in findings if f.verdict == "fail" and f.code in check.after)
+        if cause := next(failed, None):
+            findings.append(Finding("not checked", check.code, f"`{cause}` has failed before it"))
+        else:
+            findings += check.run(node)
+    return findings
 
 
 def some(names: Sequence[str], separator: str = ", ") -> str:

@@ -7,19 +7,13 @@ from cni import files, plugins
 from cni.attach import linux_plan
 from cni.attach.linux_pod import Names
 from cni.attach.linux_rules import are_in_place
-from cni.config import Address, Prefix
-from cni.endpoint import LinuxLink
 from cni.plugins.interface import InterfacePlugin
 from cni.request import Request
 from cni.result import IpConfig, Result
 from flannel.backends.linux.rules import masquerades
 from flannel.errors import FlannelError
-from flannel.model.netconf import NetConf
 from flannel.tools.doctor.check import Problem, some
-from flannel.tools.doctor.netfilter.host import Firewall
-from flannel.tools.doctor.netfilter.walk import Packet
-from flannel.tools.findings import Verdict
-from flannel.tools.survey import peers
+from flannel.tools.survey import pods
 from flannel.tools.survey.addresses import Addresses, Reservation, record_of
 from flannel.tools.survey.facts import if_known
 from flannel.tools.survey.node import NodeSurvey
@@ -33,7 +27,7 @@ def forwarding(node: NodeSurvey) -> Iterator[Problem]:
         if version == 4:
             config = if_known(lambda: node.configs[0])
             own = if_known(lambda: node.underlay(node.configs[0]))
-            names = (*(each.name for each in (own, config) if each), _bridge(node))
+            names = (*(each.name for each in (own, config) if each), pods.bridge_name(node))
             settings = ["ipv4/ip_forward", *(f"ipv4/conf/{name}/forwarding" for name in names)]
         if off := next((each for each in settings if _sysctl(each) == "0"), None):
             # The first pod's ADD turns it on.
@@ -53,28 +47,6 @@ def br_netfilter(node: NodeSurvey) -> Iterator[Problem]:
             # Only Kubernetes has Services.
             is_moot = node.has_store and not node.flags.kube_subnet_mgr
             yield Problem("warn" if is_moot else "fail", cause, remedy)
-
-
-def firewall(node: NodeSurvey) -> Iterator[Problem]:
-    for config in node.configs:
-        version = config.network.version
-        known = (
-            (peer.subnet, peer.public_ip)
-            for peer in peers.of(node)
-            if peer.state == "programmed" and peer.public_ip
-            if peer.subnet and peer.subnet.version == version
-        )
-        # A node that is alone has no traffic to lose, but may get a peer next door.
-        rules, peer = Firewall(version), next(known, None)
-        neighbour = (config.network, node.underlay(config).address + 1)
-        verdict: Verdict = "fail" if peer else "warn"
-        for packet, traffic in _traffic(node, config, *(peer or neighbour)):
-            for chain, drops in rules.drops(packet).items():
-                if drops:
-                    yield Problem(verdict, f"{chain} drops {traffic}", "accept it in that chain")
-                elif drops is None:
-                    cause = f"{chain} may drop {traffic}, by a rule that we cannot follow"
-                    yield Problem("not checked", cause, "try --probe")
 
 
 def masquerade(node: NodeSurvey) -> Iterator[Problem]:
@@ -108,27 +80,6 @@ def pod_rules(node: NodeSurvey) -> Iterator[Problem]:
         yield Problem("fail", f"the NAT rules of {some(lost)} are gone or changed", remedy)
 
 
-def _traffic(
-    node: NodeSurvey, config: NetConf, subnet: Prefix, host: Address
-) -> Iterator[tuple[Packet, str]]:
-    """Packets that must pass, to and from the peer with this subnet."""
-    own, device = node.underlay(config), node.device(config)
-    if device:
-        tunnel = f"VXLAN (UDP {device.port})"
-        yield (
-            Packet("input", host, own.address, "udp", device.port, own.name),
-            f"{tunnel} coming in",
-        )
-        outgoing = Packet("output", own.address, host, "udp", device.port, "", own.name)
-        yield outgoing, f"{tunnel} going out"
-    # The last addresses, since a live pod's may have a network policy.
-    near, far = node.subnet(config)[-2], subnet[-2]
-    bridge, way = _bridge(node), device.name if device else own.name
-    traffic = f"what is forwarded between pods in {config.network}"
-    yield Packet("forward", near, far, "tcp", 80, bridge, way), traffic
-    yield Packet("forward", far, near, "tcp", 80, way, bridge), traffic
-
-
 def _has_its_rules(node: NodeSurvey, held: list[Reservation]) -> bool:
     network, owner = held[0].network, held[0].owner
     config = record_of(node, network, owner) or node.plugin
@@ -144,10 +95,6 @@ def _has_its_rules(node: NodeSurvey, held: list[Reservation]) -> bool:
 
 def _versions(node: NodeSurvey) -> list[int]:
     return if_known(lambda: [each.network.version for each in node.configs]) or [4]
-
-
-def _bridge(node: NodeSurvey) -> str:
-    return (node.plugin["delegate"] or node.plugin)["bridge"].text(LinuxLink().bridge)
 
 
 def _sysctl(setting: str) -> str:

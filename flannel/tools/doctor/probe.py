@@ -31,7 +31,7 @@ _SMALL = 68  # Every IPv4 link carries this.
 _ROUND_SECONDS = 1.5
 _SIZES_A_ROUND = 12
 
-Outcome = Literal["ok", "unreachable", "blocked", "MTU too small"]
+Outcome = Literal["ok", "unreachable", "blocked", "lost here", "MTU too small"]
 
 
 @dataclass
@@ -44,12 +44,17 @@ class Path:
     mtu: int
     port: int  # Zero without a tunnel.
     must_answer: bool  # A Linux VTEP and a pod do; of other targets we do not know it.
+    links: list[str]  # Those of this node that a probe passes.
     host_seconds: float | None = None
     seconds: float | None = None
     largest: int = 0
+    account: str = ""  # How far an unanswered probe got, where that can be seen.
+    is_lost_here: bool = False
 
     @property
     def outcome(self) -> Outcome:
+        if self.is_lost_here:
+            return "lost here"
         if not self.largest:
             return "unreachable" if self.host_seconds is None else "blocked"
         return "ok" if self.largest == self.mtu else "MTU too small"
@@ -64,6 +69,7 @@ class Path:
             "largest": self.largest,
             "mtu": self.mtu,
             "outcome": self.outcome,
+            "account": self.account,
         }
 
 
@@ -77,7 +83,7 @@ def plan(node: NodeSurvey, wanted: Sequence[str]) -> tuple[list[Path], int]:
         if not found:
             raise FlannelError(f"--probe: {name!r} is no programmed peer, nor a pod on one")
         chosen += found
-    return [_path(node, *each) for each in chosen[:MOST_PATHS]], max(len(chosen) - MOST_PATHS, 0)
+    return [path_to(node, *each) for each in chosen[:MOST_PATHS]], max(len(chosen) - MOST_PATHS, 0)
 
 
 def send(paths: list[Path]) -> None:
@@ -97,7 +103,25 @@ def send(paths: list[Path]) -> None:
         too_large = _narrow(too_large, min(left, _ROUND_SECONDS * 2 / 3))
 
 
+def trace_silent(paths: list[Path]) -> None:
+    """On Linux, ping the silent targets once more, and watch how far the packets get."""
+    from flannel.tools.doctor.hops import losses, tap
+
+    if not (silent := [path for path in paths if not path.largest]):
+        return
+    with tap.Tap() as watching:
+        echoes = [watching.echo(path.target) for path in silent]
+        answered = echo.exchange(echoes, _ROUND_SECONDS / 2)
+        for path, sent in zip(silent, echoes, strict=True):
+            if sent not in answered:
+                loss = losses.explain(watching.trace(sent), path.links, path.host, path.target)
+                path.is_lost_here, path.account = loss
+
+
 def findings(paths: list[Path], left_out: int) -> Iterator[Finding]:
+    if lost := [path for path in paths if path.outcome == "lost here"]:
+        cause = f"the probe of {_names(lost)} is lost on this node{_account(lost)}"
+        yield Finding("fail", "probe-local", cause, "see the other findings of this node")
     for must_answer in (True, False):
         alike = [path for path in paths if path.must_answer == must_answer]
         for finding in _silences(alike):
@@ -118,7 +142,7 @@ def findings(paths: list[Path], left_out: int) -> Iterator[Finding]:
         yield Finding("not checked", "probe", "this node has no programmed peer")
 
 
-def _path(node: NodeSurvey, peer: PeerState, pod: Address | None) -> Path:
+def path_to(node: NodeSurvey, peer: PeerState, pod: Address | None = None) -> Path:
     subnet, host = peer.subnet, peer.public_ip
     assert subnet is not None
     assert host is not None
@@ -126,13 +150,15 @@ def _path(node: NodeSurvey, peer: PeerState, pod: Address | None) -> Path:
     windows = if_known(lambda: node.windows_nodes)
     is_windows = peer.name in (windows or ()) or peer.mac.startswith(HYPER_V_MAC)
     target = checks_of(node, config).probe_target(subnet, is_windows=is_windows)
+    own, port = node.underlay(config), _port(node, config)
     return Path(
         peer=peer.name or str(subnet),
         host=host,
         target=pod or target.address,
         mtu=target.mtu,
-        port=_port(node, config),
+        port=port,
         must_answer=pod is not None or target.must_answer,
+        links=[config.name, own.name] if port and peer.is_tunnelled else [own.name],
     )
 
 
@@ -167,10 +193,18 @@ def _silences(paths: list[Path]) -> Iterator[Finding]:
     way = f"through the tunnel (UDP {port})" if port else "at a pod address"
     if silent := [path for path in paths if path.outcome == "unreachable"]:
         cause = f"no answer from {_names(silent)}, at the node's address or {way}"
-        yield Finding("fail", "probe-unreachable", cause, f"see that they are up; {opening}")
+        remedy = "see that they are up, and that this node's network reaches them"
+        yield Finding("fail", "probe-unreachable", cause + _account(silent), remedy)
     if blocked := [path for path in paths if path.outcome == "blocked"]:
         cause = f"an answer from {_names(blocked)} at the node's address, but none {way}"
-        yield Finding("fail", "probe-blocked", cause, opening)
+        remedy = f"run `pyflannel doctor` there; if that finds nothing, {opening}"
+        yield Finding("fail", "probe-blocked", cause + _account(blocked), remedy)
+
+
+def _account(paths: list[Path]) -> str:
+    """The first stands for all."""
+    first = paths[0]
+    return f"; for {first.peer}, {first.account}" if first.account else ""
 
 
 def _names(paths: list[Path]) -> str:

@@ -24,6 +24,7 @@ class PeerState(NamedTuple):
     mac: bytes = b""
     fault_kind: FaultKind | None = None
     reason: str = ""
+    is_tunnelled: bool = False
 
     def to_json(self) -> dict[str, str]:
         return {
@@ -76,7 +77,7 @@ def _by_lease(node: NodeSurvey, config: NetConf, held: set[Peer]) -> Iterator[Pe
         elif claim.subnet and claim.public_ip:  # Or else it is only of the other family.
             direct = Peer(claim.subnet, claim.public_ip, b"")
             if direct in held or direct._replace(mac=where[2]) in held:
-                yield PeerState(name, "programmed", *where)
+                yield PeerState(name, "programmed", *where, is_tunnelled=direct not in held)
             elif node.daemon.is_running and name in node.daemon.faults:  # The OS refused it.
                 yield PeerState(name, "faulty", *where, *node.daemon.faults[name])
             else:
@@ -91,4 +92,4 @@ def _own(node: NodeSurvey, config: NetConf) -> tuple[Peer, Address]:
 
 def _unnamed(peers: set[Peer], state: State) -> list[PeerState]:
     ordered = sorted(peers, key=lambda peer: int(peer.subnet.network_address))
-    return [PeerState("", state, *peer) for peer in ordered]
+    return [PeerState("", state, *peer, is_tunnelled=bool(peer.mac)) for peer in ordered]

@@ -1,38 +1,60 @@
 """All of a host's rules. A packet has to pass both of the kernel's rule systems."""
 
 import json
+import re
 import subprocess
 
 from flannel.errors import FlannelError
 from flannel.tools.doctor.netfilter.iptables import Filter
-from flannel.tools.doctor.netfilter.nft import Ruleset
-from flannel.tools.doctor.netfilter.walk import Match, Packet
+from flannel.tools.doctor.netfilter.nft import POLICY_TABLES, Ruleset
+from flannel.tools.doctor.netfilter.walk import Fate, Packet
 from vxlan.firewall.executables import find_nft
 from vxlan.firewall.iptables import programs as iptables_programs
+
+_TABLES = ("raw", "mangle", "filter", "security")  # iptables cannot drop in nat.
+_ENFORCERS = re.compile(r"-N (KUBE-ROUTER-FORWARD|cali-FORWARD|CILIUM_FORWARD)$", re.MULTILINE)
 
 
 class Firewall:
     def __init__(self, version: int) -> None:
-        self._family, self._filters = "ip" if version == 4 else "ip6", {}
+        self._family = "ip" if version == 4 else "ip6"
         try:
-            self._ruleset = Ruleset(json.loads(_output(find_nft(), "--json", "list", "ruleset")))
+            listing = json.loads(_output(find_nft(), "--json", "list", "ruleset"))
         except ValueError as error:
             raise FlannelError(f"nft's listing is not JSON: {error}") from error
-        for program in iptables_programs(version):
-            # It refuses a table that nft has written in its own terms, and nft then lists that.
-            listing = _output(program, "-w", "5", "-S", check=program.endswith("legacy"))
-            self._filters[program.rpartition("/")[2]] = Filter(listing)
+        self._ruleset = Ruleset(listing)
+        objects = [body for entry in listing["nftables"] for body in entry.values()]
+        tables = {(each.get("family"), each["table"]) for each in objects if "table" in each}
+        texts = {}
+        for table in _TABLES:
+            for program in iptables_programs(version, table):
+                is_legacy = program.endswith("legacy")
+                if is_legacy or (self._family, table) in tables:
+                    # It refuses a table that nft has written in its own terms. nft lists that.
+                    text = _output(program, "-w", "5", "-t", table, "-S", check=is_legacy)
+                    texts[program.rpartition("/")[2], table] = text
+        self._filters = {where: Filter(text) for where, text in texts.items()}
+        foreign = [each for each in objects if not each.get("table", "").startswith("pyflannel")]
+        self._words = set(re.findall(r"[\w.:-]+", json.dumps(foreign) + "".join(texts.values())))
+        self.has_enforcer = any(name.startswith(POLICY_TABLES) for _, name in tables) or any(
+            map(_ENFORCERS.search, texts.values())
+        )
 
-    def drops(self, packet: Packet) -> dict[str, Match]:
+    def names(self, *words: str) -> bool:
+        """Whether another program's rule or set has one of these addresses or names in it."""
+        return not self._words.isdisjoint(words)
+
+    def fates(self, packet: Packet) -> dict[str, Fate]:
         """By the chain's name."""
         hook, found = packet.hook.upper(), {}
-        native = self._ruleset.drops(packet)
-        for program, table in self._filters.items():
-            if hook in table.policies:
-                found[f"{program} {hook}"] = table.drops(packet)
+        native = self._ruleset.fates(packet)
+        for (program, name), table in self._filters.items():
+            if packet.layer == "ip" and hook in table.policies:
+                chain = hook if name == "filter" else f"{name} {hook}"
+                found[f"{program} {chain}"] = table.fate(packet)
                 if not program.endswith("legacy"):  # nft lists it too, less its matches.
-                    native.pop(f"{self._family} filter {hook}", None)
-        return found | {f"nftables {chain}": match for chain, match in native.items()}
+                    native.pop(f"{self._family} {name} {hook}", None)
+        return found | {f"nftables {chain}": fate for chain, fate in native.items()}
 
 
 def _output(*command: str, check: bool = True) -> str:

@@ -1,11 +1,12 @@
-"""iptables' filter table, as `iptables -S` prints it."""
+"""One of iptables' tables, as `iptables -S` prints it."""
 
 import shlex
 from collections.abc import Iterator
+from functools import cache
 from ipaddress import ip_network
 
 from flannel.tools.doctor.netfilter import walk
-from flannel.tools.doctor.netfilter.walk import Match, Packet, Step
+from flannel.tools.doctor.netfilter.walk import Fate, Match, Packet, Step
 
 _ACTIONS = {"ACCEPT": "accept", "DROP": "drop", "REJECT": "drop", "RETURN": "return"}
 _QUEUES = ("NFQUEUE", "QUEUE")
@@ -26,16 +27,17 @@ class Filter:
             elif verb in ("-N", "-A"):
                 self._chains.setdefault(name, []).append(rest)
 
-    def drops(self, packet: Packet) -> Match:
+    def fate(self, packet: Packet) -> Fate:
         def steps(chain: str) -> Iterator[Step]:
-            return (self._step(rule, packet) for rule in self._chains.get(chain, []))
+            for rule in self._chains.get(chain, []):
+                yield self._step(rule, packet)._replace(text=f"the rule `-A {chain} {rule}`")
 
         chain = packet.hook.upper()
-        return walk.drops(chain, self.policies.get(chain, "accept"), steps)
+        return walk.fate(chain, self.policies.get(chain, "accept"), steps)
 
     def _step(self, rule: str, packet: Packet) -> Step:
         try:
-            words = shlex.split(rule)[::-1]
+            words = list(_words(rule))
         except ValueError:  # A comment with a line break in it.
             return Step(None, "unknown")
         matches: list[Match] = []
@@ -69,13 +71,22 @@ class Filter:
                 return walk.is_named(name, value, "+")
             case "-p":
                 return value == packet.protocol
-            case "--dport" | "--dports":
+            case "--dport" | "--dports" | "--sport" | "--sports":
+                port = packet.ports[0 if option.startswith("--s") else 1]
                 spans = (each.split(":") for each in value.split(","))
-                return any(int(span[0]) <= packet.port <= int(span[-1]) for span in spans)
+                return any(int(span[0]) <= port <= int(span[-1]) for span in spans)
             case "--ctstate" | "--state":
-                return "NEW" in value.split(",")
+                return packet.state.upper() in value.split(",")
             case "--dst-type":
+                if packet.hook == "prerouting":
+                    return None
                 return ("LOCAL" if packet.hook == "input" else "UNICAST") in value.split(",")
             case "--mark" if not self._sets_marks:
                 return int(value.partition("/")[0], 0) == 0
         return None
+
+
+@cache
+def _words(rule: str) -> tuple[str, ...]:
+    """The last comes first."""
+    return tuple(reversed(shlex.split(rule)))

@@ -2,23 +2,37 @@
 
 from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from cni.config import Address
 
 Match = bool | None  # None where we cannot tell.
 
+_CLIENT_PORT = 45678
+
 
 class Packet(NamedTuple):
-    """The first of its connection."""
+    """The first of its connection, or the answer to that, as one hook sees it."""
 
-    hook: Literal["input", "forward", "output"]
+    hook: str
     source: Address
     destination: Address
-    protocol: Literal["tcp", "udp"]
-    port: int
+    protocol: str
+    port: int  # The server's.
     inbound: str = ""
     outbound: str = ""
+    state: str = "new"  # An answer is "established".
+    layer: str = "ip"  # Or "bridge" or "netdev", as nftables' families.
+
+    @property
+    def ports(self) -> tuple[int, int]:
+        """The source's and the destination's."""
+        return (_CLIENT_PORT, self.port) if self.state == "new" else (self.port, _CLIENT_PORT)
+
+
+class Fate(NamedTuple):
+    drops: Match
+    rule: str = ""  # The one that drops the packet, if that is certain.
 
 
 class Step(NamedTuple):
@@ -27,6 +41,7 @@ class Step(NamedTuple):
     match: Match
     action: str  # accept, drop, return, jump, goto, or "unknown", which may accept or drop.
     target: str = ""
+    text: str = ""
 
 
 def all_of(matches: Iterable[Match]) -> Match:
@@ -43,13 +58,17 @@ def is_named(interface: str, pattern: str, wildcard: str) -> bool:
     return interface.startswith(pattern[:-1]) if pattern[-1:] == wildcard else interface == pattern
 
 
-def drops(chain: str, policy: str, steps_of: Callable[[str], Iterable[Step]]) -> Match:
+def fate(chain: str, policy: str, steps_of: Callable[[str], Iterable[Step]]) -> Fate:
+    dropping = []
+
     @cache
     def fates(name: str) -> frozenset[str]:
         found: set[str] = set()
-        for match, action, target in steps_of(name):
+        for match, action, target, text in steps_of(name):
             if match is False:
                 continue
+            if match and action == "drop":
+                dropping.append(text)
             ends = {"accept", "drop"} if action == "unknown" else {action}
             if action in ("jump", "goto"):
                 ends = set(fates(target))
@@ -60,4 +79,8 @@ def drops(chain: str, policy: str, steps_of: Callable[[str], Iterable[Step]]) ->
         return frozenset(found | {"return"})
 
     ends = {policy if each == "return" else each for each in fates(chain)}
-    return "drop" in ends if len(ends) == 1 else None
+    if ends == {"drop"}:
+        return Fate(
+            True, dropping[-1] if dropping else "no rule accepts it, and the policy is drop"
+        )
+    return Fate(None if "drop" in ends else False)

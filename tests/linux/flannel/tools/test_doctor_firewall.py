@@ -71,7 +71,7 @@ def is_dropped(host):
 
 def is_said_to_be_dropped(host):
     with host.entered():
-        return walk.any_of(Firewall(4).drops(PACKET).values())
+        return walk.any_of(fate.drops for fate in Firewall(4).fates(PACKET).values())
 
 
 @pytest.mark.parametrize(
