@@ -12,6 +12,7 @@ from flannel.cli.commands import (
     config,
     demo,
     doctor,
+    explain,
     install,
     ipam,
     selftest,
@@ -21,7 +22,7 @@ from flannel.cli.commands import (
 )
 from flannel.errors import TRANSIENT_ERRORS
 
-_MODULES = (demo, config, install, serve, status, doctor, ipam, wait, selftest)
+_MODULES = (demo, config, install, serve, status, doctor, explain, ipam, wait, selftest)
 
 
 def main(argv: Sequence[str] | None = None, *, client: hns.Client | None = None) -> int:

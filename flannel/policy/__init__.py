@@ -1,0 +1,1 @@
+"""NetworkPolicy: one compiler, and an enforcer for each system that knows nothing of Kubernetes."""
