@@ -134,6 +134,16 @@ class Socket:
                     break
         return failures
 
+    def write_transaction(self, begin: Message, messages: Sequence[Message], end: Message) -> None:
+        """Send an nfnetlink batch, which takes effect whole or not at all."""
+        # Older kernels never acknowledge `end`.
+        batch = [begin, *messages[:-1], messages[-1]._replace(flags=messages[-1].flags | _ACK), end]
+        for position, _, flags, body in self._exchange(batch, 0):
+            if failure := _failure(batch[position], flags, body):
+                raise failure
+            if position == len(messages):
+                return
+
     def get(self, message: Message) -> bytes | None:
         """The one object asked for, or None after a harmless error."""
         _, kind, flags, body = next(self._exchange([message], 0))

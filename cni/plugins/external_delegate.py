@@ -8,6 +8,7 @@ from cni.external import ExternalPlugin
 from cni.ipam import known_stores, locking
 from cni.ipam.allocation import RANGE_IS_FULL
 from cni.ipam.occupancy import Occupancy, refuse_if_in_use
+from cni.policy_gate import Gate
 from cni.request import Request
 from cni.result import Result
 
@@ -17,6 +18,7 @@ def add(plugin: ExternalPlugin, call: Request, undo: list[Step], *, is_recorded:
     if call.on_windows:
         result = _run(plugin, call, undo, is_repeat=is_recorded)
         refuse_if_in_use(call, result, set(), call.config["type"].text())
+        Gate(call).admit(result.ips)
         return result
     from cni.plugins import external_linux
 
@@ -28,6 +30,7 @@ def add(plugin: ExternalPlugin, call: Request, undo: list[Step], *, is_recorded:
     refuse_if_in_use(call, result, in_use, call.config["type"].text())
     if own is None:
         external_linux.clear_past(call, [ip.address.ip for ip in result.ips])
+    Gate(call).admit(result.ips)
     return result
 
 

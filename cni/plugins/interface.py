@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 
-from cni import ipam
+from cni import ipam, policy_gate
 from cni.attach import Attacher
 from cni.cleanup import undo_on_failure
 from cni.config import Address
@@ -25,6 +25,11 @@ class InterfacePlugin:
 
     def add(self, request: Request) -> Result:
         endpoint, allocator = self.read_config(request), ipam.for_request(request)
+        gate = policy_gate.Gate(request)
+        # HNS keeps a pod's rules on its endpoint, so there an isolated pod starts closed.
+        if request.on_windows and request.leased_subnet and gate.admit(()):
+            closed = [*endpoint.hns_policies, *policy_gate.closed_acls()]
+            endpoint = endpoint._replace(hns_policies=closed)
         with (
             locking.attachment_locked(request, locking.Layer.INTERFACE) as locks,
             _attacher(request, locks).site(endpoint) as site,
@@ -32,18 +37,27 @@ class InterfacePlugin:
             undo_on_failure(request) as undo,
         ):
             if adopted := site.adopt():
+                gate.admit(adopted.ips)
                 return adopted
             if locking.uses_host_local(request, locking.Layer.INTERFACE):
                 known_stores.note(request)
             find_in_use = site.addresses_of_others
             occupancy = _NodeOccupancy(request, find_in_use, claimed, is_attached=site.is_attached)
             addresses = allocator.allocate(request, occupancy, undo) if allocator else Result()
-            return site.attach(addresses, undo)
+            if not site.is_attached:
+                undo.append(gate.release)
+            if not request.on_windows:  # Linux has the rules before the interface.
+                gate.admit(addresses.ips)
+            result = site.attach(addresses, undo)
+            if request.on_windows:
+                gate.admit(result.ips)
+            return result
 
     def delete(self, request: Request) -> None:
         # DEL follows a failed ADD too, so it reads no more of the config than it must.
         with locking.attachment_locked(request, locking.Layer.INTERFACE) as locks:
             _attacher(request, locks).detach()
+            policy_gate.Gate(request).release()
             if allocator := _own_allocator(request):
                 allocator.delete(request)
 

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import zlib
 from typing import Protocol
 
 
@@ -25,8 +24,8 @@ class Connection(Channel, Protocol):
 def address_beside(subnet_file: str) -> str:
     stem = os.path.splitext(os.path.abspath(subnet_file))[0]
     if sys.platform == "win32":
-        # Only an administrator can make a pipe with this prefix, and so pose as the server.
-        name = f"pyflannel-{zlib.crc32(os.fsencode(stem.lower())):08x}"
-        return rf"\\.\pipe\ProtectedPrefix\Administrators\{name}"
+        from cni import pipe
+
+        return pipe.address(stem)
     else:  # noqa: RET505  # mypy follows a platform check only through if and else.
         return f"{stem}.sock"

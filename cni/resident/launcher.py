@@ -122,7 +122,7 @@ if sys.platform == "win32":
         }
 
     def _call(address: str, request: bytes, netns: bytes) -> "Channel":
-        from cni.resident.pipe import Pipe
+        from cni.pipe import Pipe
 
         channel = Pipe.connect(address, PATIENCE_SECONDS)
         channel.sendall(request)

@@ -18,8 +18,9 @@ from vxlan import netns  # noqa: E402
 class Listener:
     """The server's Unix socket, which accepts launchers' connections."""
 
-    def __init__(self, address: str) -> None:
-        netns.check_privilege()  # Or it would take calls that a launcher could have answered.
+    def __init__(self, address: str, *, enters_namespaces: bool = True) -> None:
+        if enters_namespaces:  # Or it would take calls that a launcher could have answered.
+            netns.check_privilege()
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         self._is_stopped = False

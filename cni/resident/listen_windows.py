@@ -10,7 +10,7 @@ assert sys.platform == "win32"
 import _winapi  # noqa: E402
 
 from cni import access  # noqa: E402
-from cni.resident.pipe import Pipe  # noqa: E402
+from cni.pipe import Pipe  # noqa: E402
 
 _REJECT_REMOTE_CLIENTS = 8
 _BUFFER_BYTES = 65536

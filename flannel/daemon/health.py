@@ -85,6 +85,7 @@ class Health:
             self._busy_seconds() >= _SLOW_SECONDS and hung,
             known.get("store"),
             known.get("reconcile"),
+            known.get("policy"),
         )
         return [problem for problem in ordered if problem]
 

@@ -122,6 +122,10 @@ class Daemon:
         if hns_client:
             self._recover_link(hns_client)
 
+    def report(self, source: str, problem: str) -> None:
+        """Set the problem of a part that runs beside the loop; an empty one clears it."""
+        self._health.report(source, problem)
+
     def locate(self, config: NetConf) -> underlay.Underlay:
         return self._locators[config.network.version].locate()
 

@@ -10,6 +10,15 @@ import time  # noqa: E402
 _IDENTIFICATION_ONLY = 0x110000  # The server may learn who we are, but not act as us.
 
 
+def address(stem: str) -> str:
+    """The pipe that stands for this absolute path."""
+    import zlib
+
+    # Only an administrator can make a pipe with this prefix, and so pose as the server.
+    name = f"pyflannel-{zlib.crc32(stem.lower().encode(errors='surrogatepass')):08x}"
+    return rf"\\.\pipe\ProtectedPrefix\Administrators\{name}"
+
+
 class Pipe:
     """One end of a Windows named pipe, with the methods and the time-out of a socket."""
 
