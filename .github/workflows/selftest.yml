@@ -28,4 +28,9 @@ jobs:
         run: pyflannel selftest
       - name: All checks
         if: ${{ !cancelled() }}
-        run: pyflannel selftest --yes
+        run: pyflannel selftest --yes --record hns.json
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: hns-${{ matrix.os }}
+          path: hns.json
