@@ -79,7 +79,9 @@ def _probe(node: "NodeSurvey", wanted: list[str]) -> "tuple[list[Path], list[Fin
             note(f"probing for up to {probe.SECONDS:g} s")
             probe.send(paths)
             if not node.client:
-                probe.trace_silent(paths)
+                from flannel.tools.doctor.hops import packets  # Only Linux can import it.
+
+                packets.trace_silent(paths)
     except TRANSIENT_ERRORS as error:
         if wanted:  # A name that was mistyped must not pass for success.
             raise

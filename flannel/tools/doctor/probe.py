@@ -103,21 +103,6 @@ def send(paths: list[Path]) -> None:
         too_large = _narrow(too_large, min(left, _ROUND_SECONDS * 2 / 3))
 
 
-def trace_silent(paths: list[Path]) -> None:
-    """On Linux, ping the silent targets once more, and watch how far the packets get."""
-    from flannel.tools.doctor.hops import losses, tap
-
-    if not (silent := [path for path in paths if not path.largest]):
-        return
-    with tap.Tap() as watching:
-        echoes = [watching.echo(path.target) for path in silent]
-        answered = echo.exchange(echoes, _ROUND_SECONDS / 2)
-        for path, sent in zip(silent, echoes, strict=True):
-            if sent not in answered:
-                loss = losses.explain(watching.trace(sent), path.links, path.host, path.target)
-                path.is_lost_here, path.account = loss
-
-
 def findings(paths: list[Path], left_out: int) -> Iterator[Finding]:
     if lost := [path for path in paths if path.outcome == "lost here"]:
         cause = f"the probe of {_names(lost)} is lost on this node{_account(lost)}"

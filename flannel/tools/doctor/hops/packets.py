@@ -45,6 +45,19 @@ def check(node: NodeSurvey) -> Iterator[Problem]:
         yield from ends.together(_follow(node, config, senders, rules))
 
 
+def trace_silent(paths: list[probe.Path]) -> None:
+    """Ping the targets that did not answer `--probe` once more, and see how far the packets get."""
+    if not (silent := [path for path in paths if not path.largest]):
+        return
+    with Tap() as tap:
+        echoes = [tap.echo(path.target) for path in silent]
+        answered = echo.exchange(echoes, _SECONDS)
+        for path, sent in zip(silent, echoes, strict=True):
+            if sent not in answered:
+                loss = losses.explain(tap.trace(sent), path.links, path.host, path.target)
+                path.is_lost_here, path.account = loss
+
+
 def _follow(
     node: NodeSurvey, config: NetConf, senders: list[Pod], rules: Firewall
 ) -> Iterator[tuple[Pod, Problem]]:
