@@ -44,6 +44,15 @@ def test_containerds_directories_are_used(node, was_installed):
     assert not any(exists(node, path) for path in ("/opt/cni", "/etc/other.d"))
 
 
+def test_a_config_that_cannot_be_read_is_named(node):
+    node.put("/etc/containerd/config.toml", "version = ")
+    assert b"not valid TOML" in node.pyflannel("install", "--no-discovery", check=False).stderr
+    assert not exists(node, "/opt/cni")
+    report = json.loads(node.pyflannel("doctor", "--json", check=False).stdout)
+    verdicts = {each["code"]: each["verdict"] for each in report["findings"]}
+    assert verdicts["runtime-config"] == "not checked"
+
+
 @pytest.mark.parametrize("is_from_first_release", [False, True])
 def test_the_record_outlives_an_upgrade_of_rke2(node, is_from_first_release):
     def start_rke2(version):
