@@ -44,7 +44,8 @@ def of_windows(home: Path) -> dict[Path, Path]:
     """A Windows Python's files, as python.org or conda-forge lays them out, by their new names."""
     programs = [home / "python.exe", *home.glob("*.dll"), *home.glob("Library/bin/*.dll")]
     wanted = (p for p in programs if not p.name.startswith(_OF_WINDOWS + _NOT_NEEDED_STEMS))
-    found = {Path(path.name): path for path in (*wanted, *home.glob("LICENSE*"))}
+    licences = filter(Path.is_file, home.glob("LICENSE*"))  # On Windows, `licenses/` matches too.
+    found = {Path(path.name): path for path in (*wanted, *licences)}
     return found | _tree(home / "DLLs", Path("DLLs")) | _tree(home / "Lib", Path("Lib"))
 
 
