@@ -158,10 +158,20 @@ class NodeNetwork:
 
     def _live_endpoints(self, network: hns.Network) -> int:
         return sum(
-            each.network_id == network.id and each.name != gateway_name(self._name)
+            not self._has_lost_its_sandbox(each)
             for each in self._client.endpoint_summaries()
+            if each.network_id == network.id and each.name != gateway_name(self._name)
             if not each.is_remote and not self._is_kube_proxys(each)
         )
+
+    def _has_lost_its_sandbox(self, endpoint: hns.EndpointSummary) -> bool:
+        """A persistent network keeps the endpoints of pods that a reboot has ended."""
+        try:
+            if namespace_id := self._client.endpoint(endpoint.id).namespace_id:
+                self._client.namespace(namespace_id)
+        except hns.NotFoundError:
+            return True
+        return False
 
 
 def name_for_hns(adapter: hns.Adapter, networks: list[hns.Network]) -> str:

@@ -60,22 +60,24 @@ def test_an_unnamed_endpoint_that_is_attached_blocks_it(start, sim, holder):
         start().reconcile(subnet=IPv4Network("10.244.9.0/24"))
 
 
+@pytest.mark.parametrize("keeps_namespaces", [True, False])
 def test_a_bridge_that_a_reboot_left_without_its_switch_is_replaced_once_it_has_no_pods(
-    start, sim, clock, on_hns, pod
+    start, sim, clock, on_hns, pod, keeps_namespaces
 ):
     start(BRIDGE).reconcile(peer(2))
     on_hns("ADD", pod).ok()
-    (before,) = sim.all("Network")
+    (before,), namespaces = sim.all("Network"), dict(sim.objects["Namespace"])
     sim.reboot()
     node = start(BRIDGE)
     with pytest.raises(FlannelError, match=r"no management address|refuses the gateway"):
         node.reconcile(peer(2))
     clock(61)
-    with pytest.raises(SetupError, match=r"still down after 60 s.*1 endpoints"):
-        node.reconcile(peer(2))
-    assert [each["ID"] for each in sim.all("Network")] == [before["ID"]]
-
-    on_hns("DEL", pod).ok()
+    if keeps_namespaces:  # Then only its DEL shows that the pod has ended.
+        sim.objects["Namespace"].update(namespaces)
+        with pytest.raises(SetupError, match=r"still down after 60 s.*1 endpoints"):
+            node.reconcile(peer(2))
+        assert [each["ID"] for each in sim.all("Network")] == [before["ID"]]
+        on_hns("DEL", pod).ok()
     with pytest.raises(FlannelError):
         node.reconcile(peer(2))
     node.reconcile(peer(2))
