@@ -81,7 +81,7 @@ class Gate:
         namespace, name = args["K8S_POD_NAMESPACE"].text(), args["K8S_POD_NAME"].text()
         question = {
             "record": self._record,
-            "pod": f"{namespace}/{name}" if namespace or name else "",
+            "pod": f"{namespace}/{name}" if namespace and name else "",
             "uid": args["K8S_POD_UID"].text(),
             "addresses": [str(ip.address.ip) for ip in ips],
         }

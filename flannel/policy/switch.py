@@ -5,11 +5,12 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 import hns
 from cni import files, policy_gate
+from flannel.clients import workers
 from flannel.errors import TRANSIENT_ERRORS, SetupError
 
 if TYPE_CHECKING:
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 FLANNELD, SERVE = "flanneld", "pyflannel serve"
+
+_LOCK_SECONDS = 1  # `is_running` takes the lock for an instant.
 
 
 @contextmanager
@@ -91,12 +94,12 @@ def _enforcer(subnet_file: str, client: hns.Client | None) -> "Enforcer":
 def _lock(stack: ExitStack, subnet_file: str) -> None:
     path = _lock_path(subnet_file)
     files.make_directories(os.path.dirname(path))
-    try:
-        stack.enter_context(files.locked(path, wait=False))
-    except BlockingIOError as error:
-        raise SetupError(
-            f"another process enforces NetworkPolicy on this node: it holds {path}"
-        ) from error
+    for _ in workers.slices(_LOCK_SECONDS):
+        with suppress(BlockingIOError):
+            stack.enter_context(files.locked(path, wait=False))
+            return
+        workers.sleep(0.05)
+    raise SetupError(f"another process enforces NetworkPolicy on this node: it holds {path}")
 
 
 def _lock_path(subnet_file: str) -> str:

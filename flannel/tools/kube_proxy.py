@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import yaml
 
 import hns
-from cni import files
+from cni import files, policy_gate
 from cni.config import Field
 from cni.errors import ConfigError
 from flannel.backends.windows.reservations import reserve_source_vip
@@ -27,17 +27,21 @@ class Edit(NamedTuple):
 
 def settings(
     ready: Ready, client: hns.Client, ipam_directory: str, subnet_file: str
-) -> dict[str, str]:
+) -> dict[str, Any]:
     """The `winkernel` keys. The VIP is reserved here if the daemon, being Go's, has not done it."""
     network, subnet = ready.network, ready.subnet
     assert network is not None
-    if network.type.lower() != "overlay":
-        return {"networkName": network.name}
-    address = reserve_source_vip(client, ipam_directory, network.name, subnet_file, subnet)
-    return {"networkName": network.name, "sourceVip": str(address)}
+    found: dict[str, Any] = {"networkName": network.name}
+    if network.type.lower() == "overlay":
+        address = reserve_source_vip(client, ipam_directory, network.name, subnet_file, subnet)
+        found["sourceVip"] = str(address)
+    # Without DSR, a Service hides its client's address from NetworkPolicy.
+    if policy_gate.is_on(subnet_file) and client.version().supports("DSR"):
+        found["enableDSR"] = True
+    return found
 
 
-def keys(winkernel: Mapping[str, str]) -> dict[str, Any]:
+def keys(winkernel: Mapping[str, Any]) -> dict[str, Any]:
     """All that we set. On Windows, kube-proxy refuses to start in any other mode."""
     return {"mode": "kernelspace", "winkernel": dict(winkernel)}
 

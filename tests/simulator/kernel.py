@@ -19,6 +19,7 @@ from hns.testing.documents import (
     settings,
     subnets,
 )
+from tests.simulator import acls
 from tests.support.hosts import LAN_ADDRESS
 
 # Wine remembers links by name, so no name may be used twice.
@@ -153,6 +154,7 @@ class KernelHost:
             commands = [f"addr add {address} dev eth0", "link set eth0 mtu 1450 up"]
             commands += [f"route add default via {hop}" for hop in gateways(endpoint)]
             inside = "; ".join(f"ip -n {pod} {command}" for command in commands)
+            yield f"ip netns exec {pod} nft '{acls.ruleset(endpoint)}'", ""
             yield f"{pair} eth0 address {mac} netns {pod}; {inside}", f"ip link del {outer}"
             for nat in settings(endpoint, "OutBoundNAT"):
                 if "Destinations" not in nat:

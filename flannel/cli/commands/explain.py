@@ -29,9 +29,9 @@ def register(commands: Commands) -> None:
         "shop/web 192.0.2.53:53/udp --json",
         "198.51.100.7 shop/web:http",
     )
-    explain.add_argument("client", metavar="FROM", help="NAMESPACE/POD, or an address")
+    explain.add_argument("source", metavar="FROM", help="NAMESPACE/POD, or an address")
     text = "the same, then :PORT (a number or a name), then /udp or /sctp unless it is TCP"
-    explain.add_argument("server", metavar="TO:PORT", help=text)
+    explain.add_argument("target", metavar="TO:PORT", help=text)
     text = "default: KUBECONFIG, then ~/.kube/config, then the pod's service account"
     explain.add_argument("--kubeconfig", metavar="PATH", help=text)
     add_json(explain)
@@ -42,7 +42,7 @@ def _explain(options: argparse.Namespace) -> int:
     from flannel.tools import explain
 
     try:
-        question = explain.Question.parse(options.client, options.server)
+        question = explain.Question.parse(options.source, options.target)
         with connect(options.kubeconfig or _usual_kubeconfig()) as api:
             report = explain.report(api, question)
     except FlannelError as error:

@@ -1,7 +1,8 @@
 """What `pyflannel doctor` checks. In each list a cause comes before what it can bring about."""
 
+from cni import policy_gate
 from cni.config import Prefix
-from flannel.tools.doctor import cluster, local, plugins
+from flannel.tools.doctor import cluster, local, plugins, policy
 from flannel.tools.doctor.backends import in_each_family, in_first_family
 from flannel.tools.doctor.check import Check, run_all
 from flannel.tools.findings import Finding
@@ -41,7 +42,17 @@ def examine(node: NodeSurvey, service_cidrs: list[Prefix]) -> list[Finding]:
         *run_all(network, node),
         *plugins.config_findings(node, service_cidrs),
         *run_all(_PODS, node),
+        *run_all(_with_policy(node), node),
     ]
+
+
+def _with_policy(node: NodeSurvey) -> list[Check]:
+    if not policy_gate.is_on(node.subnet_file):
+        return []
+    checks = [Check("policy-enforcer", policy.enforcer, "our enforcer runs, and no other")]
+    if node.client:
+        checks.append(Check("policy-dsr", policy.dsr, "Services use DSR, as NetworkPolicy needs"))
+    return checks
 
 
 def _on_linux() -> tuple[Check, ...]:

@@ -6,7 +6,7 @@ from functools import partial
 from ipaddress import IPv4Network
 
 import hns
-from flannel.tools.selftest import machine, networks, objects, plugins, pods
+from flannel.tools.selftest import acls, machine, networks, objects, plugins, pods
 from flannel.tools.selftest.scratch import REMOTE_SUBNETS, SUBNET, Scratch, expect
 
 # One that measures something returns the milliseconds, by what took them. One that holds in two
@@ -172,6 +172,9 @@ BY_NETWORK_TYPE: dict[str, list[Check]] = {
         pods.nat_update,
         pods.bandwidth,
         pods.acl_update,
+        acls.acl_lists,
+        acls.acl_size,
+        acls.acl_removal,
         remote_endpoint,
         plugins.win_overlay,
     ],
@@ -184,6 +187,8 @@ BY_NETWORK_TYPE: dict[str, list[Check]] = {
         pods.nat_update,
         pods.bandwidth,
         pods.acl_update,
+        acls.acl_lists,
+        acls.acl_removal,
         pods.local_routed_vip,
         plugins.win_bridge,
     ],

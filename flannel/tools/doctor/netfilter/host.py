@@ -12,7 +12,15 @@ from vxlan.firewall.executables import find_nft
 from vxlan.firewall.iptables import programs as iptables_programs
 
 _TABLES = ("raw", "mangle", "filter", "security")  # iptables cannot drop in nat.
-_ENFORCERS = re.compile(r"-N (KUBE-ROUTER-FORWARD|cali-FORWARD|CILIUM_FORWARD)$", re.MULTILINE)
+# By the name of an iptables chain or of an nftables table.
+_OTHER_ENFORCERS = {
+    "KUBE-ROUTER-FORWARD": "kube-router (which k3s has built in)",
+    "kube-router-filter-ipv4": "kube-router",
+    "kube-network-policies": "kube-network-policies",
+    "cali-FORWARD": "Calico",
+    "calico": "Calico",
+    "CILIUM_FORWARD": "Cilium",
+}
 
 
 class Firewall:
@@ -36,9 +44,10 @@ class Firewall:
         self._filters = {where: Filter(text) for where, text in texts.items()}
         foreign = [each for each in objects if not each.get("table", "").startswith("pyflannel")]
         self._words = set(re.findall(r"[\w.:-]+", json.dumps(foreign) + "".join(texts.values())))
-        self.has_enforcer = any(name.startswith(POLICY_TABLES) for _, name in tables) or any(
-            map(_ENFORCERS.search, texts.values())
-        )
+        marks = {name for _, name in tables}
+        marks.update(re.findall(r"^-N (\S+)$", "\n".join(texts.values()), re.MULTILINE))
+        self.other_enforcers = {_OTHER_ENFORCERS[each] for each in marks & _OTHER_ENFORCERS.keys()}
+        self.has_enforcer = bool(self.other_enforcers or marks.intersection(POLICY_TABLES))
 
     def names(self, *words: str) -> bool:
         """Whether another program's rule or set has one of these addresses or names in it."""
