@@ -8,7 +8,7 @@ import errno
 from collections.abc import Collection
 from ipaddress import ip_address
 
-from vxlan import links, routes
+from vxlan import routes
 from vxlan.links import Prefix
 from vxlan.netlink import Socket
 from vxlan.peers import Outcome, Peer
@@ -17,21 +17,21 @@ from vxlan.routes import BOOT_PROTOCOL, OUR_PROTOCOL, Route
 _OFF_LINK = (errno.ENETUNREACH, errno.EHOSTUNREACH)
 
 
-def on_link(ifindex: int, peers: Collection[Peer]) -> set[Peer]:
-    """The peers that share a LAN with this interface."""
+def on_link(peers: Collection[Peer]) -> set[Peer]:
+    """The peers that the host reaches with no gateway, over any link."""
     with Socket() as socket:
-        link = links.find(socket, ifindex)
-        lans = [address.network for address in links.addresses(socket, link)] if link else []
-    return {peer for peer in peers if any(peer.public_ip in lan for lan in lans)}
+        return {peer for peer in peers if routes.is_on_link(socket, peer.public_ip)}
 
 
-def held_peers(network: Prefix) -> set[Peer]:
+def held_peers(
+    network: Prefix, protocols: Collection[int] = (OUR_PROTOCOL, BOOT_PROTOCOL)
+) -> set[Peer]:
     """A peer for each route that a flanneld, ours or Go's, could have made."""
     with Socket() as socket:
         return {
             Peer(route.prefix, ip_address(route.gateway), b"")
             for route, protocol in _gateway_routes(socket, network).items()
-            if protocol in (OUR_PROTOCOL, BOOT_PROTOCOL)
+            if protocol in protocols
         }
 
 

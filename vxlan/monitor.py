@@ -15,6 +15,7 @@ _LINKS, _NEIGHBOURS = 0x1, 0x4
 _ADDRESSES_AND_ROUTES = {4: 0x10 | 0x40, 6: 0x100 | 0x400}
 _NEWLINK, _NEWADDR, _NEWROUTE, _NEWNEIGH = 16, 20, 24, 28  # Each deletion is the next number.
 _INDEXED = struct.Struct("=BxxBi")  # Links, addresses and neighbours all begin so.
+_LINK_FLAGS, _IFF_UP = struct.Struct("=8xI"), 1
 _ROUTE = struct.Struct("=BBxxxB")
 _SCOPE_LINK, _RTPROT_KERNEL = 253, 2
 
@@ -23,7 +24,7 @@ class Expected:
     """What we have asked for. Our own writes come back as events too, and are no news."""
 
     def __init__(self) -> None:
-        self.underlay = self.vtep = 0
+        self.underlay = self.vtep = self.bridge = 0
         self.by_subnet: dict[bytes, tuple[Peer, bool]] = {}  # And whether it is tunnelled.
         self.by_mac: dict[bytes, Peer] = {}
 
@@ -78,6 +79,8 @@ class Monitor(Socket):
         family, _, ifindex = _INDEXED.unpack_from(body)
         if kind == _NEWNEIGH:
             return ifindex == self._expected.vtep and self._entry_matters(family, body, is_deletion)
+        if kind == _NEWLINK and ifindex == self._expected.bridge:
+            return not _LINK_FLAGS.unpack_from(body)[0] & _IFF_UP
         return kind == _NEWLINK and ifindex in (self._expected.underlay, self._expected.vtep)
 
     def _route_matters(self, body: bytes, is_deletion: bool) -> bool:
@@ -92,10 +95,10 @@ class Monitor(Socket):
         expected, is_wanted = self._expected, False
         if found := expected.by_subnet.get(route.destination):
             peer, is_tunnelled = found
-            wanted = (
-                (expected.vtep, peer.route) if is_tunnelled else (expected.underlay, peer.direct)
-            )
-            is_wanted = (ifindex, route) == wanted
+            if is_tunnelled:
+                is_wanted = (ifindex, route) == (expected.vtep, peer.route)
+            else:
+                is_wanted = route == peer.direct
         return is_wanted == is_deletion
 
     def _entry_matters(self, family: int, body: bytes, is_deletion: bool) -> bool:

@@ -58,11 +58,14 @@ def missing_entries(held: Entries, peers: Iterable[Peer]) -> Entries:
     Working in place avoids a second set of all entries.
     """
     missing = Entries(set(), set(), set())
+    fdb = set()  # The old and the new lease of one host share one entry.
     for peer in peers:
         route = peer.route
         _tick_off(route, held.routes, missing.routes)
         _tick_off(Neighbour(route.gateway, peer.mac), held.neighbours, missing.neighbours)
-        _tick_off(Neighbour(peer.public_ip.packed, peer.mac), held.fdb, missing.fdb)
+        fdb.add(Neighbour(peer.public_ip.packed, peer.mac))
+    for entry in fdb:
+        _tick_off(entry, held.fdb, missing.fdb)
     return missing
 
 

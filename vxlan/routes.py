@@ -32,7 +32,9 @@ _LENGTH_AT, _PROTOCOL_AT, _TYPE_AT = 1, 5, 7
 _NDMSG = struct.Struct("=BxxxiHBB")
 _AF_BRIDGE = 7
 _RTA_DST, _RTA_OIF, _RTA_GATEWAY, _RTA_PRIORITY, _RTA_METRICS, _RTA_TABLE = 1, 4, 5, 6, 8, 15
-_RTA_MULTIPATH = 9
+_RTA_MULTIPATH, _RTA_VIA = 9, 18
+# No route, or one of the types unreachable, prohibit and blackhole.
+_NO_ROUTE = (errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EACCES, errno.EINVAL)
 _RTAX_MTU, _RTAX_ADVMSS = 2, 8
 _RTPROT_KERNEL = 2
 _RTN_UNICAST, _RTN_BLACKHOLE = 1, 6
@@ -133,6 +135,16 @@ def default_ifindex(socket: Socket, version: int) -> int | None:
             if route.table == MAIN_TABLE and (ifindex := ifindex or as_u32(hops[4:8])):
                 found.append((route.priority, len(found), ifindex))
     return min(found)[2] if found else None
+
+
+def is_on_link(socket: Socket, address: Address) -> bool:
+    """Whether the kernel would send to the address with no gateway, as `ip route get` tells."""
+    body = _RTMSG.pack(FAMILIES[address.version], address.max_prefixlen, 0, 0, 0, 0, 0, 0, 0)
+    body += attribute(_RTA_DST, address.packed)
+    row = socket.get(Message(_GETROUTE, 0, body, "look up the route to", _NO_ROUTE, address))
+    if row is None or row[_TYPE_AT] != _RTN_UNICAST:
+        return False
+    return attributes(row, _RTMSG.size).keys().isdisjoint((_RTA_GATEWAY, _RTA_VIA))
 
 
 def parse_route(row: bytes) -> tuple[int, Route]:

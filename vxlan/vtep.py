@@ -4,7 +4,7 @@ import errno
 import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from ipaddress import ip_interface
+from ipaddress import ip_address, ip_interface
 from typing import Any, NamedTuple
 
 from pyroute2 import IPRoute, NetlinkError
@@ -34,6 +34,26 @@ class Device(NamedTuple):
     ifindex: int
     mac: bytes
     changes: list[str]
+
+
+class Found(NamedTuple):
+    """What a device that exists sends by."""
+
+    parent: str
+    local: Address | None
+    mac: bytes
+
+
+def find(name: str) -> Found | None:
+    with _netlink(f"read {name}") as ip, Socket() as socket:
+        link = _find(ip, name)
+        if link is None or link.get(("linkinfo", "kind")) != "vxlan":
+            return None
+        held = link.get(("linkinfo", "data"))
+        parent = links.find(socket, held.get("vxlan_link")) if held.get("vxlan_link") else None
+    local = held.get("vxlan_local") or held.get("vxlan_local6")
+    mac = _as_bytes(link.get("address"))
+    return Found(parent.name, ip_address(local) if local else None, mac) if parent else None
 
 
 def ensure(vtep: Vtep, mac: bytes | None, *, force_mac: bool) -> Device:

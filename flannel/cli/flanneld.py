@@ -89,6 +89,7 @@ def _on_kubernetes(running: Daemon, given: argparse.Namespace) -> None:
     if not given.node_name and not all(pod):
         raise SetupError("set NODE_NAME to this machine's Node, or POD_NAME and POD_NAMESPACE")
     store = open_store.kubernetes(given)
+    running.take_charge(configs)
     node = given.node_name or running.retry_until_answered(partial(store.node_of_pod, *pod))
     running.serve(store, node, configs, _following_file(given, configs))
 
@@ -107,11 +108,17 @@ def _on_file(running: Daemon, given: argparse.Namespace) -> None:
 
 def _on_etcd(running: Daemon, given: argparse.Namespace) -> None:
     store = open_store.etcd(given)
+    running.take_charge(running.earlier_configs)  # The config itself is in etcd.
     configs = _parsed(Field(running.retry_until_answered(store.net_conf)), store.config_key)
-    public_ips, previous = [running.locate(config).public_ip for config in configs], []
+    running.take_charge(configs)
+    public_ips = running.retry_until_answered(
+        lambda: [running.locate(c).public_ip for c in configs]
+    )
+    previous = []
     with suppress(OSError, CniError):
         previous = subnet_env.load(given.subnet_file).subnets
-    node = running.retry_until_answered(partial(store.acquire, public_ips, previous))
+    acquire = partial(store.acquire, public_ips, previous, running.addresses())
+    node = running.retry_until_answered(acquire)
     live = LiveConfig(configs, store.config_key, store.net_conf_contents)
     running.serve(store, node, configs, live)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
 from flannel.clients import workers
-from flannel.clients.retries import Retries
+from flannel.clients.retries import Retries, jittered
 from flannel.errors import TRANSIENT_ERRORS
 
 _T = TypeVar("_T")
@@ -122,7 +122,7 @@ class Follower(Generic[_T]):
                 except TRANSIENT_ERRORS as error:
                     with self._lock:
                         delay = self._retries.failed(error) if self._is_current() else 0
-                workers.sleep(max(delay, 0))
+                workers.sleep(jittered(max(delay, 0)))
         except workers.Cancelled:
             return
         except BaseException as error:  # A daemon that no longer watches must not look alive.

@@ -2,6 +2,7 @@
 
 import random
 import time
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from typing import Any, Self, TypeVar
@@ -13,14 +14,15 @@ from cni.limits import MOST_ITEMS
 from flannel.clients import http, workers
 from flannel.clients.follower import Changes
 from flannel.clients.kubernetes_types import Event, Failure, Object, Page, Resource
+from flannel.clients.retries import ListingPace
 from flannel.errors import FlannelError
 
 _O = TypeVar("_O", bound=Object)
 _T = TypeVar("_T")
 
-_PAGE_SIZE = 500
+_PAGED = {"limit": "500"}
 _WATCH_SECONDS = (300, 600)  # Spread, so that a cluster's nodes do not all reconnect together.
-_GONE, _TOO_MANY_REQUESTS = 410, 429
+_GONE, _TOO_LARGE, _TOO_MANY_REQUESTS, _VERSION_UNKNOWN = 410, 413, 429, 504
 _MOST_WAITS, _LONGEST_WAIT_SECONDS = 5, 10
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
@@ -42,6 +44,9 @@ class KubernetesClient:
 
     def __init__(self, session: httpx2.Client) -> None:
         self._http = session
+        # By the resource's path: the newest version that a watch has seen, and its listings' pace.
+        self._versions: dict[str, str] = {}
+        self._paces: defaultdict[str, ListingPace] = defaultdict(ListingPace)
 
     def __enter__(self) -> Self:
         return self
@@ -56,7 +61,7 @@ class KubernetesClient:
 
     def list(self, resource: Resource[_O], labels: str = "") -> Iterator[_O]:
         """The objects that match a label selector. Pages are fetched as they are needed."""
-        for page in self._pages(resource, labels):
+        for page in self._pages(resource, _PAGED | ({"labelSelector": labels} if labels else {})):
             yield from page.items
 
     def watch(self, resource: Resource[_O], convert: Callable[[_O], _T]) -> Iterator[Changes[_T]]:
@@ -65,7 +70,18 @@ class KubernetesClient:
         Only what `convert` makes of each object is kept. Empty changes say that the watch is
         alive. It ends when the server has forgotten our version: then only a new listing will do.
         """
-        objects, version = self._listing(resource, convert)
+        pace, seen = self._paces[resource.path()], self._versions.get(resource.path())
+        pace.wait()
+        # From the server's cache, which spares etcd and works without it. Never older than before.
+        cached = {"resourceVersion": seen} if seen else _PAGED | {"resourceVersion": "0"}
+        try:
+            objects, version = self._listing(resource, convert, cached)
+        except ApiError as error:
+            if error.status not in (_GONE, _TOO_LARGE, _VERSION_UNKNOWN):
+                raise
+            objects, version = self._listing(resource, convert, _PAGED)
+        pace.note_listing()
+        self._versions[resource.path()] = version
         yield Changes(objects, is_complete=True)
         while version:
             began = time.monotonic()
@@ -89,29 +105,27 @@ class KubernetesClient:
         with self._request(purpose, "PATCH", path, json=document, headers=headers) as response:
             http.body(response)
 
-    def _pages(self, resource: Resource[_O], labels: str = "") -> Iterator[Page[_O]]:
+    def _pages(self, resource: Resource[_O], query: dict[str, str]) -> Iterator[Page[_O]]:
         plural, count = f"{resource.kind}s", 0
         page_type = Page[resource.struct]  # type: ignore[name-defined]  # Known only at run time.
-        query = {"limit": str(_PAGE_SIZE)}
-        if labels:
-            query["labelSelector"] = labels
         while True:
             with self._request(f"list {plural}", "GET", resource.path(), params=query) as response:
-                page = msgspec.json.decode(http.body(response), type=page_type)
+                page = msgspec.json.decode(_listed(response), type=page_type)
             count += len(page.items)
             if count > MOST_ITEMS:
                 raise ApiError(f"the cluster has more {plural} than the limit of {MOST_ITEMS:,}")
             yield page
             if not page.metadata.next_page:
                 return
-            query["continue"] = page.metadata.next_page
+            query = {**query, "continue": page.metadata.next_page}
+            query.pop("resourceVersion", None)  # The token has it.
 
     def _listing(
-        self, resource: Resource[_O], convert: Callable[[_O], _T]
+        self, resource: Resource[_O], convert: Callable[[_O], _T], query: dict[str, str]
     ) -> tuple[dict[str, _T], str]:
         """Every object, oldest first, and the version to watch from."""
         found, version = [], ""
-        for page in self._pages(resource):
+        for page in self._pages(resource, query):
             version = page.metadata.version
             for each in page.items:
                 found.append((each.metadata.created or "", each.metadata.key, convert(each)))
@@ -133,7 +147,7 @@ class KubernetesClient:
                     failure = msgspec.json.decode(event.object, type=Failure)
                     raise ApiError(failure.message, failure.code)
                 changed = msgspec.json.decode(event.object, type=resource.struct)
-                version = changed.metadata.version
+                version = self._versions[resource.path()] = changed.metadata.version
                 if event.type == "DELETED":
                     yield Changes({changed.metadata.key: None})
                 elif event.type != "BOOKMARK":
@@ -171,6 +185,14 @@ class KubernetesClient:
             # Not the error's own text, which can quote the token.
             raise FlannelError("the token is malformed") from None
         return response
+
+
+def _listed(response: httpx2.Response) -> bytearray:
+    """The server's cache may ignore the page size, and send every object at once."""
+    try:
+        return http.body(response)
+    except FlannelError as error:
+        raise ApiError(str(error), _TOO_LARGE) from error
 
 
 def _reason(response: httpx2.Response) -> str:

@@ -33,6 +33,7 @@ class Family:
         self.config, self.backend, self.table = config, backend, PeerTable(config)
         self.version, self._locator = config.network.version, locator
         self._has_adopted = False
+        self._mtu_warning, self._mac = "", b""
         self._own_addresses: set[bytes] = set()
 
     def reconfigure(self, config: NetConf) -> None:
@@ -51,16 +52,21 @@ class Family:
             raise SetupError(f"{node}'s podCIDR {subnet} is outside the Network {network}")
         if not has_room(subnet):
             raise SetupError(f"{node}'s podCIDR {subnet} is too small for a gateway and a pod")
-        underlay = self._locator.locate(claim.preferred_ip)
+        underlay = self._locator.locate(claim.preferred_ip, claim)
         if (address := underlay.address) in subnet:
             raise SetupError(f"{node}'s podCIDR {subnet} holds the host's address {address}")
         self.config.check_public_ip(underlay.public_ip, address)
+        warning = self.config.check_mtu(underlay.name, underlay.mtu)
+        if warning and warning != self._mtu_warning:
+            log.warning("%s", warning)
+        self._mtu_warning = warning
         return Attachment(subnet, underlay)
 
     def set_up(self, attachment: Attachment, lease: Lease, *, is_fixed: bool) -> Peer:
         """Prepare this node's device. Returns this node as its peers are to see it."""
         claim, (subnet, underlay) = lease.claim(self.version), attachment
-        mac = self.backend.prepare(underlay, subnet, published_mac(claim), force_mac=is_fixed)
+        known_mac = published_mac(claim) or self._mac or None  # It may be on its way to the store.
+        mac = self._mac = self.backend.prepare(underlay, subnet, known_mac, force_mac=is_fixed)
         own = Peer(subnet, claim.overwrite_ip or underlay.public_ip, mac)
         known = (own.public_ip, underlay.address, *claim.other_addresses)
         self._own_addresses = {address.packed for address in known}

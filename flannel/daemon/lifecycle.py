@@ -6,19 +6,20 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
 import hns
 from cni import daemon_status, files
-from cni.config import Field
+from cni.config import Address, Field
 from flannel.backends import underlay
 from flannel.backends.interface import Backend
 from flannel.build import build_id
 from flannel.clients.follower import Follower
 from flannel.clients.retries import Retries
+from flannel.daemon.caretaker import Caretaker, last_configs
 from flannel.daemon.family import Family
 from flannel.daemon.health import Health
 from flannel.daemon.live_config import LiveConfig
@@ -79,6 +80,7 @@ def started(
             from flannel.daemon.metrics import Metrics
 
             metrics = Metrics(options.ipam_dir)
+        earlier = last_configs(options.subnet_file)  # Before the status is written anew.
         health = Health(daemon_status.path_beside(options.subnet_file), metrics)
         ending = "stopped"
         try:
@@ -90,8 +92,11 @@ def started(
                 stack.enter_context(health_port.serving(health, metrics, *where))
             if options.serve_cni:
                 _serve_plugins(stack, options.subnet_file)
-            with suppress(Stopped):
-                yield Daemon(options, stop, health, hns_client)
+            with (
+                suppress(Stopped),
+                closing(Daemon(options, stop, health, hns_client, earlier)) as daemon,
+            ):
+                yield daemon
         except Exception as error:
             ending = (
                 f"exited: {error if isinstance(error, SetupError | FatalError) else repr(error)}"
@@ -110,7 +115,12 @@ class Daemon:
         stop: threading.Event,
         health: Health,
         hns_client: hns.Client | None = None,
+        earlier_configs: Sequence[NetConf] = (),
     ) -> None:
+        self.earlier_configs = list(earlier_configs)  # The last daemon's.
+        self._claimed, self._claims = list[NetConf](), ExitStack()
+        self._caretaker: Caretaker | None = None
+        self._live: LiveConfig | None = None
         self._options, self._stop, self._health = options, stop, health
         self._on_store_problem = partial(health.report, "store")
         if hns_client is None and sys.platform == "win32":
@@ -118,6 +128,7 @@ class Daemon:
             hns_client = hns.Client(trace=trace, timer=health.hns_call_returned)
         self._hns = hns_client
         host = underlay.windows_host(hns_client.host) if hns_client else underlay.this_host()
+        self._host = host
         self._locators = {v: underlay.Locator(host, options, v) for v in (4, 6)}
         if hns_client:
             self._recover_link(hns_client)
@@ -126,8 +137,28 @@ class Daemon:
         """Set the problem of a part that runs beside the loop; an empty one clears it."""
         self._health.report(source, problem)
 
+    def take_charge(self, configs: list[NetConf]) -> None:
+        """Claim these networks, and keep them in repair until the node has its lease."""
+        if configs == self._claimed:
+            return
+        self.close()
+        self._claimed = configs
+        self._health.describe("netConf", settings.net_conf(configs))
+        if not self._hns:
+            self._claims.enter_context(_alone_with(configs))
+            caretaker = Caretaker(
+                lambda: self._live.configs if self._live else configs, self._options
+            )
+            self._caretaker = self._claims.enter_context(closing(caretaker))
+
+    def close(self) -> None:
+        self._claims.close()
+
     def locate(self, config: NetConf) -> underlay.Underlay:
         return self._locators[config.network.version].locate()
+
+    def addresses(self) -> list[Address]:
+        return [address for adapter in self._host.adapters() for address in adapter.addresses]
 
     def retry_until_answered(self, request: Callable[[], _T]) -> _T:
         """Ask the store something until it answers."""
@@ -147,7 +178,8 @@ class Daemon:
     def serve(
         self, store: Store, node: str, configs: list[NetConf], live: LiveConfig | None = None
     ) -> None:
-        self._health.describe("netConf", settings.net_conf(configs))
+        self.take_charge(configs)
+        self._live = live
         follower: Follower[Lease] = Follower(store.watch, self._on_store_problem)
         families = [
             Family(each, self._locators[each.network.version], self._backend(each, follower))
@@ -156,8 +188,9 @@ class Daemon:
         first, networks = configs[0], " and ".join(str(each.network) for each in configs)
         log.info("%s: %s by %s", node, networks, first.label())
         reconciler = Reconciler(node, store, families, self._options, live)
-        with nullcontext() if self._hns else _alone_with(configs):
-            Agent(follower, reconciler, self._health, self._stop).run(_tell_systemd)
+        if self._caretaker:
+            reconciler.on_own_lease = self._caretaker.stop
+        Agent(follower, reconciler, self._health, self._stop).run(_tell_systemd)
 
     def _backend(self, config: NetConf, follower: Follower[Lease]) -> Backend:
         if self._hns:
@@ -165,8 +198,9 @@ class Daemon:
 
             return WindowsBackend(config, self._hns, self._options, follower.start)
         assert sys.platform == "linux"
-        from flannel.backends.linux import LinuxBackend
+        from flannel.backends.linux import LinuxBackend, warn_of_missing_modules
 
+        warn_of_missing_modules()
         return LinuxBackend(config, self._options)
 
     def _recover_link(self, client: hns.Client) -> None:

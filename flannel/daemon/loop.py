@@ -12,6 +12,7 @@ from flannel.clients import workers
 from flannel.clients.follower import Follower
 from flannel.clients.retries import Retries
 from flannel.daemon.health import Health
+from flannel.daemon.publisher import Pending
 from flannel.daemon.reconcile import Reconciler
 from flannel.errors import TRANSIENT_ERRORS, SetupError
 from flannel.model.lease import Lease, Update
@@ -46,7 +47,8 @@ class Agent:
         self._reconciler, self._health, self._stop = reconciler, health, stop
         self._has_drifted, self._has_ended = threading.Event(), threading.Event()
         self._retries = Retries()
-        self._has_been_ready = False
+        self._has_been_ready = self._is_settled = False
+        reconciler.publisher.on_late_answer = self._ask_for_pass
         self._failures: list[BaseException] = []
         self._workers: list[workers.Worker] = []
 
@@ -71,6 +73,7 @@ class Agent:
             worker.join(_LAST_PASS_SECONDS)
             self._follower.stop()  # The last pass may have restarted it, or started workers.
             workers.end(each for each in self._workers if each is not worker)
+            self._reconciler.publisher.close()
             if worker.is_alive():
                 log.warning("not waiting for the pass that is still running")
         if self._failures and not self._stop.is_set():
@@ -94,8 +97,11 @@ class Agent:
             if self._has_ended.is_set():
                 return
             if has_drifted:
-                self._has_drifted.set()
-                self._inbox.wake()
+                self._ask_for_pass()
+
+    def _ask_for_pass(self) -> None:
+        self._has_drifted.set()
+        self._inbox.wake()
 
     def _reconcile_forever(self, on_ready: Callable[[], None]) -> NoReturn:
         update = Update({})
@@ -106,7 +112,7 @@ class Agent:
             needs_full_pass = self._reconciler.observe(update)
             if self._has_drifted.is_set():
                 due = min(due, last + _SECONDS_BETWEEN_REPAIRS)
-            if needs_full_pass and last and not self._retries.problem:
+            if needs_full_pass and self._is_settled:
                 needs_full_pass = not self._reconcile_changed_peers()
             if needs_full_pass or time.monotonic() >= due:
                 self._has_drifted.clear()
@@ -115,7 +121,7 @@ class Agent:
                     self._watch_for_drift()
                 last = time.monotonic()
                 due = last + delay
-                if not self._has_been_ready and not self._retries.problem:
+                if not self._has_been_ready and self._is_settled:
                     log.info("ready")
                     self._has_been_ready = True
                     on_ready()
@@ -142,14 +148,20 @@ class Agent:
         """Reconcile everything, and return the seconds until the next full pass is due."""
         writes, delay = self._reconciler.writes, RESYNC_SECONDS
         self._health.begin_pass()
+        self._is_settled = False
         try:
             self._reconciler.reconcile()
+        except Pending as waiting:
+            problem = self._retries.problem if self._has_been_ready else str(waiting)
+            self._health.end_pass(problem, self._reconciler.status(), 0)
+            return delay
         except TRANSIENT_ERRORS as error:
             if isinstance(error, SetupError) and not self._has_been_ready:
                 raise
             delay = self._retries.failed(error)
         else:
             self._retries.succeeded()
+            self._is_settled = True
         repairs = self._reconciler.writes - writes if is_repair else 0
         self._health.end_pass(self._retries.problem, self._reconciler.status(), repairs)
         return delay

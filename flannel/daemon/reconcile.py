@@ -2,8 +2,8 @@
 
 import logging
 import os
-import time
-from collections import Counter, deque
+from collections import Counter
+from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
@@ -13,6 +13,7 @@ from cni.subnet_env import SubnetEnv
 from flannel.backends.underlay import Underlay
 from flannel.daemon.family import Attachment, Family
 from flannel.daemon.live_config import LiveConfig
+from flannel.daemon.publisher import Publisher
 from flannel.errors import FlannelError
 from flannel.model.lease import Lease, Update
 from flannel.model.options import Options
@@ -22,7 +23,6 @@ from vxlan.peers import Peer
 
 log = logging.getLogger(__name__)
 
-_MOST_REPEATS, _IN_SECONDS = 3, 30
 _MOST_NAMED = 100  # In the status document, which stays small.
 
 
@@ -39,7 +39,9 @@ class Reconciler:
     ) -> None:
         self.live = live
         self._node, self._store, self.families, self._options = node, store, families, options
-        self._published: deque[tuple[Lease, float]] = deque(maxlen=_MOST_REPEATS)
+        self.publisher = Publisher(store, node)
+        self.on_own_lease: Callable[[], None] = lambda: None  # Called before anything is written.
+        self._last_own: Lease | None = None
         self._known = LeaseTable()
         self._underlay: Underlay | None = None
         self._is_own_lease_new = True
@@ -51,6 +53,8 @@ class Reconciler:
     def observe(self, update: Update) -> bool:
         """Returns whether any lease changed."""
         changed = self._known.apply(update)
+        if update.is_complete or self._node in update.leases:
+            self.publisher.note_update()
         self._is_own_lease_new |= self._node in changed
         for family in self.families:
             family.table.update({n: lease for n, lease in changed.items() if n != self._node})
@@ -68,9 +72,7 @@ class Reconciler:
         if self.live:
             for family, config in zip(self.families, self.live.configs, strict=True):
                 family.reconfigure(config)
-        lease, self._is_own_lease_new = self._known.leases.get(self._node), False
-        if lease is None:
-            raise FlannelError(f"waiting for the node {self._node!r} to exist; is NODE_NAME right?")
+        lease, loss = self._own_lease()
         prepared: dict[Family, tuple[Attachment, Peer]] = {}
 
         def program(family: Family) -> None:
@@ -87,7 +89,11 @@ class Reconciler:
             steps = [
                 partial(f.backend.prepare_for_pods, own.subnet) for f, (_, own) in prepared.items()
             ]
-            attempt_all([partial(self._publish, lease, prepared), *steps] if prepared else [])
+            if prepared and not loss:
+                steps.append(partial(self._publish, lease, prepared))
+            attempt_all(steps)
+            if loss:
+                raise loss
             if len(prepared) == len(self.families):
                 self._admit_pods(prepared)
 
@@ -98,7 +104,7 @@ class Reconciler:
 
     def status(self) -> dict[str, Any]:
         tables, config = [family.table for family in self.families], self.families[0].config
-        own = self._known.leases.get(self._node, Lease())
+        own = self._last_own or Lease()
         subnets = (own.claim(family.version).subnet for family in self.families)
         pending = {node for table in tables for node in table.pending}
         faults = {node: each for table in reversed(tables) for node, each in table.faults.items()}
@@ -138,7 +144,7 @@ class Reconciler:
             files.make_directories(os.path.dirname(path))
             files.replace(path, env.render(), 0o644, durable=True)
             log.info("wrote %s", path)
-        self._store.announce_ready(self._node)
+        self.publisher.announce_ready()
 
     def _publish(self, stored: Lease, prepared: dict[Family, tuple[Attachment, Peer]]) -> None:
         # A family that is no longer enabled is withdrawn; one that is in trouble stays as it was.
@@ -146,19 +152,29 @@ class Reconciler:
         claims |= {family.version: stored.claim(family.version) for family in self.families}
         for family, (_, own) in prepared.items():
             claims[family.version] = family.published(own, stored.claim(family.version))
-        lease = Lease(claims[4], claims[6], self.families[0].config.backend)
-        if lease == stored:
-            return
-        # Two daemons with one name would otherwise overwrite each other as fast as they can.
-        now = time.monotonic()
-        if (
-            sum(old == lease and now - at < _IN_SECONDS for old, at in self._published)
-            == _MOST_REPEATS
-        ):
-            found = stored.ipv4.public_ip or stored.ipv6.public_ip
-            message = f"{self._node}'s lease keeps being overwritten, now with the IP {found}"
-            raise FlannelError(f"{message}; does another flanneld have this NODE_NAME?")
-        self._store.publish(self._node, lease)
-        self._published.append((lease, now))
-        self._known.leases[self._node] = lease
-        log.info("published %s", " and ".join(str(own) for _, own in prepared.values()))
+        backend = self.families[0].config.backend
+        lease = stored._replace(ipv4=claims[4], ipv6=claims[6], backend_type=backend)
+        # Go's daemon drops a dual-stack peer that has one family, and misses the other's arrival.
+        if lease != stored and all(lease.claim(f.version).public_ip for f in self.families):
+            self.publisher.publish(lease, stored)
+            self._note_accepted()
+
+    def _note_accepted(self) -> None:
+        if lease := self.publisher.accepted():
+            self._known.leases[self._node] = lease
+
+    def _own_lease(self) -> tuple[Lease, FlannelError | None]:
+        """The lease to program. If the store has lost it, the last one and what is wrong."""
+        self._note_accepted()
+        lease, self._is_own_lease_new = self._known.leases.get(self._node), False
+        if lease and any(lease.claim(family.version).subnet for family in self.families):
+            self.on_own_lease()
+            self._last_own = lease
+            return lease, None
+        if self._last_own:
+            lack = "has no podCIDR" if lease else "has been deleted"
+            problem = f"the node {self._node!r} {lack}; its running pods keep their network"
+            return self._last_own, FlannelError(problem)
+        if lease is None:
+            raise FlannelError(f"waiting for the node {self._node!r} to exist; is NODE_NAME right?")
+        return lease, None

@@ -1,6 +1,7 @@
 """Who holds each subnet, MAC and public IP, so that a newcomer is checked without a full search."""
 
 from bisect import bisect_left, insort
+from collections.abc import Mapping, Set
 from typing import NamedTuple
 
 from cni.config import Address, Prefix
@@ -13,11 +14,17 @@ _SELF = "this node"
 class Clash(NamedTuple):
     rival: str
     fault: Fault
+    is_kept: bool = False  # Whether the peer is programmed in spite of the clash.
 
-    @property
-    def is_kept(self) -> bool:
-        """Whether the peer is programmed in spite of the clash."""
-        return self.fault.kind is FaultKind.SHARED_PUBLIC_IP
+
+def superseded(peers: Mapping[str, Peer], alive: Set[str]) -> list[str]:
+    """The nodes whose MAC a newer lease has, as when their host has joined again. Newest first.
+
+    A node that is known to be alive is not among them: the newer lease is then a clone's.
+    """
+    newest = {peer.mac: node for node, peer in peers.items() if peer.mac}
+    outdone = (node for node in reversed(list(peers)) if newest.get(peers[node].mac, node) != node)
+    return [node for node in outdone if node not in alive]
 
 
 class PeerIndex:
@@ -30,7 +37,7 @@ class PeerIndex:
         self._macs = {own.mac: _SELF}
         self._hosts: dict[Address, str] = {}
 
-    def admit(self, node: str, peer: Peer) -> Clash | None:
+    def admit(self, node: str, peer: Peer, *, is_superseded: bool = False) -> Clash | None:
         """Add the peer, unless it clashes with an earlier one. Returns the clash, if any."""
         first, last = _span(peer.subnet)
         at = bisect_left(self._spans, (last + 1,))
@@ -43,16 +50,25 @@ class PeerIndex:
             )
         if peer.public_ip in self._own_ips:
             return Clash(_SELF, Fault(FaultKind.OUR_PUBLIC_IP, address=peer.public_ip))
+        clash = None
         if peer.mac and (rival := self._macs.setdefault(peer.mac, node)) != node:
-            return Clash(rival, Fault(FaultKind.SHARED_MAC, mac=peer.mac.hex(":"), rival=rival))
+            # The FDB has one address for a MAC, so both can stay only if they agree on it.
+            is_kept = rival != _SELF and self.peers[rival].public_ip == peer.public_ip
+            fault = Fault(FaultKind.SHARED_MAC, mac=peer.mac.hex(":"), rival=rival)
+            if is_superseded and rival != _SELF:
+                fault = Fault(FaultKind.STALE, rival=rival)
+            elif is_kept:
+                fault = Fault(FaultKind.SHARED_PUBLIC_IP, address=peer.public_ip, rival=rival)
+            clash = Clash(rival, fault, is_kept)
+        if clash and not clash.is_kept:
+            return clash
         insort(self._spans, (first, last, node), at)
         self.peers[node] = peer
         # Both stay: the older may be the stale one, and neither's entries harm the other.
-        if (rival := self._hosts.setdefault(peer.public_ip, node)) != node:
-            return Clash(
-                rival, Fault(FaultKind.SHARED_PUBLIC_IP, address=peer.public_ip, rival=rival)
-            )
-        return None
+        if (rival := self._hosts.setdefault(peer.public_ip, node)) != node and not clash:
+            fault = Fault(FaultKind.SHARED_PUBLIC_IP, address=peer.public_ip, rival=rival)
+            clash = Clash(rival, fault, is_kept=True)
+        return clash
 
     def release(self, node: str) -> Peer:
         """Remove a node and return its peer. The node must not be part of a clash."""

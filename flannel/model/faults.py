@@ -21,6 +21,7 @@ class FaultKind(Enum):
     OUR_PUBLIC_IP = "our-public-ip"
     SHARED_PUBLIC_IP = "shared-public-ip"
     SHARED_MAC = "shared-mac"
+    STALE = "stale"
     NOT_ON_LAN = "not-on-lan"
 
 
@@ -38,6 +39,7 @@ _SENTENCES = {
     FaultKind.OUR_PUBLIC_IP: "its public IP {address} is that of this node",
     FaultKind.SHARED_PUBLIC_IP: "its public IP {address} is also that of {rival}",
     FaultKind.SHARED_MAC: "its VtepMAC {mac} is that of {rival}",
+    FaultKind.STALE: "it looks stale, since the newer {rival} has its VtepMAC; if so, delete it",
     FaultKind.NOT_ON_LAN: "its public IP is not on this node's LAN",
 }
 

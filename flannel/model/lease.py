@@ -24,6 +24,7 @@ class Claim(NamedTuple):
     preferred_ip: Address | None = None
     overwrite_ip: Address | None = None
     other_addresses: tuple[Address, ...] = ()  # Those that its Node lists, beside the public IP.
+    internal_ips: tuple[Address, ...] = ()  # Its Node's InternalIPs.
 
     @property
     def vni(self) -> int | None:
@@ -43,6 +44,7 @@ class Lease(NamedTuple):
     ipv4: Claim = Claim()
     ipv6: Claim = Claim()
     backend_type: str = ""
+    is_alive: bool = False  # Whether the store vouches for the node, as a Ready condition does.
 
     def claim(self, version: int) -> Claim:
         return self.ipv4 if version == 4 else self.ipv6

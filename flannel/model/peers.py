@@ -7,7 +7,7 @@ from itertools import chain
 from cni.config import Address, Prefix
 from cni.endpoint import covers
 from flannel.inputs.reading import has_room
-from flannel.model.clashes import Clash, PeerIndex
+from flannel.model.clashes import Clash, PeerIndex, superseded
 from flannel.model.faults import BadLease, Fault, FaultKind
 from flannel.model.lease import Claim, Lease, other_family
 from flannel.model.netconf import NetConf
@@ -44,6 +44,7 @@ class PeerTable:
     """The other nodes of one address family: which are wanted as peers, pending or faulty.
 
     In a clash over a subnet or a MAC this node wins, and after it the peer that came first.
+    The exception is a lease that a newer one with the same MAC has superseded.
     """
 
     def __init__(self, config: NetConf) -> None:
@@ -55,6 +56,7 @@ class PeerTable:
         self._index: PeerIndex | None = None
         self._clashes: dict[str, Clash] = {}
         self._dirty: set[str] = set()
+        self._alive: set[str] = set()
         self._unreachable: dict[str, Fault] = {}
         self.programmed: set[str] = set()
         self.pending: set[str] = set()
@@ -80,7 +82,9 @@ class PeerTable:
                 del self._wanted[node]
             if lease is not None:
                 self._admit(node, lease, level)
-            if self._wanted.get(node) != known:
+            is_alive, was_alive = bool(lease and lease.is_alive), node in self._alive
+            (self._alive.add if is_alive else self._alive.discard)(node)
+            if self._wanted.get(node) != known or (self._clashes and is_alive != was_alive):
                 self._dirty.add(node)
             if leased := leases[node]:
                 self._note_addresses(node, leased.claim(self._version))
@@ -108,7 +112,12 @@ class PeerTable:
     def peers(self, own: Peer, host_address: Address) -> list[Peer]:
         """Work out every clash again, and return the peers to program."""
         index = PeerIndex(own, host_address)
-        clashes = {n: clash for n, peer in self._wanted.items() if (clash := index.admit(n, peer))}
+        last = dict.fromkeys(superseded(self._wanted, self._alive))
+        clashes = {
+            node: clash
+            for node in [*(each for each in self._wanted if each not in last), *last]
+            if (clash := index.admit(node, self._wanted[node], is_superseded=node in last))
+        }
         for node, clash in clashes.items() - self._clashes.items():
             log.warning(
                 "peer %s is %s: %s", node, "kept" if clash.is_kept else "left out", clash.fault
@@ -125,6 +134,11 @@ class PeerTable:
         index, dirty, self._dirty = self._index, self._dirty, set()
         rivals = (clash.rival for clash in self._clashes.values())
         if index is None or not dirty.isdisjoint([*self._clashes, *rivals, *self._unreachable]):
+            return None
+        # The index does not show whether a change supersedes a peer that is left out, or ends that.
+        disputed = {self._wanted[node].mac for node in self._clashes} - {b""}
+        changed = (known.get(node) for node in dirty for known in (self._wanted, index.peers))
+        if any(peer and peer.mac in disputed for peer in changed):
             return None
         old = [index.release(node) for node in dirty if node in index.peers]
         new = {node: self._wanted[node] for node in dirty if node in self._wanted}

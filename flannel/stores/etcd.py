@@ -15,6 +15,7 @@ from cni.limits import LARGEST_SETTINGS
 from flannel.clients import http
 from flannel.clients.deadline import Deadline
 from flannel.clients.etcd_client import EtcdClient, decoded, encoded, under
+from flannel.clients.retries import ListingPace
 from flannel.errors import FatalError, FlannelError
 from flannel.inputs.reading import reading
 from flannel.model import netconf
@@ -62,6 +63,7 @@ class EtcdStore(Store):
         self.net_conf_contents = partial(etcd_key.values, self._etcd, self.config_key)
         self._subnets = f"{prefix.rstrip('/')}/subnets/"
         self._margin = 60 * renew_margin_minutes
+        self._pace = ListingPace()
         self._own = self._own_created = ""
         self._own_ips: set[Address | None] = set()
         self._next_check = Deadline(math.inf)
@@ -73,11 +75,16 @@ class EtcdStore(Store):
                 return text.parse_json(value, self.config_key, LARGEST_SETTINGS)
         raise FlannelError(f"waiting for etcd to have the key {self.config_key}")
 
-    def acquire(self, public_ips: Collection[Address], previous: Collection[Prefix] = ()) -> str:
+    def acquire(
+        self,
+        public_ips: Collection[Address],
+        previous: Collection[Prefix] = (),
+        other_ips: Collection[Address] = (),
+    ) -> str:
         """Find or take this node's lease, given its address in each family. Returns its name.
 
-        It prefers the `previous` subnets. From then on `watch` renews the lease, and raises
-        FatalError if it is deleted.
+        It prefers the `previous` subnets, even if their lease names one of the host's `other_ips`.
+        From then on `watch` renews the lease, and raises FatalError if it is deleted.
         """
         document = Field(self.net_conf())
         addresses: dict[int, Address] = {each.version: each for each in public_ips}
@@ -90,14 +97,20 @@ class EtcdStore(Store):
         for _ in range(_MOST_RACES):
             entries, revision = self._list()
             name = self._adopt(entries, pools, addresses)
+            for claim in [each.lease.claim(min(addresses)) for each in entries.values()]:
+                ip = claim.public_ip
+                if not name and ip and ip in other_ips and claim.subnet in previous:
+                    name = self._adopt(entries, pools, {ip.version: ip})
             if name := name or self._take(entries, revision, pools, addresses, previous):
                 self._own, self._own_created, self._next_check = name, "", Deadline(0)
-                self._own_ips = set(public_ips)
+                self._own_ips = {*public_ips, *other_ips}
                 return name
         raise FlannelError("other nodes keep taking subnets first")
 
     def watch(self) -> Iterator[Update]:
+        self._pace.wait()
         entries, revision = self._list()
+        self._pace.note_listing()
         self._require_own(entries.get(self._own))
         yield Update({name: entry.lease for name, entry in entries.items()}, is_complete=True)
         while revision:  # Once etcd no longer has it, only a new listing will do.

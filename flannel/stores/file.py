@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.2
 _KEYS = ("name", "podCIDR", "publicIP", "vtepMAC")
+_NULLS = ("null", "Null", "NULL", "~")  # YAML's spellings. The list is read as text.
 _MAC_PREFIX = bytes.fromhex("0a76")
 
 
@@ -49,7 +50,8 @@ def _lease(entry: Field, config: NetConf) -> Lease:
         if key.lower() not in map(str.lower, _KEYS):
             raise entry.error(f"{key!r:.100} is not one of {', '.join(_KEYS)}")
     subnet = pod_network(entry["podCIDR"], 4)
-    mac = parse_mac(entry["vtepMAC"]) if entry["vtepMAC"] else _default_mac(subnet)
+    has_mac = entry["vtepMAC"] and entry["vtepMAC"].value not in _NULLS
+    mac = parse_mac(entry["vtepMAC"]) if has_mac else _default_mac(subnet)
     claim = claim_for(Peer(subnet, ipv4_address(entry["publicIP"]), mac), config)
     return Lease(claim, backend_type=config.backend)
 

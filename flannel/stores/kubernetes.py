@@ -87,6 +87,7 @@ class KubernetesStore(Store):
                 subnet = ip_network(cidr, strict=False)
                 claims[subnet.version] = Claim(subnet)
         listed = [each.address for each in node.status.addresses if each.type.endswith("IP")]
+        internal = [each.address for each in node.status.addresses if each.type == "InternalIP"]
         for version, keys in self._keys.items():
             address, data, preferred, overwrite = (annotations.get(key, "") for key in keys)
             others = (address_or_none(a, version) for a in listed if a != address or not is_managed)
@@ -97,9 +98,11 @@ class KubernetesStore(Store):
                 address_or_none(preferred, version),
                 address_or_none(overwrite, version),
                 tuple(filter(None, others)),
+                tuple(filter(None, (address_or_none(each, version) for each in internal))),
             )
         backend_type = annotations.get(f"{self._prefix}backend-type", "") if is_managed else ""
-        return Lease(claims[4], claims[6], backend_type[:LARGEST_LEASE])
+        is_alive = any((c.type, c.status) == ("Ready", "True") for c in node.status.conditions)
+        return Lease(claims[4], claims[6], backend_type[:LARGEST_LEASE], is_alive)
 
     def _patch(self, node: str, document: dict[str, Any]) -> None:
         # Upstream's RBAC allows patching only the status, and that also takes annotations.

@@ -23,7 +23,8 @@ class Cluster:
         self._make_certificates()
         (directory / "tokens.csv").write_text("admin,admin,admin,system:masters\n")
         etcd = [program("etcd"), f"--data-dir={directory}/etcd"]
-        cleanup.callback(end, Daemon(etcd, {}).process)
+        self.etcd = Daemon(etcd, {})
+        cleanup.callback(end, self.etcd.process)
         self._http = httpx2.Client(
             base_url=URL,
             verify=ssl.create_default_context(cafile=directory / "api.crt"),
@@ -42,7 +43,7 @@ class Cluster:
 
     def start(self):
         files = self._directory
-        self._server = Daemon(
+        self.server = Daemon(
             [
                 program("kube-apiserver"),
                 "--etcd-servers=http://127.0.0.1:2379",
@@ -63,11 +64,11 @@ class Cluster:
             ],
             {},
         )
-        self._cleanup.callback(end, self._server.process)
-        self._server.until(self._is_ready, 90)
+        self._cleanup.callback(end, self.server.process)
+        self.server.until(self._is_ready, 90)
 
     def kill(self):
-        end(self._server.process)
+        end(self.server.process)
 
     def request(self, method, path, document=None, **options):
         response = self._http.request(method, path, json=document, **options)

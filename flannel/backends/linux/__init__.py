@@ -3,12 +3,15 @@
 import logging
 import os
 from collections.abc import Iterator, Mapping, Set
+from functools import partial
 from typing import Any
 
+from cni.cleanup import attempt_all
 from cni.config import Prefix
 from flannel.backends.interface import backend_module
 from flannel.backends.linux.datapath import Datapath
 from flannel.backends.linux.leftovers import Leftovers
+from flannel.backends.linux.pod_bridge import PodBridge
 from flannel.backends.linux.pod_rules import PodRules
 from flannel.backends.linux.rules import Rules, previous_lease
 from flannel.backends.sweep import Sweeper
@@ -36,6 +39,11 @@ def _datapath(config: NetConf, expected: Expected) -> Datapath[Any]:
     return datapath
 
 
+def warn_of_missing_modules() -> None:
+    if not os.path.exists("/proc/sys/net/bridge/bridge-nf-call-iptables"):
+        log.warning("br_netfilter is not loaded: pods cannot reach Services on their own node")
+
+
 class LinuxBackend:
     """The firewall rules, clean-up and watches that every backend needs, around its datapath."""
 
@@ -43,14 +51,12 @@ class LinuxBackend:
         self._config, self._options = config, options
         self._rules, self._pod_rules = Rules(config, options), PodRules()
         previous = previous_lease(options)
-        self._expected = Expected()
+        self._expected, self._bridge = Expected(), PodBridge()
         self._datapath = _datapath(config, self._expected)
         self._earlier_subnets = previous.subnets
         self._leftovers = Leftovers(config, previous, self._datapath)
         self._sweeper = Sweeper(options, None)
         self._writes = 0
-        if not os.path.exists("/proc/sys/net/bridge/bridge-nf-call-iptables"):
-            log.warning("br_netfilter is not loaded: pods cannot reach Services on their own node")
 
     @property
     def writes(self) -> int:
@@ -93,6 +99,13 @@ class LinuxBackend:
         self._datapath.admit(senders)
 
     def prepare_for_pods(self, subnet: Prefix) -> None:
+        attempt_all([partial(self._ensure_bridge, subnet), partial(self._ensure_rules, subnet)])
+
+    def _ensure_bridge(self, subnet: Prefix) -> None:
+        self._writes += self._bridge.ensure(subnet)
+        self._expected.bridge = self._bridge.ifindex
+
+    def _ensure_rules(self, subnet: Prefix) -> None:
         self._writes += self._rules.ensure(subnet)
         if self._options.ip_blackhole_route:
             with Socket() as socket:

@@ -15,6 +15,7 @@ from vxlan import gateways, links, peers, vtep
 from vxlan.monitor import Expected
 from vxlan.netlink import Socket
 from vxlan.peers import Outcome, Peer
+from vxlan.routes import ANY_LINK
 
 log = logging.getLogger(__name__)
 
@@ -72,15 +73,15 @@ class Tunnel(Datapath[Vxlan]):
         config, expected, outcomes = self._config, self._expected, []
         direct: Collection[Peer] = ()
         if config.direct_routing:
-            direct = gateways.on_link(expected.underlay, wanted)
+            direct = gateways.on_link(wanted)
         tunnelled = [peer for peer in wanted if peer.mac and peer not in direct]
         old_direct = old and [peer for peer in old if peer.mac not in expected.by_mac]
         old_tunnelled = old and [peer for peer in old if peer.mac in expected.by_mac]
         ended = expected.replace(old, direct, tunnelled)
         if old_direct is not None:
-            outcomes.append(gateways.replace(expected.underlay, old_direct, direct))
+            outcomes.append(gateways.replace(ANY_LINK, old_direct, direct))
         elif config.direct_routing:
-            outcomes.append(gateways.sync(expected.underlay, config.network, direct, ended))
+            outcomes.append(gateways.sync(ANY_LINK, config.network, direct, ended))
         outcomes.append(peers.sync(expected.vtep, config.network, tunnelled, old_tunnelled))
         return outcomes
 

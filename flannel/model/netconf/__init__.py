@@ -30,24 +30,34 @@ def parse(config: Field, *, windows: bool) -> list[NetConf]:
         choices = " or ".join(f'"{name}"' for name in TYPES)
         raise backend["Type"].error(f"{written} is not supported; use {choices}")
     if config["EnableIPv4"].flag(default=True):
-        networks.append(pod_network(config["Network"], 4))
+        networks.append(_network(config["Network"], 4))
     elif windows or not config["EnableIPv6"].flag():
         reason = "Windows nodes are IPv4" if windows else "EnableIPv6 is not true either"
         raise config["EnableIPv4"].error(f"false cannot work: {reason}")
     if config["EnableIPv6"].flag() and windows:
         log.info("EnableIPv6 is for the Linux nodes; this one is IPv4")
     elif config["EnableIPv6"].flag():
-        networks.append(pod_network(config["IPv6Network"], 6))
+        networks.append(_network(config["IPv6Network"], 6))
     nftables = config["EnableNFTables"].flag()
     return [
         replace(
             TYPES[backend_type].read(backend, network, windows=windows),
+            is_dual_stack=len(networks) > 1,
             prefers_nftables=nftables,
             tunnel_sources=_ranges(config["TunnelSources"], network.version),
             nat_exceptions=_ranges(config["NATExceptions"], network.version),
         )
         for network in networks
     ]
+
+
+def _network(field: Field, version: int) -> Prefix:
+    """Host bits are cleared, as Go's flanneld clears them."""
+    written = field.interface()
+    network = pod_network(Field(str(written.network), field.path), version)
+    if written.ip != network.network_address:
+        log.warning("%s: %s has host bits set; using %s", field.path, written, network)
+    return network
 
 
 def _ranges(field: Field, version: int) -> tuple[Prefix, ...]:

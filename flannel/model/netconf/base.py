@@ -6,9 +6,11 @@ from typing import Any, ClassVar
 
 from cni.config import Address, Field, Prefix
 from cni.endpoint import Kind, covers
+from flannel.errors import SetupError
 from vxlan.peers import Peer
 
 LARGEST_BACKEND_DATA = 8 << 10  # A real lease has some 100 bytes.
+SMALLEST_MTU = {4: 68, 6: 1280}
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class NetConf(ABC):
     network: Prefix
     name: str  # Of the Linux device or the HNS network.
     _: KW_ONLY
+    is_dual_stack: bool = False  # Whether the other family is enabled too.
     prefers_nftables: bool = False  # EnableNFTables.
     tunnel_sources: tuple[Prefix, ...] = ()  # Ranges that may send into the tunnel, beside nodes.
     nat_exceptions: tuple[Prefix, ...] = ()  # Ranges to which no pod's traffic is masqueraded.
@@ -62,6 +65,15 @@ class NetConf(ABC):
     @abstractmethod
     def check_public_ip(self, public_ip: Address, address: Address) -> None:
         """Raise SetupError if a node whose interface has `address` cannot use this public IP."""
+
+    def check_mtu(self, interface: str, interface_mtu: int) -> str:
+        """Raise SetupError if this family cannot cross the interface. Returns a warning, if any."""
+        if (lack := SMALLEST_MTU[self.network.version] - self.pod_mtu(interface_mtu)) > 0:
+            raise SetupError(
+                f"{interface} has the MTU {interface_mtu}, and IPv{self.network.version} by "
+                f"{self.backend} needs at least {interface_mtu + lack}"
+            )
+        return ""
 
     def shared_settings(self) -> dict[str, int]:
         """The values that must be the same on every node, by the names of `config`'s flags."""

@@ -7,15 +7,13 @@ from typing import Any, NamedTuple
 from cni.config import Address, Field, Prefix
 from cni.errors import CniError
 from cni.text import parse_json
-from flannel.errors import SetupError
 from flannel.model.faults import BadLease, FaultKind
 from flannel.model.mac import parse_mac
-from flannel.model.netconf.base import LARGEST_BACKEND_DATA, NetConf
+from flannel.model.netconf.base import LARGEST_BACKEND_DATA, SMALLEST_MTU, NetConf
 from vxlan.peers import Peer
 
 MAX_VNI = 2**24 - 1
 _VXLAN_OVERHEAD = {4: 50, 6: 70}
-_SMALLEST_MTU = {4: 68, 6: 1280}
 _LONGEST_INTERFACE_NAME = 15
 WINDOWS_VNIS = range(4096, 65536)
 WINDOWS_PORT = 4789
@@ -94,9 +92,16 @@ class Vxlan(NetConf):
 
     def pod_mtu(self, interface_mtu: int) -> int:
         """The VTEP has this MTU too."""
-        if self.mtu > interface_mtu:
-            raise SetupError(f"Backend.MTU is {self.mtu}, above the interface's {interface_mtu}")
-        return (self.mtu or interface_mtu) - _VXLAN_OVERHEAD[self.network.version]
+        return min(self.mtu or interface_mtu, interface_mtu) - _VXLAN_OVERHEAD[self.network.version]
+
+    def check_mtu(self, interface: str, interface_mtu: int) -> str:
+        super().check_mtu(interface, interface_mtu)
+        if self.mtu <= interface_mtu:
+            return ""
+        return (
+            f"Backend.MTU is {self.mtu}, above {interface}'s {interface_mtu}; "
+            f"this node's pods get the MTU {self.pod_mtu(interface_mtu)}"
+        )
 
     def check_public_ip(self, public_ip: Address, address: Address) -> None:
         """Any will do, since a tunnel can cross NAT."""
@@ -121,7 +126,7 @@ def _read_for_linux(backend: Field, network: Prefix) -> Vxlan:
     if len(name) > _LONGEST_INTERFACE_NAME:
         raise backend["VNI"].error(f"{name} is too long for an interface's name")
     mtu = backend["MTU"].number(0, 65535)
-    if 0 < mtu < _SMALLEST_MTU[network.version] + _VXLAN_OVERHEAD[network.version]:
+    if 0 < mtu < SMALLEST_MTU[network.version] + _VXLAN_OVERHEAD[network.version]:
         raise backend["MTU"].error(f"{mtu} leaves no room for IPv{network.version} inside VXLAN")
     return Vxlan(
         network,

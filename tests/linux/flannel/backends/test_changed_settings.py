@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.hosts import MIXED_NET_CONF
+from tests.support.hosts import DUAL_STACK, MIXED_NET_CONF
 from tests.support.kubernetes import PREFIX, annotations
 
 PEER = ("10.244.2.0/24", "192.0.2.12", "02:00:00:00:00:02")
@@ -13,7 +13,7 @@ AS_HOST_GW = annotations(*PEER[1:]) | {f"{PREFIX}backend-type": "host-gw"}
 
 @pytest.fixture
 def start(cluster, node):
-    cluster.add_node("n1", "10.244.1.0/24")
+    cluster.add_node("n1", "10.244.1.0/24", cidrs=["10.244.1.0/24", "fd00:10:244:1::/64"])
     store = ("--kube-subnet-mgr", f"--kubeconfig-file={cluster.kubeconfig}")
     return lambda net_conf, *flags: node.flanneld(*store, *flags, net_conf=net_conf).ready()
 
@@ -29,6 +29,15 @@ def test_the_old_vtep_goes_with_its_last_peer(cluster, node, start, new):
     cluster.delete_node("n2")
     daemon.until(lambda: "flannel.1" not in node.links() and "flannel.1 " not in node.rules())
     assert "flannel.7" in node.links()
+
+
+def test_all_of_a_family_goes_when_it_is_turned_off(node, start):
+    node.add_ipv6()
+    start(MIXED_NET_CONF | DUAL_STACK | {"NATExceptions": ["fd00:7::/64"]}, "--ip-masq").stop()
+    assert ("flannel-v6.4096" in node.links(), "fd00:7::/64" in node.rules()) == (True, True)
+    start(MIXED_NET_CONF, "--ip-masq")
+    assert "flannel-v6.4096" not in node.links()
+    assert ("fd00" in node.rules(), "flannel-v6" in node.rules()) == (False, False)
 
 
 def test_plain_routes_go_after_a_change_to_vxlan(cluster, node, start):

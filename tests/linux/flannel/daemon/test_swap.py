@@ -55,9 +55,21 @@ def test_it_adopts_what_go_leaves(cluster, hosts):
     assert not re.search("writes made|published|flannel.4096:|wrote /run", daemon.log())
 
 
-@pytest.mark.skipif(
+needs_go = pytest.mark.skipif(
     not os.environ.get("PYFLANNEL_PEER_BIN"), reason="PYFLANNEL_PEER_BIN is not set"
 )
+
+
+def start_go(host, flags, net_conf):
+    (path := host.directory / "net-conf.json").write_text(json.dumps(net_conf))
+    program = os.path.join(os.environ["PYFLANNEL_PEER_BIN"], "flanneld")
+    command = [*host.prefix, program, f"--net-config-path={path}", *flags]
+    daemon = host.daemon(command, {"NODE_NAME": host.name})
+    daemon.until(lambda: re.search("(?i)watching for new subnet leases", daemon.log()))
+    return daemon.says("bootstrap done")
+
+
+@needs_go
 @pytest.mark.parametrize(
     "backend", [MIXED_NET_CONF["Backend"], {"Type": "host-gw"}], ids=lambda b: b["Type"]
 )
@@ -73,12 +85,7 @@ def test_side_by_side_with_go(hosts, make_host, request, store_name, backend):
         flags = ["--kube-subnet-mgr", f"--kubeconfig-file={store.kubeconfig}", *FLAGS]
 
     def go(host):
-        (path := host.directory / "net-conf.json").write_text(json.dumps(net_conf))
-        program = os.path.join(os.environ["PYFLANNEL_PEER_BIN"], "flanneld")
-        command = [*host.prefix, program, f"--net-config-path={path}", *flags]
-        daemon = host.daemon(command, {"NODE_NAME": host.name})
-        daemon.until(lambda: re.search("(?i)watching for new subnet leases", daemon.log()))
-        return daemon.says("bootstrap done")
+        return start_go(host, flags, net_conf)
 
     # Ours publishes first, so Go's takes its peer from our lease and not from one of its own.
     ours, theirs = hosts[1].flanneld(*flags, net_conf=net_conf).ready(), go(hosts[0])
@@ -94,6 +101,19 @@ def test_side_by_side_with_go(hosts, make_host, request, store_name, backend):
         hosts[1].flanneld(*flags, net_conf=net_conf).ready()
     assert [host.subnet_file.read_text() for host in hosts] == leases
     assert [source_seen(pod, outside) for pod in pods] == [host.address for host in hosts]
+
+
+@needs_go
+def test_go_starts_on_our_keys_and_a_node_that_joins_later_is_reachable(cluster, hosts):
+    net_conf = MIXED_NET_CONF | {"NATExceptions": ["10.9.0.0/16"], "TunnelSources": ["10.8.0.0/16"]}
+    flags = ["--kube-subnet-mgr", f"--kubeconfig-file={cluster.kubeconfig}", *FLAGS]
+    cluster.add_node("n1", "10.244.1.0/24")
+    hosts[0].flanneld(*flags, net_conf=net_conf).ready().stop()
+    start_go(hosts[0], flags, net_conf)
+    cluster.add_node("n2", "10.244.2.0/24")
+    hosts[1].flanneld(*flags, net_conf=net_conf).ready()
+    pods = attach_pods(hosts)  # It waits for the filter that our daemon left to expire.
+    assert source_seen(pods[1], pods[0]) == pods[1].address
 
 
 def test_gos_device_is_adopted_when_it_sends_from_the_public_ip(cluster, node):

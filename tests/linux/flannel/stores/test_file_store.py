@@ -95,16 +95,10 @@ def test_an_interface_that_is_made_again_is_found_again(node, nodes):
     daemon.until(lambda: "flannel.4096" in node.links() and node.peers() == entries(peer(3)))
 
 
-@pytest.mark.parametrize(
-    ("subnet", "mtu", "reason"),
-    [
-        ("192.0.2.0/24", 0, "holds the host's address 192.0.2.11"),
-        ("192.0.3.0/24", 9000, "Backend.MTU is 9000, above the interface's 1500"),
-    ],
-)
-def test_what_cannot_work_on_this_host_is_refused(node, nodes, subnet, mtu, reason):
+def test_a_subnet_that_holds_the_hosts_address_is_refused(node, nodes):
+    subnet, reason = "192.0.2.0/24", "holds the host's address 192.0.2.11"
     nodes.write_text(listing(1).replace("10.244.1.0/24", subnet))
-    net_conf = {"Network": "192.0.0.0/16", "Backend": {"Type": "vxlan", "MTU": mtu}}
+    net_conf = {"Network": "192.0.0.0/16", "Backend": {"Type": "vxlan"}}
     assert node.flanneld(f"--nodes-file={nodes}", net_conf=net_conf).says(reason).exit_code() == 1
     assert list(node.links()) == ["lo", "eth0"]
 

@@ -16,7 +16,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 import flannel
 from flannel.backends.underlay import Locator
 from flannel.clients.follower import Inbox
-from flannel.daemon import loop, reconcile
+from flannel.daemon import loop, publisher
 from flannel.daemon.family import Family
 from flannel.daemon.health import Health
 from flannel.daemon.reconcile import Reconciler
@@ -216,6 +216,7 @@ class Machine(RuleBasedStateMachine):
                     each.mac
                     for each in admitted
                     if each.mac and self.node.config.backend == "vxlan"
+                    if each.public_ip != peer.public_ip
                 ]
                 if not any(map(peer.subnet.overlaps, subnets)) and peer.mac not in macs:
                     admitted.append(peer)
@@ -234,7 +235,7 @@ def test_it_ends_in_the_wanted_state(
 ):
     node = nodes.on(system, backend, request, tmp_path, iptables_forward_rules=False)
     world = SimpleNamespace(now=1.0, counts=Counter())
-    for module in (loop, reconcile):
+    for module in (loop, publisher):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: world.now))
 
     def maybe_fail(*_):

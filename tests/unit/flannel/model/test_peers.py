@@ -19,7 +19,7 @@ def lease(subnet="10.244.2.0/24", data=None, backend_type="vxlan", **changes):
     subnet = IPv4Network(subnet)
     data = data or f'{{"VNI":4096,"VtepMAC":"02:00:{subnet.network_address.packed.hex(":")}"}}'
     claim = Claim(subnet, IPv4Address(f"192.0.2.{20 + subnet[0].packed[2]}"), data)
-    return Lease(claim._replace(**changes), backend_type=backend_type)
+    return Lease(claim._replace(**changes), backend_type=backend_type, is_alive=True)
 
 
 @pytest.fixture
@@ -107,6 +107,7 @@ def test_following_only_the_changes_ends_where_a_whole_pass_would(table):
             f'{{"VtepMAC":"02:00:00:00:00:{mac:02x}"}}',
             public_ip=IPv4Address(f"192.0.2.{host}"),
         )
+        new = new._replace(is_alive=chance.random() < 0.5)
         table.update({f"n{chance.randrange(8)}": chance.choice([new, new, None, Lease()])})
         whole = copy.deepcopy(table)
         wanted = set(whole.peers(OWN, HOST))
