@@ -22,7 +22,7 @@ def api(cluster):
 
 
 def test_a_selector_holds_on_every_page(api, monkeypatch):
-    monkeypatch.setattr("flannel.clients.kubernetes._PAGE_SIZE", 1)
+    monkeypatch.setattr("flannel.clients.kubernetes._PAGED", {"limit": "1"})
     assert [each.data["value"] for each in api.list(MAPS, "colour=red")] == ["a", "c"]
 
 
