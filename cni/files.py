@@ -7,8 +7,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from cni.errors import CniError, Code
+
 # These say nothing of the file that was asked for, and another try may succeed.
 SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+LOCK_SECONDS = 30  # Far longer than a burst of pods takes, and less than a runtime waits for us.
 
 _BINARY = getattr(os, "O_BINARY", 0)  # Windows would otherwise turn LF into CRLF.
 # Windows refuses to rename, replace or delete a file that another process has open, such as a
@@ -23,14 +26,13 @@ if sys.platform == "win32":
     _ERROR_LOCK_VIOLATION = 33
     _Overlapped = ctypes.c_uint64 * 4  # The third is the offset.
 
-    def _lock(descriptor: int, byte: int | None, *, wait: bool, release: bool = False) -> None:
+    def _lock(descriptor: int, byte: int | None, *, release: bool = False) -> None:
         kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
         handle = ctypes.c_void_p(msvcrt.get_osfhandle(descriptor))
         span = (0, 1, 0, _Overlapped(0, 0, byte or 0))
-        flags = _EXCLUSIVE if wait else _EXCLUSIVE | _FAIL_IMMEDIATELY
         if release:  # Closing the file unlocks it too, but only when Windows gets round to it.
             kernel32.UnlockFileEx(handle, *span)
-        elif not kernel32.LockFileEx(handle, flags, *span):
+        elif not kernel32.LockFileEx(handle, _EXCLUSIVE | _FAIL_IMMEDIATELY, *span):
             code = ctypes.get_last_error()
             is_held = code == _ERROR_LOCK_VIOLATION
             raise BlockingIOError(errno.EAGAIN, "locked") if is_held else ctypes.WinError(code)
@@ -42,14 +44,14 @@ else:
     import fcntl
     import struct
 
-    def _lock(descriptor: int, byte: int | None, *, wait: bool, release: bool = False) -> None:
+    def _lock(descriptor: int, byte: int | None, *, release: bool = False) -> None:
         if byte is None:
             operation = fcntl.LOCK_UN if release else fcntl.LOCK_EX
-            fcntl.flock(descriptor, operation if wait else operation | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, operation | fcntl.LOCK_NB)
         else:  # Unlike POSIX's own record locks, these hold between threads too.
             kind = fcntl.F_UNLCK if release else fcntl.F_WRLCK
             span = struct.pack("hhqqi4x", kind, os.SEEK_SET, byte, 1, 0)
-            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK, span)
+            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, span)
 
     def _rename_exclusively(old: str, new: str) -> None:
         os.link(old, new)
@@ -63,16 +65,34 @@ def on_system_drive(path: str) -> str:
 
 @contextmanager
 def locked(path: str, byte: int | None = None, *, wait: bool = True) -> Iterator[int]:
-    """Lock the file, or one byte of it. Without `wait`, a held lock raises BlockingIOError."""
+    """Lock the file, or one byte of it. Without `wait`, a held lock raises BlockingIOError.
+
+    A wait that runs out is a CniError, so that no caller takes it for a broken disk and goes on.
+    """
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o750)
     try:
-        _lock(descriptor, byte, wait=wait)
+        if wait:
+            _lock_in_time(descriptor, byte, path)
+        else:
+            _lock(descriptor, byte)
         try:
             yield descriptor
         finally:
-            _lock(descriptor, byte, wait=False, release=True)
+            _lock(descriptor, byte, release=True)
     finally:
         os.close(descriptor)
+
+
+def _lock_in_time(descriptor: int, byte: int | None, path: str) -> None:
+    """It polls, since the system's own wait has no time limit."""
+    began = time.monotonic()
+    while (waited := time.monotonic() - began) < LOCK_SECONDS:
+        try:
+            return _lock(descriptor, byte)
+        except BlockingIOError:
+            time.sleep(min(0.0005 + waited / 10, 0.05))
+    message = f"the lock {path} was not released in {LOCK_SECONDS} s"
+    raise CniError(Code.TRY_AGAIN_LATER, message, "the process that holds it may be stopped")
 
 
 def is_locked(path: str) -> bool:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 
 import hns
-from cni.attach import Site, windows_nat, windows_plan, windows_sandbox
+from cni.attach import Site, windows_check, windows_nat, windows_plan, windows_sandbox
 from cni.attach.windows_sandbox import Sandbox
 from cni.cleanup import Step, attempt_all
 from cni.config import Address
@@ -148,11 +148,9 @@ class _Site(Site):
         if not self._sandbox.holds(self._existing):
             message = f"the endpoint {self._name} is not in the namespace {self._request.netns}"
             raise CniError(Code.CHECK_FAILED, message)
-        expected = {ip.address.ip for ip in addresses.ips}
-        for held in self._existing.ip_configs:
-            if expected and held.address not in expected:
-                message = f"the endpoint {self._name} has {held.address}, unlike prevResult"
-                raise CniError(Code.CHECK_FAILED, message)
+        if changed := next(windows_check.changes(self._result(self._existing), addresses), None):
+            message = f"the endpoint {self._name} has {changed}, unlike prevResult"
+            raise CniError(Code.CHECK_FAILED, message)
         policies = self._client.endpoint(id_of(self._existing)).policies
         own = [ip.address for ip in self._result(self._existing).ips]
         if difference := windows_nat.difference(policies, self._endpoint, own):

@@ -45,7 +45,7 @@ def opened(request: Request, client: hns.Client) -> Iterator[Sandbox]:
             namespace = stack.enter_context(client.open_namespace(namespace_id))
         except hns.NotFoundError as error:
             raise _bad_netns(request, "HNS has no such namespace") from error
-        if namespace.read().is_hosts_own:
+        if namespace.read().is_hosts_own and not request.allows_nodes_netns:
             raise _bad_netns(request, "it is the node's own")
         yield _Namespace(request, client, namespace, namespace_id)
 

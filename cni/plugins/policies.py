@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from cni.config import Field, Prefix
 from cni.endpoint import Endpoint, Nat, RoutePolicy, add_exceptions
 from hns import Policy
-from hns.policies import protocol_number, to_v2
+from hns.policies import protocol_number, to_v2, v2_name
 from vxlan.port_mapping import PortMapping
 
 # A policy with any other setting goes to HNS whole, and Linux refuses it.
@@ -82,7 +82,14 @@ def _read(entry: Field) -> tuple[Policy, Field]:
         policy = to_v2(written.mapping())
     except ValueError as error:
         raise written.error(str(error)) from error
-    return policy, Field(policy.settings, f"{written.path}.{policy.type}")
+    origins = {
+        v2_name(policy.type, key): f"{place.path}.{key}"
+        for place in (written, written["Settings"])
+        if isinstance(place.value, dict)
+        for key, value in place.value.items()
+        if value
+    }
+    return policy, Field(policy.settings, (written["Settings"] or written).path, origins)
 
 
 def _merged(policies: list[Field]) -> Nat | None:

@@ -18,6 +18,7 @@ from cni.resident import launcher
 from flannel.build import build_id
 from tests.support import calls
 from tests.support.hosts import end
+from tests.support.locks import is_awaited
 from tests.support.tools import GO_PLUGINS, OUR_BIN, PATH, eventually
 
 STOCK = {"cniVersion": "1.0.0", "name": "cbr0", **calls.stock_conflist()["plugins"][0]}
@@ -41,12 +42,6 @@ def begin(node, command, pod, directory=None):
     with call.stdin:
         call.stdin.write(calls.encode(STOCK))
     return call
-
-
-def waits_for(path):
-    inode = f":{os.stat(path).st_ino} "
-    lines = Path("/proc/locks").read_text().splitlines
-    return any("->" in line and inode in line for line in lines())
 
 
 def store_lock(node):
@@ -103,7 +98,7 @@ def test_an_add_whose_launcher_was_killed_before_its_turn_is_not_begun(node, ser
     pod, stores = node.pod("pod1"), store_lock(node).parents[1]
     with store.attachment_lock(str(stores), "cbr0", "pod1", layer=Layer.DELEGATOR):
         add = begin(node, "ADD", pod)
-        eventually(lambda: waits_for(stores / store.ATTACHMENT_LOCKS))
+        eventually(lambda: is_awaited(stores / store.ATTACHMENT_LOCKS))
         end(add)
     server.says("the launcher has gone")
     assert node.leftovers() == []
@@ -114,10 +109,10 @@ def test_the_del_after_a_killed_launcher_waits_for_its_add(node, server, del_is_
     pod, lock = node.pod("pod1"), store_lock(node)
     with files.locked(str(lock)):
         add = begin(node, "ADD", pod)
-        eventually(lambda: waits_for(lock))
+        eventually(lambda: is_awaited(lock))
         end(add)
         delete = begin(node, "DEL", pod, None if del_is_served else OUR_BIN)
-        eventually(lambda: waits_for(lock.parents[1] / store.ATTACHMENT_LOCKS))
+        eventually(lambda: is_awaited(lock.parents[1] / store.ATTACHMENT_LOCKS))
     assert delete.wait(20) == 0
     server.says("ADD pod1 served")
     assert node.leftovers() == []
@@ -127,7 +122,7 @@ def test_a_reply_that_is_lost_is_code_11_and_nothing_runs_twice(node, server):
     pod, lock = node.pod("pod1"), store_lock(node)
     with files.locked(str(lock)):
         add = begin(node, "ADD", pod)
-        eventually(lambda: waits_for(lock))
+        eventually(lambda: is_awaited(lock))
         end(server.process)
         error = json.loads(add.stdout.read())
     assert (add.wait(), error["code"], error["cniVersion"]) == (1, 11, "1.0.0")
@@ -141,7 +136,7 @@ def test_a_server_that_is_stopped_finishes_its_calls(node, server):
     pod, lock = node.pod("pod1"), store_lock(node)
     with files.locked(str(lock)):
         add = begin(node, "ADD", pod)
-        eventually(lambda: waits_for(lock))
+        eventually(lambda: is_awaited(lock))
         server.process.terminate()
         eventually(lambda: not node.subnet_file.with_suffix(".sock").exists())
     assert (add.wait(20), server.exit_code()) == (0, 0)
@@ -162,7 +157,7 @@ def test_a_stalled_client_and_a_slow_del_hold_up_no_other_call(node, server):
     stalled.sendall(b"\0" + launcher.pack(b"half a frame")[:8])
     with store.attachment_lock(str(stores), "cbr0", "slow"):
         delete = begin(node, "DEL", slow)
-        eventually(lambda: waits_for(stores / store.ATTACHMENT_LOCKS))
+        eventually(lambda: is_awaited(stores / store.ATTACHMENT_LOCKS))
         node.attach("quick", STOCK)
         assert "left a call" not in server.says("ADD quick served").log()
     assert delete.wait(20) == 0

@@ -17,6 +17,7 @@ from cni.resident import launcher, server
 from cni.resident.channel import address_beside
 from tests.support import pods as systems
 from tests.support.calls import Answer
+from tests.support.locks import is_awaited
 from tests.support.steps import Fault, Process, at_every_step
 from tests.support.tools import PATH, eventually, program
 
@@ -203,15 +204,10 @@ def test_del_waits_for_the_nft_that_a_killed_add_had_started(pods, tmp_path):
     (tmp_path / "nft").chmod(0o755)
     add = ["env", f"PATH={tmp_path}", pods.node.bin / "flannel"]
     assert pods.node.run(add, env=env, input=stdin, check=False).returncode == -signal.SIGKILL
-    locks = f":{(pods.store.parent / '.attachments.lock').stat().st_ino} "
-
-    def is_waiting():
-        with open("/proc/locks") as lines:
-            return any("->" in line and locks in line for line in lines)
-
+    locks = pods.store.parent / ".attachments.lock"
     deleting = Process(lambda _: pods.call("DEL", "victim"))
-    eventually(lambda: is_waiting() or deleting.pipe.poll())
-    had_to_wait = is_waiting()
+    eventually(lambda: is_awaited(locks) or deleting.pipe.poll())
+    had_to_wait = is_awaited(locks)
     gate.write_text("\n")
     deleting.end().value.ok()
     assert (had_to_wait, pods.everything()) == (True, before)

@@ -2,13 +2,12 @@ import errno
 import fcntl
 import json
 import os
-import re
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 from tests.support.calls import environment, in_process, keeping, reservations
+from tests.support.locks import is_awaited
 from tests.support.tools import corpus_files, eventually
 
 V4, V6 = [{"subnet": "10.244.1.0/24"}], [{"subnet": "fd00:10:244::/64"}]
@@ -58,8 +57,7 @@ def test_it_waits_for_upstreams_flock(call, store):
     with ThreadPoolExecutor() as pool, (store / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)
         adding = pool.submit(call, "ADD", SMALL)
-        waiter = rf"-> FLOCK .*:{os.fstat(lock.fileno()).st_ino} "
-        eventually(lambda: adding.done() or re.search(waiter, Path("/proc/locks").read_text()))
+        eventually(lambda: adding.done() or is_awaited(store / "lock"))
         assert reservations(store) == {}
     assert adding.result().address() == "10.244.1.2"
 

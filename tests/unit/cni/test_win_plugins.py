@@ -159,7 +159,7 @@ def test_the_runtimes_dns_overrides_field_by_field(on_hns, sim, overlay):
         (
             {"policies": policies(nat("<service cidr>"))},
             7,
-            "policies[0].value.OutBoundNAT.Exceptions[0]",
+            "policies[0].value.Settings.Exceptions[0]",
         ),
         ({"policies": policies({"Type": "ROUTE"})}, 7, "DestinationPrefix is missing"),
         ({"policies": policies({"Type": "PA", "PA": "me"})}, 7, "'me' is not an IP address"),

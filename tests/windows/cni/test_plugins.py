@@ -127,7 +127,7 @@ def test_host_local_waits_for_upstreams_lock(windows):
         blocked = [pool.submit(windows.plugin, HOST_LOCAL, environment("ADD", c)) for c in "abcd"]
         for _ in range(3):  # Calls that start later, on a store that is free, finish first.
             windows.plugin(HOST_LOCAL | {"name": "free"}, environment("ADD")).ok()
-        assert not any(call.done() for call in blocked)
+        assert [call.result() for call in blocked if call.done()] == []
         release()
         assert len({call.result().address() for call in blocked}) == 4
 
