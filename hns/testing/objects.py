@@ -115,7 +115,8 @@ class Objects:
             return
         held = target.setdefault("Policies", [])
         if request["RequestType"] == "Update":
-            sent = [each for each in settings["Policies"] if each not in _OWN_POLICIES.values()]
+            own = {each["Type"] for each in _OWN_POLICIES.values()}  # `read` adds these.
+            sent = [each for each in settings["Policies"] if each["Type"] not in own]
             types = {each["Type"] for each in sent}
             kept = [each for each in held if each["Type"] not in types]
             held[:] = [*kept, *sent] if self.behaviour.update_keeps_other_types else sent
