@@ -264,8 +264,3 @@ class LoadBalancer(Document):
     frontend_vips: list[Address] = wire_list("FrontendVIPs", ip_address)
     ports: list[LoadBalancerPort] = wire_list("PortMappings", LoadBalancerPort.from_json)
     flags: int = wire("Flags", int, 0)
-
-
-def id_of(found: Network | Endpoint | EndpointSummary) -> UUID:
-    """The ID of an object that was read from HNS. Only one not yet created should lack it."""
-    return found.id

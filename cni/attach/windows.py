@@ -13,7 +13,6 @@ from cni.endpoint import Endpoint, covers
 from cni.errors import CniError, Code, ConfigError
 from cni.request import Owner, Request
 from cni.result import Result
-from hns.schema import id_of
 
 DEBUG_VARIABLE = "PYFLANNEL_HNS_DEBUG"
 
@@ -61,7 +60,7 @@ class WindowsAttacher:
 
     def _remove(self, found: hns.EndpointSummary) -> None:
         with hns_errors():
-            windows_sandbox.remove(self._client, id_of(found))
+            windows_sandbox.remove(self._client, found.id)
 
     def _network(self, endpoint: Endpoint) -> hns.Network:
         name, types = self._request.network, _NETWORK_TYPES[endpoint.kind]
@@ -138,7 +137,7 @@ class _Site(Site):
         result = self._result(created)
         if endpoint.loopback_dsr and not addresses.ips:  # HNS has only now chosen the address.
             policy = windows_plan.loopback_dsr(result.ips[0].address.ip)
-            client.modify_endpoint(id_of(created), "Add", [policy])
+            client.modify_endpoint(created.id, "Add", [policy])
         self._sandbox.join(created)
         return result
 
@@ -151,7 +150,7 @@ class _Site(Site):
         if changed := next(windows_check.changes(self._result(self._existing), addresses), None):
             message = f"the endpoint {self._name} has {changed}, unlike prevResult"
             raise CniError(Code.CHECK_FAILED, message)
-        policies = self._client.endpoint(id_of(self._existing)).policies
+        policies = self._client.endpoint(self._existing.id).policies
         own = [ip.address for ip in self._result(self._existing).ips]
         if difference := windows_nat.difference(policies, self._endpoint, own):
             message = f"the endpoint {self._name} has old NAT exceptions: its list {difference}"

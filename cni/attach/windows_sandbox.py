@@ -9,7 +9,6 @@ from uuid import UUID
 import hns
 from cni.errors import CniError, Code
 from cni.request import Request
-from hns.schema import id_of
 from hns.v1 import endpoint_document
 
 
@@ -68,14 +67,14 @@ def leave(request: Request, client: hns.Client, name: str) -> None:
         if container in found.containers:
             detach = client.v1.detach_container if request.is_workload else client.v1.hot_detach
             try:
-                detach(id_of(found), container)
+                detach(found.id, container)
             except hns.UnavailableError:
                 raise
             except hns.HnsError as error:  # As for a container that has stopped.
                 request.warn(f"{container} was not detached: {error}")
         if not request.is_workload:
             with suppress(hns.NotFoundError):
-                client.v1.delete_endpoint(id_of(found))
+                client.v1.delete_endpoint(found.id)
 
 
 def remove(client: hns.Client, endpoint_id: UUID) -> None:
@@ -87,13 +86,13 @@ def _remove(client: hns.Client, endpoint: hns.Endpoint, warn: Callable[[str], No
     if namespace_id := endpoint.namespace_id:
         try:
             with suppress(hns.NotFoundError), client.open_namespace(namespace_id) as namespace:
-                namespace.remove_endpoint(id_of(endpoint))
+                namespace.remove_endpoint(endpoint.id)
         except hns.UnavailableError:
             raise
         except hns.HnsError as error:  # As for a sandbox whose switch port has gone.
             warn(f"{endpoint.name} was not taken out of its namespace: {error}")
     with suppress(hns.NotFoundError):
-        client.delete_endpoint(id_of(endpoint))
+        client.delete_endpoint(endpoint.id)
 
 
 class _Namespace:
@@ -105,7 +104,7 @@ class _Namespace:
         self._request, self._client, self._namespace, self._id = request, client, namespace, guid
 
     def read(self, found: hns.EndpointSummary) -> hns.Endpoint:
-        return self._client.endpoint(id_of(found))
+        return self._client.endpoint(found.id)
 
     def fit(self, wanted: hns.Endpoint) -> hns.Endpoint:
         return wanted
@@ -119,7 +118,7 @@ class _Namespace:
     def join(self, endpoint: hns.Endpoint) -> None:
         if other := endpoint.namespace_id:
             raise _bad_netns(self._request, f"{endpoint.name} is in another namespace", str(other))
-        self._namespace.add_endpoint(id_of(endpoint))
+        self._namespace.add_endpoint(endpoint.id)
 
 
 class _Container:
@@ -153,7 +152,7 @@ class _Container:
 
     def join(self, endpoint: hns.Endpoint) -> None:
         try:
-            self._client.v1.hot_attach(id_of(endpoint), self._container)
+            self._client.v1.hot_attach(endpoint.id, self._container)
         except hns.NotFoundError as error:
             message = f"CNI_CONTAINERID {self._container}: no such container is running"
             if self._found is None:
