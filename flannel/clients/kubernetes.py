@@ -64,18 +64,21 @@ class KubernetesClient:
         for page in self._pages(resource, _PAGED | ({"labelSelector": labels} if labels else {})):
             yield from page.items
 
-    def watch(self, resource: Resource[_O], convert: Callable[[_O], _T]) -> Iterator[Changes[_T]]:
+    def watch(
+        self, resource: Resource[_O], convert: Callable[[_O], _T], *, from_cache: bool = True
+    ) -> Iterator[Changes[_T]]:
         """A complete listing, oldest object first, and then changes, by `Metadata.key`.
 
         Only what `convert` makes of each object is kept. Empty changes say that the watch is
         alive. It ends when the server has forgotten our version: then only a new listing will do.
+        A listing `from_cache` may be out of date, and may come as one reply, however large.
         """
         pace, seen = self._paces[resource.path()], self._versions.get(resource.path())
         pace.wait()
         # From the server's cache, which spares etcd and works without it. Never older than before.
         cached = {"resourceVersion": seen} if seen else _PAGED | {"resourceVersion": "0"}
         try:
-            objects, version = self._listing(resource, convert, cached)
+            objects, version = self._listing(resource, convert, cached if from_cache else _PAGED)
         except ApiError as error:
             if error.status not in (_GONE, _TOO_LARGE, _VERSION_UNKNOWN):
                 raise

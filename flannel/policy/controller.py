@@ -90,7 +90,7 @@ class Controller:
         if waiting := self._waiting_for():
             return waiting
         if sources.are_out_of_step:
-            return sources.problem
+            return sources.problem or "the NetworkPolicies are being listed again"
         if not record.pod:
             return ""
         if not pod or not record.is_of(pod) or not pod.node:

@@ -26,10 +26,15 @@ class Source(Generic[_T]):
     ) -> None:
         self.known: dict[str, _T] = {}
         self.is_listed, self.problem = False, ""
+        self._is_watching = False
         self._plural, self._wake = resource.plural, wake
-        self.follower = Follower(
-            partial(self._watch, partial(api.watch, resource, convert)), self._report
-        )
+        # An old listing could take away rules that the node already has.
+        watch = partial(api.watch, resource, convert, from_cache=False)
+        self.follower = Follower(partial(self._watch, watch), self._report)
+
+    @property
+    def is_current(self) -> bool:
+        return self._is_watching and not self.problem
 
     def take(self) -> dict[str, _T | None]:
         """The objects that now differ in something that we keep."""
@@ -41,12 +46,15 @@ class Source(Generic[_T]):
         try:
             for changes in watch():
                 yield changes
+                self._is_watching = True
                 self._wake()  # By now the follower has put them in its inbox.
         except ApiError as error:
             if error.status != _FORBIDDEN:
                 raise
             need = f"NetworkPolicy needs the permission to list and watch {self._plural}"
             raise ApiError(f"{need}, as in deploy/network-policy.yaml: {error}") from error
+        finally:  # A watch also ends without an error, and the next listing may have to wait.
+            self._is_watching = False
 
     def _report(self, problem: str) -> None:
         self.problem = problem
@@ -79,4 +87,6 @@ class Sources:
     @property
     def are_out_of_step(self) -> bool:
         """Whether we hear of new pods, and might not hear of the policies that select them."""
-        return bool(self.problem) and not self.pods.problem
+        return self.pods.is_current and not (
+            self.policies.is_current and self.namespaces.is_current
+        )

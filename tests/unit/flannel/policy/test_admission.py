@@ -29,7 +29,7 @@ class Api:
         self.events = {name: queue.Queue() for name in ("pods", "namespaces", "networkpolicies")}
         self.failure = None
 
-    def watch(self, resource, convert):
+    def watch(self, resource, convert, from_cache):
         is_policies = resource.plural == "networkpolicies"
         yield Changes({"x/deny": DENY} if is_policies else {}, is_complete=True)
         for seconds in workers.slices(60):
