@@ -11,7 +11,7 @@ from cni.errors import CniError, Code
 
 # These say nothing of the file that was asked for, and another try may succeed.
 SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
-LOCK_SECONDS = 30  # Far longer than a burst of pods takes, and less than a runtime waits for us.
+LOCK_SECONDS = 30  # Longer than a burst of pods takes, and less than a runtime waits for us.
 
 _BINARY = getattr(os, "O_BINARY", 0)  # Windows would otherwise turn LF into CRLF.
 # Windows refuses to rename, replace or delete a file that another process has open, such as a
