@@ -97,14 +97,14 @@ class WindowsEnforcer:
     def _pod_endpoints(self, wanted: Wanted) -> dict[UUID, list[int]]:
         """The addresses of each local endpoint in the node's subnet, less the host's own."""
         subnets, found = [addresses.span(each) for each in wanted.subnets], {}
-        names = {network.id: network.name for network in self._client.networks()}
+        names: dict[UUID | None, str] = {each.id: each.name for each in self._client.networks()}
         for each in self._client.endpoint_summaries():
             own = [addresses.number(address) for address in each.addresses]
             # A plugin names each endpoint after its network.
             is_pods = each.name.endswith(f"_{names.get(each.network_id)}")
             is_pods = is_pods and any(addresses.holds(subnets, address) for address in own)
             is_known = any(address in wanted.pods for address in own)
-            if each.id and not each.is_remote and (is_pods or is_known):
+            if not each.is_remote and (is_pods or is_known):
                 found[each.id] = own
         return found
 
