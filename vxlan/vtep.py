@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from pyroute2 import IPRoute, NetlinkError
 
-from vxlan import addresses, links, sysctl
+from vxlan import addresses, links, rivals, sysctl
 from vxlan.addresses import Held
 from vxlan.links import Address, Link, Prefix
 from vxlan.netlink import Socket
@@ -62,7 +62,7 @@ def ensure(vtep: Vtep, mac: bytes | None, *, force_mac: bool) -> Device:
     A new device gets `mac`. One that exists keeps its own unless `force_mac` is set.
     """
     changes, carried = [], []
-    with _netlink(f"set up {vtep.name}") as ip, Socket() as socket:
+    with _naming_rivals(vtep), _netlink(f"set up {vtep.name}") as ip, Socket() as socket:
         found = _find(ip, vtep.name)
         if found is not None and not _matches(found, vtep):
             mac = mac if force_mac else _as_bytes(found.get("address"))
@@ -106,6 +106,21 @@ def _netlink(purpose: str) -> Iterator[Any]:
             yield ip
     except NetlinkError as error:
         raise OSError(error.code, f"cannot {purpose}: {error.args[-1]}") from error
+
+
+@contextmanager
+def _naming_rivals(vtep: Vtep) -> Iterator[None]:
+    """The kernel says only "File exists" or "Address already in use"."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.EEXIST, errno.EADDRINUSE):
+            for rival in rivals.of(
+                vtep.name, vtep.vni, vtep.port or kernel_port(), vtep.local.version
+            ):
+                problem = f"cannot set up {vtep.name}: {rival}; {rivals.REMEDY}"
+                raise OSError(error.errno, problem) from error
+        raise
 
 
 def _find(ip: Any, name: str) -> Any:

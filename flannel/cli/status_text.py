@@ -22,7 +22,8 @@ def describe(node: NodeSurvey, status: dict[str, Any]) -> Iterator[str]:
 
 def _summary(node: NodeSurvey, status: dict[str, Any]) -> Iterator[str]:
     document, listed = Field(status), status["peerList"]
-    yield f"flanneld    {node.daemon.summary}"
+    state = node.daemon._replace(is_ready=status["ready"], error=status["error"])
+    yield f"flanneld    {state.summary}"
     if (last := document["lastError"]) and last["text"].text() != node.daemon.error:
         yield f"last error  {last['time'].text()}: {last['text'].text()}"
     lease = status["lease"] or {}

@@ -5,7 +5,7 @@ from typing import Any
 
 from flannel.errors import TRANSIENT_ERRORS
 from flannel.model import settings
-from flannel.tools.survey import peers
+from flannel.tools.survey import own_entry, peers
 from flannel.tools.survey.addresses import Addresses
 from flannel.tools.survey.facts import if_known
 from flannel.tools.survey.node import NodeSurvey
@@ -30,6 +30,8 @@ def report(node: NodeSurvey) -> dict[str, Any]:
         "pods": attempt("pods", lambda: _pods(node)),
     }
     state = {"running": daemon.is_running, "ready": daemon.is_ready, "error": daemon.error}
+    if (entry := if_known(lambda: own_entry.mismatch(node))) and entry.is_sure:
+        state |= {"ready": False, "error": entry.text}
     return daemon.document | state | found | {"unknown": unknown}
 
 

@@ -4,7 +4,6 @@ import argparse
 import sys
 import threading
 from contextlib import suppress
-from functools import partial
 
 from cni import files
 from cni.ipam import store
@@ -41,7 +40,13 @@ def register(commands: Commands) -> None:
 
 
 def _wait(options: argparse.Namespace) -> int:
-    probe = partial(readiness.check, options.subnet_file, options.client, options.network_name)
+    from flannel.tools import live_daemon
+
+    def probe() -> readiness.Ready:
+        found = readiness.check(options.subnet_file, options.client, options.network_name)
+        live_daemon.require(options.subnet_file, windows=options.client is not None)
+        return found
+
     ready = readiness.wait(probe, options.timeout, lambda reason: note(f"waiting: {reason}"))
     print(f"ready: {ready.subnet}" + (f" on {ready.network.name}" if ready.network else ""))
     return 0

@@ -8,6 +8,7 @@ from cni import text
 from cni.config import Field
 from flannel.errors import SetupError
 from flannel.inputs.reading import reading
+from flannel.tools.config import multus
 from flannel.tools.config.rehearsal import OUR_TYPES, chain
 from flannel.tools.findings import Finding
 
@@ -45,11 +46,25 @@ def check_directory(directory: str) -> tuple[str | None, list[Finding]]:
     if plugin in OUR_TYPES:
         in_use = Finding("ok", "conflist-order", f"the runtime uses {first}")
         return first, [in_use, *check_loadable(first)]
+    if plugin in multus.TYPES:
+        return None, [unseen_behind_multus(first)]
     cause = f"{first} wins, being first by name, and its plugin is {plugin!r}"
     if shadowed := next(filter(_is_ours, others), None):
         cause += f"; it shadows {os.path.basename(shadowed)}"
         return None, [Finding("fail", "conflist-order", cause, "move it out of the directory")]
     return None, [Finding("fail", "conflist-missing", f"{cause}; none is for flannel", install)]
+
+
+def load(path: str) -> Field:
+    """The config in this file, or the one that Multus hands pods to from there."""
+    with reading(path):
+        document = Field(text.parse_json(Path(path).read_bytes(), path))
+        return multus.unwrapped(document, os.path.dirname(path))
+
+
+def unseen_behind_multus(source: str) -> Finding:
+    cause = f"{source} is Multus's, and its default network is in no file here"
+    return Finding("not checked", "conflist-order", cause, "run `config check` on that network")
 
 
 def check_loadable(path: str) -> list[Finding]:
@@ -80,8 +95,7 @@ def check_loadable(path: str) -> list[Finding]:
 
 def _first_plugin(path: str) -> str:
     with reading(path):
-        document = Field(text.parse_json(Path(path).read_bytes(), path))
-        return chain(document)[0]["type"].required().text()
+        return chain(load(path))[0]["type"].required().text()
 
 
 def _is_ours(path: str) -> bool:

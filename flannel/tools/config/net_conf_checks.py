@@ -7,12 +7,9 @@ from cni.config import Field
 from cni.errors import CniError
 from flannel.model import netconf
 from flannel.model.netconf import NetConf
+from flannel.tools.config import net_conf_keys
 from flannel.tools.findings import Finding
 
-_ETCD_KEYS = [f"{family}Subnet{key}" for family in ("", "IPv6") for key in ("Len", "Min", "Max")]
-_KEYS = ["Network", "IPv6Network", "EnableIPv4", "EnableIPv6", "EnableNFTables", "Backend"]
-_OUR_KEYS = ["TunnelSources"]
-_BACKEND_KEYS = "Type VNI Port MTU Name DirectRouting GBP Learning MacPrefix DNSServerList"
 _FOR_WINDOWS = 'for Windows nodes, give every node "VNI": 4096 and "Port": 4789 (docs/migrating.md)'
 
 
@@ -36,8 +33,8 @@ def _check(document: Field, *, windows: bool, linux: bool) -> Iterator[Finding]:
     configs = netconf.parse(document, windows=windows)
     networks = ", ".join(str(each.network) for each in configs)
     yield Finding("ok", "net-conf", f"{networks} over {configs[0].backend}")
-    yield from _unread(document, [*_KEYS, *_OUR_KEYS, *_ETCD_KEYS])
-    yield from _unread(document["Backend"], _BACKEND_KEYS.split())
+    systems = {name for name, reads in (("linux", linux), ("windows", windows)) if reads}
+    yield from net_conf_keys.unread(document, configs[0].backend, systems)
     on_linux = netconf.parse(document, windows=False)[0].shared_settings()
     try:
         on_windows = netconf.parse(document, windows=True)[0].shared_settings()
@@ -53,10 +50,3 @@ def _check(document: Field, *, windows: bool, linux: bool) -> Iterator[Finding]:
 
 def _shown(shared: dict[str, int]) -> str:
     return f"VNI {shared['vni']} on port {shared['port']}"
-
-
-def _unread(document: Field, known: list[str]) -> Iterator[Finding]:
-    for key in document.mapping():
-        if key.lower() not in map(str.lower, known):
-            remedy = f"the keys there are {', '.join(known)}"
-            yield Finding("warn", "unread-key", f"{document[key].path} is not read", remedy)

@@ -2,7 +2,7 @@
 
 from cni import policy_gate
 from cni.config import Prefix
-from flannel.tools.doctor import cluster, local, plugins, policy
+from flannel.tools.doctor import cluster, local, plugins, policy, surroundings
 from flannel.tools.doctor.backends import in_each_family, in_first_family
 from flannel.tools.doctor.check import Check, run_all
 from flannel.tools.findings import Finding
@@ -34,6 +34,16 @@ _PODS = (
     Check("plugin-missing", plugins.missing, "every plugin that the CNI config needs is there"),
     Check("leaked-addresses", local.leaked_addresses, "no address has leaked"),
 )
+_ON_LINUX_DISK = (
+    Check("loopback", plugins.loopback, "the loopback plugin is there"),
+    Check("plugin-permissions", plugins.exposed, "not everyone can change the plugins"),
+)
+_KUBERNETES = (
+    Check("config-map", surroundings.config_map, "the settings are the cluster's ConfigMap's"),
+    Check("dns-address", surroundings.dns, "the CNI config has the cluster's DNS server"),
+    Check("kube-proxy", surroundings.kube_proxy, "kube-proxy's port is open"),
+    Check("network-policies", surroundings.network_policies, "the cluster has no NetworkPolicy"),
+)
 
 
 def examine(node: NodeSurvey, service_cidrs: list[Prefix]) -> list[Finding]:
@@ -42,6 +52,8 @@ def examine(node: NodeSurvey, service_cidrs: list[Prefix]) -> list[Finding]:
         *run_all(network, node),
         *plugins.config_findings(node, service_cidrs),
         *run_all(_PODS, node),
+        *run_all(() if node.client else _ON_LINUX_DISK, node),
+        *run_all(_KUBERNETES if node.flags.kube_subnet_mgr else (), node),
         *run_all(_with_policy(node), node),
     ]
 
@@ -60,8 +72,17 @@ def _on_linux() -> tuple[Check, ...]:
     from flannel.tools.doctor.hops import attachment, filters, packets, routing
 
     attached = ("subnet-clash", "bridge", "veth")
-    routable = (*attached, "lease", "interface", "device", "peer-entries", "forwarding")
+    routable = (
+        *attached,
+        "vxlan-clash",
+        "lease",
+        "interface",
+        "device",
+        "peer-entries",
+        "forwarding",
+    )
     return (
+        Check("vxlan-clash", linux.rival_devices, "no other VXLAN device is in the way"),
         Check("subnet-clash", attachment.clashes, "no other link is in the pods' subnet"),
         *_NETWORK,
         Check("bridge", attachment.bridges, "the bridge is up, and is the pods' gateway"),

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Set
 from cni.endpoint import covers
 from flannel.model.faults import FaultKind
 from flannel.tools.doctor.check import START_FLANNELD, Problem, some
-from flannel.tools.survey import peers
+from flannel.tools.survey import own_entry, peers
 from flannel.tools.survey.node import NodeSurvey
 
 _ONE_NET_CONF = "give every node the same net-conf.json, and restart flanneld where it changes"
@@ -37,6 +37,9 @@ def lease(node: NodeSurvey) -> Iterator[Problem]:
         elif not node.claim(config).public_ip:
             cause = f"{node.name} has not published how to reach {subnet}"
             yield Problem("fail", cause, "start flanneld, and see its log")
+    if found := own_entry.mismatch(node):
+        remedy = "correct the entry in every copy of the list; behind NAT, pass --public-ip"
+        yield Problem("fail" if found.is_sure else "warn", found.text, remedy)
 
 
 def backends(node: NodeSurvey) -> Iterator[Problem]:

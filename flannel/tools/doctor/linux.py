@@ -17,8 +17,18 @@ from flannel.tools.survey import pods
 from flannel.tools.survey.addresses import Addresses, Reservation, record_of
 from flannel.tools.survey.facts import if_known
 from flannel.tools.survey.node import NodeSurvey
-from vxlan import links
+from vxlan import links, rivals
 from vxlan.netlink import Socket
+
+
+def rival_devices(node: NodeSurvey) -> Iterator[Problem]:
+    for config in node.configs:
+        shared, device = config.shared_settings(), node.device(config)
+        if "vni" in shared and not (device and device.is_up):
+            for cause in rivals.of(
+                config.name, shared["vni"], shared["port"], config.network.version
+            ):
+                yield Problem("fail", cause, rivals.REMEDY)
 
 
 def forwarding(node: NodeSurvey) -> Iterator[Problem]:

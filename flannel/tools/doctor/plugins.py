@@ -14,6 +14,7 @@ from flannel.tools.config import checks, conf_dir, discover
 from flannel.tools.config.rehearsal import chain
 from flannel.tools.doctor.check import Problem, some
 from flannel.tools.findings import Finding
+from flannel.tools.install import exposure
 from flannel.tools.install import launchers as installed
 from flannel.tools.survey.facts import if_known
 from flannel.tools.survey.node import NodeSurvey
@@ -44,6 +45,18 @@ def missing(node: NodeSurvey) -> Iterator[Problem]:
         cause = f"the CNI config needs {some(absent)}, which {node.bin_dir} lacks"
         remedy = "`pyflannel install` places ours; the others come from containernetworking/plugins"
         yield Problem("fail", cause, remedy)
+
+
+def loopback(node: NodeSurvey) -> Iterator[Problem]:
+    """Only a warning, since CRI-O and containerd 2 can bring up a pod's lo themselves."""
+    if not _executable(node, "loopback"):
+        cause = f"{node.bin_dir} lacks loopback, without which containerd starts no pod by default"
+        yield Problem("warn", cause, "run `pyflannel install` again")
+
+
+def exposed(node: NodeSurvey) -> Iterator[Problem]:
+    for cause in exposure.writable_by_anyone([*node.bin_dirs, node.conf_dir]):
+        yield Problem("warn", cause, exposure.REMEDY)
 
 
 def launchers(node: NodeSurvey) -> Iterator[Problem]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import hns
-from cni import files, subnet_env, text
+from cni import subnet_env
 from cni.config import Field, Prefix
 from cni.subnet_env import SubnetEnv
 from flannel.backends.underlay import Locator, Underlay
@@ -19,7 +19,7 @@ from flannel.model import netconf
 from flannel.model.lease import Claim, Lease
 from flannel.model.netconf import NetConf
 from flannel.model.netconf.host_gw import HostGw
-from flannel.tools.config.conf_dir import check_directory
+from flannel.tools.config.conf_dir import check_directory, load
 from flannel.tools.config.rehearsal import chain
 from flannel.tools.survey import daemon, layout, store
 from flannel.tools.survey.facts import fact, if_known
@@ -96,7 +96,7 @@ class NodeSurvey:
         path, _ = check_directory(self.conf_dir)
         if not path:
             raise FlannelError(f"no CNI config of flannel's is in use in {self.conf_dir}")
-        return Field(text.parse_json(files.read(path) or b"", path))
+        return load(path)
 
     @fact
     def plugin(self) -> Field:

@@ -16,6 +16,7 @@ from cni.plugin_types import WINDOWS_TYPES
 from cni.result import parse_routes
 from flannel.errors import FlannelError
 from flannel.tools.survey.addresses import Addresses, Reservation, record_of
+from flannel.tools.survey.facts import if_known
 from flannel.tools.survey.node import NodeSurvey
 from vxlan import links, netns, veths
 from vxlan.links import Link
@@ -94,7 +95,8 @@ def _as_configured(node: NodeSurvey, pod: Reservation) -> tuple[str, bool]:
     """The pod's bridge, and whether it was given a default route."""
     record = record_of(node, pod.network, pod.owner)
     if not record:
-        return bridge_name(node), False
+        is_ours = if_known(lambda: node.conflist["name"].text()) == pod.network
+        return bridge_name(node) if is_ours else "", False
     routes = [route.destination for route in parse_routes(record["ipam"]["routes"])]
     has_default = record["isDefaultGateway"].flag() or any(
         pod.address in each and not each.prefixlen for each in routes

@@ -11,6 +11,7 @@ from flannel.errors import FlannelError
 from flannel.model.netconf import NetConf
 from flannel.tools.doctor.check import Problem
 from flannel.tools.doctor.hops.ends import OUTSIDE, attached, together
+from flannel.tools.findings import Verdict
 from flannel.tools.survey import pods
 from flannel.tools.survey.node import NodeSurvey
 from flannel.tools.survey.pods import Pod
@@ -75,7 +76,11 @@ def clashes(node: NodeSurvey) -> Iterator[Problem]:
                 # A ptp pod's veth has the gateway's address.
                 if name in ours or name.startswith("veth") or not address.network.overlaps(subnet):
                     continue
-                is_sure = address.ip in subnet or address.network.prefixlen >= subnet.prefixlen
+                # A wider LAN loses only the hosts in this subnet, and a lone address only its pod.
+                is_sure = (
+                    config.network.prefixlen <= address.network.prefixlen < address.max_prefixlen
+                )
+                is_sure |= any(pod.address == address.ip for pod in pods.of(node))
                 cause = f"{name} has {address}, which overlaps the pods' subnet {subnet}"
                 yield Problem("fail" if is_sure else "warn", cause, remedy)
 
@@ -155,5 +160,7 @@ def _routes(
         if way.ifindex == inner.ifindex and entry and entry.mac not in ("", bridge.mac):
             cause = f"the neighbour entry for {hop} inside {{}} has the MAC {entry.mac}"
             remedy = f"run `ip neigh del {hop} dev {inner.name}` in the pod, or {_NEW_POD}"
-            return Problem("fail", f"{cause}, and {bridge.name} has {bridge.mac}", remedy)
+            # One that was learned is corrected some seconds after its next use.
+            verdict: Verdict = "fail" if entry.is_permanent else "warn"
+            return Problem(verdict, f"{cause}, and {bridge.name} has {bridge.mac}", remedy)
     return None

@@ -68,6 +68,12 @@ def against_pings(rules: Firewall, client: End, server: End) -> dict[str, Fate]:
     return _fates(rules, _Flow("", client, server), protocol, 0)
 
 
+def against_all(rules: Firewall, client: End, server: End) -> dict[str, Fate]:
+    """The chains that surely drop each of the usual connections between these two."""
+    first, *rest = (_fates(rules, _Flow("", client, server), *each) for each in _WEB_AND_DNS)
+    return {c: fate for c, fate in first.items() if fate.drops and all(c in each for each in rest)}
+
+
 def forbids_only_pings(rules: Firewall, client: End, server: End) -> bool:
     """Whether some chain treats a ping between these two worse than a connection."""
     flow, chains = _Flow("", client, server), against_pings(rules, client, server).keys()
@@ -89,9 +95,10 @@ def _flows(node: NodeSurvey, config: NetConf, rules: Firewall) -> Iterator[_Flow
         yield _Flow(f"{tunnel} going out", here, host, port, to_peers, has_answers=False)
     live = if_known(lambda: ends.attached(node, config)) or []
     near = [End(pod.address, pod.bridge, pod.veth.name if pod.veth else "") for pod in live]
-    # One pod stands for all that no rule names. An enforcer's rules for a pod are meant.
+    # An enforcer's rules for a pod are meant. Two pods stand for all that no other rule names.
+    near = [each for each in near if not rules.may_isolate(str(each.address), each.port)]
     chosen = [e for e in near if e in (near[0], near[-1]) or rules.names(str(e.address), e.port)]
-    if not near or rules.has_enforcer:
+    if not near:
         chosen = near = [End(subnet[-2], pods.bridge_name(node), "veth")]
     for pod in chosen:
         between = f"what is forwarded between pods in {config.network}"

@@ -19,29 +19,32 @@ _BLOCKS = ("XfrmOutPolBlock", "XfrmInPolBlock", "XfrmOutNoStates", "XfrmInTmplMi
 
 
 class Loss(NamedTuple):
-    is_here: bool  # Lost on this node, and not on the way to another or on that one.
     account: str
+    is_here: bool  # The cause is on this node, and not on the way to another or on that one.
+    has_left: bool = False
+    is_unresolved: bool = False  # The next hop does not answer ARP.
 
 
 def explain(trace: Trace, path: list[str], host: Address | None, target: Address) -> Loss:
     """`path` is the links that the ping should pass. `host` is where it goes, if off this node."""
     last = trace.sightings[-1] if trace.sightings else None
     account = [str(last) if last else "the ping was seen on no link of this node", *trace.refusals]
-    is_here, has_answer = True, any(each.is_answer for each in trace.sightings)
+    has_answer = any(each.is_answer for each in trace.sightings)
     if last and not has_answer and last.destination not in (target, host):
-        return Loss(True, f"{last}, so a NAT rule has changed its destination")
-    if host and not has_answer:
-        has_left = last is not None and last.is_leaving and last.link == path[-1]
+        return Loss(f"{last}, so a NAT rule has changed its destination", is_here=True)
+    if host and last and not has_answer:
         hop, entry = _next_hop(host)
-        if has_left and entry and entry.is_permanent:
-            account.append(f"{hop} has a permanent neighbour entry, with the MAC {entry.mac}")
-        elif has_left:
-            return Loss(False, "; ".join([*account, "no answer came back"]))
-        elif entry and not entry.mac:
+        if last.is_leaving and last.link == path[-1]:
+            is_pinned = entry is not None and entry.is_permanent
+            account.append("no answer came back")
+            if entry and is_pinned:
+                account.append(f"{hop} has a permanent neighbour entry, with the MAC {entry.mac}")
+            return Loss("; ".join(account), is_pinned, has_left=True)
+        if entry and not entry.mac:
             account.append(f"{hop} does not answer ARP or neighbour discovery on {path[-1]}")
-            is_here = False
-    suspects = list(dict.fromkeys(_suspects(path, target.version)))
-    return Loss(is_here or bool(suspects), "; ".join(account + suspects))
+            suspects = list(dict.fromkeys(_suspects(path[-1:], target.version)))
+            return Loss("; ".join(account + suspects), bool(suspects), is_unresolved=True)
+    return Loss("; ".join([*account, *dict.fromkeys(_suspects(path, target.version))]), True)
 
 
 def _next_hop(host: Address) -> tuple[Address, lookups.Neighbour | None]:

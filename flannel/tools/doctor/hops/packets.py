@@ -34,6 +34,7 @@ class _Goal(NamedTuple):
     host: Address | None = None  # Where the packet goes, if it leaves this node.
     must_answer: bool = True
     needs_nat: bool = False
+    is_router: bool = False
 
 
 def check(node: NodeSurvey) -> Iterator[Problem]:
@@ -55,7 +56,8 @@ def trace_silent(paths: list[probe.Path]) -> None:
         for path, sent in zip(silent, echoes, strict=True):
             if sent not in answered:
                 loss = losses.explain(tap.trace(sent), path.links, path.host, path.target)
-                path.is_lost_here, path.account = loss
+                path.account = loss.account
+                path.is_lost_here = loss.is_here and (path.must_answer or not loss.has_left)
 
 
 def _follow(
@@ -98,7 +100,15 @@ def _far_goals(node: NodeSurvey, config: NetConf, sender: Pod) -> Iterator[_Goal
     needs_nat = node.env.ip_masq and not is_spared
     # A router need not answer pings. One that answers the node must answer what is masqueraded.
     answers = needs_nat and bool(echo.exchange([echo.Echo(router, 100)], _SECONDS / 2))
-    yield _Goal(f"the router {router}", End(router, name), [name], router, answers, needs_nat)
+    yield _Goal(
+        f"the router {router}",
+        End(router, name),
+        [name],
+        router,
+        answers,
+        needs_nat,
+        is_router=True,
+    )
 
 
 def _unanswered(pod: Pod, goal: _Goal, trace: Trace, rules: Firewall) -> Problem:
@@ -107,27 +117,49 @@ def _unanswered(pod: Pod, goal: _Goal, trace: Trace, rules: Firewall) -> Problem
     loss = losses.explain(trace, path, goal.host, goal.end.address)
     last = trace.sightings[-1] if trace.sightings else None
     if last and last.is_answer and last.is_leaving and last.link == sender.port:
-        cause = f"the answer to {what} was handed to the pod, and lost inside it"
-        return Problem("warn", cause, "look at the pod's own firewall rules and routes")
+        return _lost_inside(pod, goal, what)
     if goal.end.port and last and last.is_leaving and last.link == goal.end.port:
         return Problem("not checked", f"{what} arrived, and that pod did not answer")
-    if not loss.is_here and goal.needs_nat and last and last.source == pod.address:
+    if loss.has_left and goal.needs_nat and last and last.source == pod.address:
         cause = f"{what} left {last.link} with the pod's own address, and got no answer"
         remedy = "find the NAT or NOTRACK rule that comes before the masquerade"
         return Problem("fail" if goal.must_answer else "warn", cause, remedy)
     cause = f"{what} got no answer: {loss.account}"
-    if not loss.is_here:
-        if goal.needs_nat and goal.must_answer:
-            remedy = "the router answers the node itself: look at NAT rules that change the source"
-            return Problem("fail", cause, remedy)
-        return Problem("warn" if goal.must_answer else "not checked", cause, _LOOK_THERE)
-    if rules.has_enforcer:
+    if not loss.is_here or (loss.has_left and not goal.must_answer):
+        return _off_the_node(goal, loss, cause)
+    if any(rules.may_isolate(str(end.address), end.port) for end in (sender, goal.end) if end.port):
         return Problem("not checked", f"{cause}; a NetworkPolicy may forbid it")
     is_ignored = not goal.path and _ignores_pings(pod.address.version)
     if is_ignored or filters.forbids_only_pings(rules, sender, goal.end):
         return Problem("not checked", f"{what}, since this node drops pings")
     doubts = (f"{chain} may drop it" for chain in filters.against_pings(rules, sender, goal.end))
     return Problem("fail", "; ".join([cause, *doubts]), _LOOK)
+
+
+def _off_the_node(goal: _Goal, loss: losses.Loss, cause: str) -> Problem:
+    if goal.is_router and loss.is_unresolved:
+        return Problem("fail", cause, "correct the default route, or bring that router up")
+    if goal.is_router and goal.must_answer:
+        remedy = "the router answers the node itself: look at NAT rules that change the source"
+        return Problem("fail", cause, remedy)
+    if goal.must_answer or loss.is_unresolved or loss.is_here:
+        return Problem("warn", cause, _LOOK_THERE)
+    return Problem("not checked", cause, "it need not answer pings")
+
+
+def _lost_inside(pod: Pod, goal: _Goal, what: str) -> Problem:
+    """Not a failure in itself: Kata's VM, for one, takes every packet from the pod's link."""
+    assert pod.inner is not None
+    with pod.entered():
+        rules = Firewall(pod.address.version)
+    if blocks := filters.against_all(
+        rules, End(pod.address), End(goal.end.address, pod.inner.name)
+    ):
+        chain, fate = next(iter(blocks.items()))
+        cause = f"inside {{}}, {chain} drops every answer: {fate.rule}"
+        return Problem("fail", cause, "find what put that rule in the pod, or delete the pod")
+    cause = f"the answer to {what} was handed to the pod, and lost inside it"
+    return Problem("warn", cause, "look at the pod's own firewall rules and routes")
 
 
 def _send(pod: Pod, echoes: list[echo.Echo]) -> dict[echo.Echo, float]:

@@ -43,15 +43,24 @@ class Firewall:
                     texts[program.rpartition("/")[2], table] = text
         self._filters = {where: Filter(text) for where, text in texts.items()}
         foreign = [each for each in objects if not each.get("table", "").startswith("pyflannel")]
-        self._words = set(re.findall(r"[\w.:-]+", json.dumps(foreign) + "".join(texts.values())))
+        self._words = _words(json.dumps(foreign), *texts.values())
         marks = {name for _, name in tables}
         marks.update(re.findall(r"^-N (\S+)$", "\n".join(texts.values()), re.MULTILINE))
         self.other_enforcers = {_OTHER_ENFORCERS[each] for each in marks & _OTHER_ENFORCERS.keys()}
         self.has_enforcer = bool(self.other_enforcers or marks.intersection(POLICY_TABLES))
+        enforcers = {*POLICY_TABLES, *_OTHER_ENFORCERS}
+        self._isolated = _words(
+            json.dumps([each for each in objects if each.get("table") in enforcers]),
+            *(text for text in texts.values() if _words(text) & enforcers),
+        )
 
     def names(self, *words: str) -> bool:
         """Whether another program's rule or set has one of these addresses or names in it."""
         return not self._words.isdisjoint(words)
+
+    def may_isolate(self, address: str, veth: str) -> bool:
+        """Whether a NetworkPolicy may apply to this pod. Cilium's rules name no pod."""
+        return not self._isolated.isdisjoint((address, veth, "CILIUM_FORWARD"))
 
     def fates(self, packet: Packet) -> dict[str, Fate]:
         """By the chain's name."""
@@ -64,6 +73,10 @@ class Firewall:
                 if not program.endswith("legacy"):  # nft lists it too, less its matches.
                     native.pop(f"{self._family} {name} {hook}", None)
         return found | {f"nftables {chain}": fate for chain, fate in native.items()}
+
+
+def _words(*texts: str) -> set[str]:
+    return set(re.findall(r"[\w.:-]+", " ".join(texts)))
 
 
 def _output(*command: str, check: bool = True) -> str:

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import time
 import zipfile
 from contextlib import ExitStack
@@ -33,7 +34,11 @@ class Lab:
     def __init__(self, cluster, directory, cleanup):
         self.cluster, self.bin_dir = cluster, directory / "bin"
         self.bin_dir.mkdir()
-        for plugin in (OUR_BIN / "flannel", Path(program(GO_PLUGINS / "portmap"))):
+        for plugin in (
+            OUR_BIN / "flannel",
+            Path(program(GO_PLUGINS / "portmap")),
+            GO_PLUGINS / "loopback",
+        ):
             (self.bin_dir / plugin.name).symlink_to(plugin)
         self.kubernetes = ("--kube-subnet-mgr", f"--kubeconfig-file={cluster.kubeconfig}")
         self.node, self.peer = (self.host(f"n{n}", 10 + n, directory, cleanup) for n in (1, 2))
@@ -149,11 +154,25 @@ def alone(lab, host, *flags, peer="192.0.2.12", net_conf=None):
     return host.flanneld(f"--nodes-file={path}", *flags, net_conf=net_conf).ready()
 
 
+def listen_as_kube_proxy(lab):
+    health = lab.undo.enter_context(lab.node.socket(socket.SOCK_STREAM))
+    health.bind(("0.0.0.0", 10256))
+    health.listen()
+
+
+def create(lab, path, name, **fields):
+    lab.cluster.request(
+        "POST", path, {"metadata": {"name": name} | fields.pop("meta", {})} | fields
+    )
+    lab.undo.callback(lab.cluster.request, "DELETE", f"{path}/{name}")
+
+
 # doctor
 
 
 def test_a_healthy_node_passes_every_check_and_its_probe(lab):
-    report = lab.doctor("--probe")
+    listen_as_kube_proxy(lab)
+    report = lab.doctor("--probe", f"--kubeconfig={lab.cluster.admin_kubeconfig}")
     assert {each["verdict"] for each in report.findings} == {"ok"}, report.findings
     assert report.probes["n2"].items() >= {"largest": 1450, "target": "10.244.2.0"}.items()
     code, shown, _ = lab.pyflannel("doctor", "--probe", lab.far_pod.address)
@@ -227,7 +246,7 @@ def test_beside_a_daemon_that_leaves_no_status(lab, spare):
     daemon = spare.flanneld(*lab.kubernetes).ready()
     assert daemon.stop() == 0
     stopped = lab.doctor(on=spare)
-    assert (stopped.exit_code, stopped.codes("warn")) == (0, ["daemon"])
+    assert (stopped.exit_code, stopped.codes("warn")) == (0, ["daemon", "kube-proxy"])
     spare.subnet_file.with_name("subnet.status.json").unlink()
     report = lab.doctor("--probe", on=spare)
     assert (report.exit_code, report.probes["10.244.2.0/24"]["outcome"]) == (0, "ok")
@@ -356,6 +375,103 @@ def test_a_shadowing_config(lab):
     report = lab.doctor()
     assert "00-other.conf wins" in report.only_failure("conflist-order")
     assert "plugin-missing" in report.codes("not checked")
+
+
+@pytest.mark.parametrize(
+    "multus",
+    [
+        {"type": "multus", "delegates": [CONFLIST]},
+        {"type": "multus-shim", "clusterNetwork": "/host/etc/cni/net.d/10-flannel.conflist"},
+    ],
+)
+def test_the_config_behind_multus_is_checked(lab, multus):
+    (lab.bin_dir / multus["type"]).symlink_to(OUR_BIN / "flannel")
+    lab.undo.callback((lab.bin_dir / multus["type"]).unlink)
+    document = {"name": "multus-cni-network", "cniVersion": "1.0.0"} | multus
+    write(lab, lab.node.directory / "net.d/00-multus.conf", json.dumps(document))
+    report = lab.doctor()
+    assert (report.exit_code, "bridge accepts it" in report.said("ok", "conflist")) == (0, True)
+    assert "plugin-missing" in report.codes("ok")
+
+
+def test_what_is_missing_or_exposed_around_the_plugins(lab, tmp_path):
+    for name in ("flannel", "portmap"):
+        (tmp_path / name).symlink_to(lab.bin_dir / name)
+    tmp_path.chmod(0o777)
+    report = lab.doctor(f"--bin-dir={tmp_path}")
+    assert f"anyone can write to {tmp_path}," in report.said("warn", "plugin-permissions")
+    assert "lacks loopback" in report.said("warn", "loopback")
+    assert "kube-proxy is not running" in report.said("warn", "kube-proxy")
+
+
+def test_the_node_is_compared_with_the_cluster_or_not_checked(lab):
+    system, changed = (
+        "/api/v1/namespaces/kube-system",
+        MIXED_NET_CONF | {"Network": "10.244.0.0/15"},
+    )
+    create(
+        lab, f"{system}/configmaps", "kube-flannel-cfg", data={"net-conf.json": json.dumps(changed)}
+    )
+    service = {"clusterIP": "10.96.0.53", "ports": [{"port": 53}]}
+    create(lab, f"{system}/services", "dns", meta={"labels": {"k8s-app": "kube-dns"}}, spec=service)
+    policies = "/apis/networking.k8s.io/v1/namespaces/kube-system/networkpolicies"
+    create(lab, policies, "deny", spec={"podSelector": {}})
+    first = PLUGIN | {"delegate": PLUGIN["delegate"] | {"dns": {"nameservers": ["10.96.0.10"]}}}
+    write(
+        lab,
+        lab.node.directory / "net.d/10-flannel.conflist",
+        json.dumps(CONFLIST | {"plugins": [first]}),
+    )
+    assert {"config-map", "dns-address", "network-policies"} <= set(
+        lab.doctor().codes("not checked")
+    )
+    report = lab.doctor(f"--kubeconfig={lab.cluster.admin_kubeconfig}")
+    assert (
+        "kube-flannel-cfg: Network is 10.244.0.0/15 there, and 10.244.0.0/16 here; run"
+        in report.said("warn", "config-map")
+    )
+    assert "server 10.96.0.10, and the cluster 10.96.0.53" in report.said("warn", "dns-address")
+    assert "enforces the NetworkPolicies kube-system/deny" in report.said(
+        "warn", "network-policies"
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "named"),
+    [
+        ("id 4096", "vxlan.calico has our VNI 4096 and port 4789"),
+        ("external", "vxlan.calico takes every VNI"),
+    ],
+)
+def test_an_earlier_cnis_vxlan_device_is_named(lab, spare, kind, named):
+    spare.run(f"ip link add vxlan.calico up type vxlan {kind} dstport 4789")
+    lab.cluster.add_node("n3", "10.244.3.0/24")
+    daemon = spare.flanneld(*lab.kubernetes).says(named)
+    daemon.until(lambda: named in spare.status()["error"])
+    assert named in lab.doctor(on=spare).findings[0]["cause"]
+
+
+@pytest.mark.parametrize("address", ["192.0.2.99", "198.51.100.13"])
+def test_a_box_whose_address_is_no_longer_its_entrys(lab, spare, address):
+    daemon = alone(lab, spare)
+    assert lab.pyflannel("status", on=spare)[0] == 0
+    spare.run("ip -4 addr flush dev eth0")
+    spare.run(f"ip addr add {address}/24 dev eth0")
+    spare.run(f"ip route add default via {address.rpartition('.')[0]}.1")
+    daemon.says(f"({address})")
+    entry = f"the entry n3 in {spare.directory}/nodes.yaml has the publicIP 192.0.2.13"
+    code, shown, _ = lab.pyflannel("status", on=spare)
+    assert (code, f"{entry}, and this node has {address}" in shown) == (1, True), shown
+    first = lab.doctor(on=spare).findings[0]
+    assert (first["verdict"], entry in first["cause"]) == ("fail", True)
+
+
+def test_wait_waits_for_our_daemon_and_not_for_gos_old_file(lab, spare):
+    spare.write_subnet_env()
+    waiting = spare.daemon([*spare.prefix, OUR_BIN / "pyflannel", "wait", "--timeout=60"], {})
+    waiting.says("no flanneld is running")
+    alone(lab, spare)
+    assert waiting.says("ready: 10.244.3.0/24").exit_code() == 0
 
 
 def test_a_missing_plugin_and_another_subnet_file(lab):

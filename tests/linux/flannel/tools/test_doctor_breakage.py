@@ -97,6 +97,12 @@ BREAKS = {
         "pod",
         f"gives $WHO the MAC {WRONG_MAC}",
     ),
+    "pod drops what comes in": Break(
+        "$IN iptables -P INPUT DROP",
+        "$IN iptables -P INPUT ACCEPT",
+        "packet",
+        "inside $WHO, iptables-nft INPUT",
+    ),
     # The veth.
     "veth detached": Break(
         "ip link set $VETH nomaster", REJOIN, "veth", "$WHO is detached from cni0"
@@ -137,6 +143,12 @@ BREAKS = {
         "ip link del docker0",
         "subnet-clash",
         "docker0 has $NET.1/25",
+    ),
+    "docker0 has the whole network": Break(
+        "ip link add docker0 up type bridge; ip addr add $POD/16 dev docker0",
+        "ip link del docker0",
+        "subnet-clash",
+        "docker0 has $POD/16",
     ),
     # Routes.
     "no forwarding": setting("net.ipv4.ip_forward", 0, 1, "forwarding", "ip_forward is 0"),
@@ -418,6 +430,27 @@ def test_the_probe_says_how_far_its_packet_got(cluster):
         node.host.run("ip neigh flush dev eth0")
         said = node.doctor("--probe").only_failure("probe-unreachable")
     assert ("192.0.2.12 does not answer ARP" in said, "open UDP" in said) == (True, False)
+
+
+def test_a_router_that_does_not_exist_is_named(cluster):
+    node = cluster.nodes[0]
+    node.host.run("ip route replace default via 192.0.2.99")
+    try:
+        said = node.doctor().only_failure("packet")
+    finally:
+        node.host.run(f"ip route replace default via {LAN_ADDRESS}")
+    assert "192.0.2.99 does not answer ARP" in said
+
+
+def test_a_pod_whose_veth_was_deleted_is_named(cluster):
+    node, conflist = cluster.nodes[0], calls.stock_conflist("1.0.0")
+    pod = node.host.pod("cut-off")
+    node.host.cnitool("add", conflist, pod).ok()
+    pod.run("ip link del eth0")
+    try:
+        assert "(10.244.1.4) is gone" in node.doctor().only_failure("veth")
+    finally:
+        node.host.cnitool("del", conflist, pod).ok()
 
 
 def test_a_gateway_inside_the_pods_subnet_is_named(cluster):

@@ -56,11 +56,12 @@ def test_wait_blocks_until_the_bridge_has_its_gateway(command, start, sim):
     assert (code, said) == (0, "waiting: the gateway cbr0_ep is not attached to the host\n")
 
 
-def test_on_linux_wait_needs_only_subnet_env(tmp_path, capsys):
+def test_on_linux_wait_does_not_trust_an_old_subnet_env(tmp_path, capsys):
     arguments = ["wait", f"--subnet-file={tmp_path}/env", "--timeout=0.01s"]
     assert pyflannel.main(arguments) == 1
     (tmp_path / "env").write_text(SUBNET_ENV)
-    assert pyflannel.main(arguments) == 0
+    assert pyflannel.main(arguments) == 1
+    assert "no flanneld is running" in capsys.readouterr().err
     assert pyflannel.main(["kube-proxy-config"]) == pyflannel.main(["selftest"]) == 1
     assert capsys.readouterr().err.count("is for Windows nodes") == 2
 
