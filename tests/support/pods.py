@@ -44,7 +44,7 @@ class Pods:
         return {
             str(path.relative_to(self.directory)): path.read_bytes()
             for path in (*self.store.glob("*"), *self.saved.glob("*"))
-            if not path.name.startswith(("lock", "last_reserved_ip"))
+            if not path.name.startswith(("lock", "netns", "last_reserved_ip"))
         }
 
     def everything(self):

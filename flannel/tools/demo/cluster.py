@@ -108,7 +108,6 @@ def _start_flanneld(node: Node) -> "subprocess.Popen[bytes]":
         f"--net-config-path={DIRECTORY / 'net-conf.json'}",
         f"--subnet-file={node.subnet_file}",
         f"--ipam-dir={node.directory / 'networks'}",
-        "--sweep-interval=0",  # The machine's own pods are no business of the demo's.
         "--ip-masq",
     ]
     with node.log_file.open("wb") as log:

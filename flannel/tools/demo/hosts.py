@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import pyroute2.netns
 from pyroute2 import IPRoute
 
+from flannel.tools.demo import COVERED
 from vxlan import netns
 
 _LAN = "lan"
@@ -46,9 +47,13 @@ def namespace_path(name: str) -> str:
 
 
 def create_lan() -> None:
-    """Also covers /run with a private tmpfs, which holds all of the demo's files."""
-    if ctypes.CDLL(None, use_errno=True).mount(b"demo", b"/run", b"tmpfs", 0, b"mode=755"):
-        raise OSError(ctypes.get_errno(), f"cannot mount /run: {os.strerror(ctypes.get_errno())}")
+    """Also covers the state directories, so that the demo's files stay out of the machine's."""
+    for path in COVERED:
+        if ctypes.CDLL(None, use_errno=True).mount(
+            b"demo", path.encode(), b"tmpfs", 0, b"mode=755"
+        ):
+            code = ctypes.get_errno()
+            raise OSError(code, f"cannot mount {path}: {os.strerror(code)}")
     with IPRoute() as ip:
         ip.link("add", ifname=_LAN, kind="bridge", state="up")
 

@@ -8,8 +8,11 @@ import os
 import shutil
 import subprocess
 import sys
+from itertools import product
 
+from flannel.build import ROOT
 from flannel.errors import SetupError
+from flannel.tools.demo import COVERED
 from vxlan.firewall.executables import find_nft
 
 # A kept demo does not exit, so it ends its output with one of these lines instead.
@@ -44,8 +47,11 @@ def run(*, keep: bool) -> int:
 def _unshare() -> list[str]:
     if not sys.platform.startswith("linux"):
         raise SetupError("the demo needs Linux, for its network namespaces")
-    if os.path.realpath(sys.prefix).startswith("/run/"):
-        raise SetupError(f"the demo covers /run with its own, so it cannot run from {sys.prefix}")
+    for covered, needed in product(COVERED, (sys.prefix, ROOT)):
+        if os.path.realpath(needed).startswith(f"{covered}/"):
+            raise SetupError(
+                f"the demo covers {covered} with its own, so it cannot run from {needed}"
+            )
     if not shutil.which("unshare"):
         raise SetupError("the demo needs the unshare program: install the util-linux package")
     try:
