@@ -2,12 +2,15 @@
 
 import json
 import re
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from cni import plugins, request
+from cni import call_counts, plugins, request, subnet_env
+from cni.config import Field
 from cni.errors import CniError, Code
+from cni.plugin_types import WINDOWS_TYPES
 from cni.plugins import keys
 from cni.request import Caller, Plugin, Request
 from cni.result import VERSIONS
@@ -49,6 +52,7 @@ def answer(
     if command == "VERSION":
         return _reply(0, {"cniVersion": version, "supportedVersions": VERSIONS}, [])
     log: list[str] = []
+    began, config, code = time.monotonic(), Field({}), None
     try:
         request.check_environment(env)
         config = request.read_config(command, stdin)
@@ -60,7 +64,12 @@ def answer(
     except Exception as error:
         if caller:
             caller.on_failure(error)
-        return _reply(1, {"cniVersion": version, **_describe(error, command, log)}, log)
+        failure = _describe(error, command, log)
+        code = failure["code"]
+        return _reply(1, {"cniVersion": version, **failure}, log)
+    finally:
+        if plugin in ("flannel", *WINDOWS_TYPES):  # Not those that they call.
+            _count(config, command, code, time.monotonic() - began, is_on_node=not hns_client)
 
 
 def lost(stdin: bytes, error: OSError) -> Reply:
@@ -73,6 +82,14 @@ def lost(stdin: bytes, error: OSError) -> Reply:
         version = request.version_of(request.read_config("", stdin))
     message = f"pyflannel's server took the call and gave no reply: {error}"
     return _reply(1, {"cniVersion": version, "code": Code.TRY_AGAIN_LATER, "msg": message}, [])
+
+
+def _count(
+    config: Field, command: str, code: int | None, seconds: float, *, is_on_node: bool
+) -> None:
+    with suppress(CniError):
+        if subnet_file := config["subnetFile"].text(subnet_env.DEFAULT_PATH if is_on_node else ""):
+            call_counts.add(call_counts.path_beside(subnet_file), command, code, seconds)
 
 
 def _perform(plugin: Plugin, call: Request, *, chained: bool) -> dict[str, Any] | None:

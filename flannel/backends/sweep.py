@@ -4,9 +4,10 @@ import logging
 import os
 import time
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 
 import hns
-from cni import leaks, saved_config
+from cni import leaks, runtime_cache, saved_config
 from cni.errors import CniError
 from cni.ipam import known_stores
 from cni.ipam.known_stores import Location
@@ -31,6 +32,13 @@ class Sweeper:
         self._options, self._networks, self._system = options, networks, leaks.system(client)
         self._swept_at: float | None = None
         self._dead_since: dict[tuple[Location, str, frozenset[object]], float] = {}
+        self._leaked = self._freed = 0
+        self._lost: dict[str, set[str]] = {}  # Containers, by network.
+
+    def counts(self) -> dict[str, int]:
+        """Addresses that dead pods hold, or held. A lost pod is one that Kubernetes still has."""
+        lost = sum(map(len, self._lost.values()))
+        return {"leaked": self._leaked, "freed": self._freed, "lost": lost}
 
     def is_due(self) -> bool:
         seconds = self._options.sweep_interval
@@ -50,7 +58,7 @@ class Sweeper:
         """Returns the dead pods that it found, removed or not. None if it could not look."""
         self._swept_at = now = time.monotonic()
         earlier, self._dead_since = self._dead_since, {}
-        found, is_complete = [], True
+        found, is_complete, freed_before = [], True, self._freed
         try:
             options = self._options
             every = locations(options.subnet_file, options.ipam_dir, self._networks)
@@ -69,10 +77,26 @@ class Sweeper:
                 for pod in ledger.remove(due):
                     freed = " and ".join(map(str, pod.reservations)) or "the files"
                     log.info("freed %s, which %s held", freed, pod.container)
+                    self._freed += len(pod.reservations)
             except _FAILURES as error:
                 log.warning("cannot look for leaked addresses in %s: %s", location.store, error)
                 is_complete = False
+        self._leaked = sum(len(pod.reservations) for _, pod in found) - (self._freed - freed_before)
+        self._note_lost(found)
         return found if is_complete else None
+
+    def _note_lost(self, dead: list[tuple[Location, Holder]]) -> None:
+        """The runtime keeps its record of a pod until the DEL, also once we have removed ours."""
+        with suppress(OSError):
+            lost = {
+                network: containers & runtime_cache.attachments(network).keys()
+                for network, containers in self._lost.items()
+                if containers
+            }
+            for location, pod in dead:
+                if pod.cached.pod:
+                    lost.setdefault(location.network, set()).add(pod.container)
+            self._lost = lost
 
 
 def locations(subnet_file: str, data_directory: str, networks: Collection[str]) -> list[Location]:

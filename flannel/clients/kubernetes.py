@@ -59,9 +59,10 @@ class KubernetesClient:
         with self._request(purpose, "GET", resource.path(name)) as response:
             return msgspec.json.decode(http.body(response), type=resource.struct)
 
-    def list(self, resource: Resource[_O], labels: str = "") -> Iterator[_O]:
-        """The objects that match a label selector. Pages are fetched as they are needed."""
-        for page in self._pages(resource, _PAGED | ({"labelSelector": labels} if labels else {})):
+    def list(self, resource: Resource[_O], labels: str = "", fields: str = "") -> Iterator[_O]:
+        """The objects that match these selectors. Pages are fetched as they are needed."""
+        selectors = {"labelSelector": labels, "fieldSelector": fields}
+        for page in self._pages(resource, _PAGED | {k: v for k, v in selectors.items() if v}):
             yield from page.items
 
     def watch(

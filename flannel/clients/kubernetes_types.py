@@ -19,6 +19,7 @@ class Metadata(Struct, rename=_METADATA):
     next_page: str = ""
     created: str | None = None
     annotations: dict[str, str] = {}
+    labels: dict[str, str] = {}
 
     @property
     def key(self) -> str:
@@ -86,6 +87,7 @@ class Condition(Struct):
     type: str = ""
     status: str = ""
     reason: str = ""
+    message: str = ""
 
 
 class NodeAddress(Struct):
@@ -113,8 +115,17 @@ class PodSpec(Struct, rename={"node": "nodeName"}):
     containers: list[Container] | None = None  # A bookmark has null here.
 
 
+class PodAddress(Struct):
+    ip: str = ""
+
+
+class PodStatus(Struct, rename={"ips": "podIPs"}):
+    ips: list[PodAddress] = []
+
+
 class Pod(Object):
     spec: PodSpec = field(default_factory=PodSpec)
+    status: PodStatus = field(default_factory=PodStatus)
 
 
 class ConfigMap(Object):

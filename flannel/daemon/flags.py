@@ -115,6 +115,7 @@ _GROUPS = {
     "reporting": [
         _Flag("healthz-ip", str, "where /healthz, /readyz and /metrics listen"),
         _Flag("healthz-port", _between(0, 65535), "their port; 0 turns them off"),
+        _Flag("report-status", boolean, "keep a condition on the Node, for `status --cluster`"),
         _Flag("log-file", _path, "log to this file, and rotate it"),
         _Flag("log-format", _log_format, "text or json", "text"),
         *(
@@ -136,6 +137,7 @@ _GROUPS = {
         _Flag("run-service", boolean, "for the service manager's use", False),
     ],
 }
+_METAVARS: dict[object, str] = {boolean: "[BOOL]", _path: "PATH"}
 _FLAGS = {flag.name: flag for members in _GROUPS.values() for flag in members}
 
 
@@ -207,8 +209,7 @@ def for_service(given: argparse.Namespace) -> tuple[list[str], dict[str, str]]:
         held = getattr(given, flag.attribute)
         if held == flag.default or flag.name.endswith("-service") or flag.name == "secrets-file":
             continue
-        has_login = flag.parse is _urls and held != settings.without_credentials(held)
-        if flag.parse is _secret or has_login:
+        if is_secret(flag.name, held):
             secret[flag.name] = held
         else:
             for value in held if isinstance(held, tuple) else [held]:
@@ -219,6 +220,20 @@ def for_service(given: argparse.Namespace) -> tuple[list[str], dict[str, str]]:
     if secret:
         arguments.append(f"--secrets-file={os.path.abspath(secrets.PATH)}")
     return arguments, secret
+
+
+def is_secret(name: str, value: str) -> bool:
+    kind = _FLAGS[name].parse if name in _FLAGS else None
+    return kind is _secret or (kind is _urls and value != settings.without_credentials(value))
+
+
+def as_written(argv: Sequence[str]) -> dict[str, list[str]]:
+    """Only the flags that are given, unparsed, with absolute paths. Raises ValueError."""
+    return {
+        name: [os.path.abspath(t) if t and _FLAGS[name].parse is _path else t for t in texts]
+        for name, texts in _written(_parser(), argv).items()
+        if name in _FLAGS
+    }
 
 
 def _value(flag: _Flag, texts: list[str] | None) -> Any:
@@ -263,6 +278,6 @@ def _parser() -> argparse.ArgumentParser:
         group = parser.add_argument_group(title)
         for flag in members:
             text = f"{flag.help} (default: {flag.default})" if flag.default else flag.help
-            value = {boolean: "[BOOL]", _path: "PATH"}.get(flag.parse, "VALUE")
+            value = _METAVARS.get(flag.parse, "VALUE")
             group.add_argument(f"--{flag.name}", metavar=value, help=text)
     return parser

@@ -23,7 +23,7 @@ class Health:
     """The daemon's current problems, and the status document that shows them. Thread-safe."""
 
     def __init__(self, path: str, metrics: "Metrics | None") -> None:
-        self._path, self._metrics = path, metrics
+        self._path, self.metrics = path, metrics
         if metrics:
             metrics.ready.set_function(lambda: not self.problems())
         self._lock = threading.RLock()
@@ -35,6 +35,10 @@ class Health:
         self._busy_since: float | None = None
         self._written: bytes | None = None
         self._is_writable = True
+        self.tunnel_problem = ""  # It leaves the node ready, since the fault may be the peers'.
+
+    def note_tunnel(self, problem: str) -> None:
+        self.tunnel_problem = problem
 
     def describe(self, name: str, setting: object) -> None:
         """Add to the document's settings, which must hold no secret."""
@@ -44,8 +48,8 @@ class Health:
 
     def report(self, source: str, problem: str) -> None:
         """Set one source's problem; an empty one clears it."""
-        if self._metrics and problem and source != "exit":
-            self._metrics.errors.labels(source).inc()
+        if self.metrics and problem and source != "exit":
+            self.metrics.errors.labels(source).inc()
         with self._lock:
             if problem and problem != self._problems.get(source) and source != "exit":
                 now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
@@ -58,15 +62,16 @@ class Health:
 
     def hns_call_returned(self, function: str, seconds: float) -> None:
         """A pass that makes many slow calls is not one that hangs."""
-        if self._metrics:
-            self._metrics.time_hns_call(function, seconds)
+        if self.metrics:
+            self.metrics.time_hns_call(function, seconds)
         self._busy_since = self._busy_since and time.monotonic()
 
     def end_pass(self, problem: str, details: dict[str, Any], repairs: int) -> None:
-        if self._metrics:
-            self._metrics.passes.observe(time.monotonic() - self._pass_began)
-            self._metrics.repairs.inc(repairs)
-            self._metrics.count_peers(details["peers"])
+        if self.metrics:
+            self.metrics.passes.observe(time.monotonic() - self._pass_began)
+            self.metrics.repairs.inc(repairs)
+            self.metrics.count_peers(details["peers"])
+            self.metrics.count_dead_pods(details)
         with self._lock:
             self._busy_since, self._details = None, details
             self.report("reconcile", problem)

@@ -24,6 +24,7 @@ from flannel.daemon.family import Family
 from flannel.daemon.health import Health
 from flannel.daemon.live_config import LiveConfig
 from flannel.daemon.loop import Agent, Stopped
+from flannel.daemon.monitoring import monitoring
 from flannel.daemon.reconcile import Reconciler
 from flannel.errors import TRANSIENT_ERRORS, FatalError, SetupError
 from flannel.inputs.reading import reading
@@ -79,7 +80,7 @@ def started(
         if options.healthz_port:  # Otherwise nobody could read them, and they take 4 MiB.
             from flannel.daemon.metrics import Metrics
 
-            metrics = Metrics(options.ipam_dir)
+            metrics = Metrics(options)
         earlier = last_configs(options.subnet_file)  # Before the status is written anew.
         health = Health(daemon_status.path_beside(options.subnet_file), metrics)
         ending = "stopped"
@@ -190,7 +191,8 @@ class Daemon:
         reconciler = Reconciler(node, store, families, self._options, live)
         if self._caretaker:
             reconciler.on_own_lease = self._caretaker.stop
-        Agent(follower, reconciler, self._health, self._stop).run(_tell_systemd)
+        with monitoring(store, node, families, self._options, self._health):
+            Agent(follower, reconciler, self._health, self._stop).run(_tell_systemd)
 
     def _backend(self, config: NetConf, follower: Follower[Lease]) -> Backend:
         if self._hns:

@@ -1,16 +1,14 @@
 """The daemon's Prometheus metrics."""
 
-import os
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from prometheus_client.core import GaugeMetricFamily
-from prometheus_client.registry import Collector
 
-from cni.ipam.store import Store
+from flannel.build import VERSION, build_id
+from flannel.daemon import collectors
 from flannel.model.faults import FaultKind
+from flannel.model.options import Options
 
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60)
 
@@ -18,7 +16,7 @@ _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60)
 class Metrics:
     """Every metric of one daemon, in a registry of its own."""
 
-    def __init__(self, ipam_directory: str) -> None:
+    def __init__(self, options: Options) -> None:
         self.registry = registry = CollectorRegistry()
         self._peers = Gauge("flannel_peers", "Other nodes.", ["state"], registry=registry)
         self._faults = Gauge("flannel_peer_faults", "Faulty peers.", ["kind"], registry=registry)
@@ -39,7 +37,14 @@ class Metrics:
         )
         for source in ("store", "reconcile"):
             self.errors.labels(source)
-        registry.register(_Addresses(ipam_directory))
+        self._leaked = Gauge("flannel_addresses_leaked", "Held by dead pods.", registry=registry)
+        self._freed = Counter("flannel_addresses_freed", "By the sweep.", registry=registry)
+        self._freed_so_far = 0
+        self._lost = Gauge("flannel_lost_pods", "Pods with no interface.", registry=registry)
+        build = Gauge("flannel_build_info", "Always 1.", ["version", "build"], registry=registry)
+        build.labels(VERSION, build_id()).set(1)
+        registry.register(collectors.Addresses(options))
+        registry.register(collectors.Calls(options.subnet_file))
         ProcessCollector(registry=registry)
 
     def count_peers(self, peers: Mapping[str, Any]) -> None:
@@ -48,20 +53,12 @@ class Metrics:
         for kind in FaultKind:
             self._faults.labels(kind.value).set(peers["faultCounts"].get(kind.value, 0))
 
+    def count_dead_pods(self, status: Mapping[str, Any]) -> None:
+        if sweep := status.get("sweep"):
+            self._leaked.set(sweep["leaked"])
+            self._lost.set(sweep["lost"])
+            self._freed.inc(sweep["freed"] - self._freed_so_far)
+            self._freed_so_far = sweep["freed"]
+
     def time_hns_call(self, function: str, seconds: float) -> None:
         self._hns_calls.labels(function).observe(seconds)
-
-
-class _Addresses(Collector):
-    def __init__(self, directory: str) -> None:
-        self._directory = directory
-
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        in_use = GaugeMetricFamily(
-            "flannel_addresses_in_use", "host-local's reservations.", labels=["network"]
-        )
-        with suppress(OSError):
-            for entry in os.scandir(self._directory):
-                if entry.is_dir():
-                    in_use.add_metric([entry.name], len(Store(entry.path).owners()))
-        yield in_use

@@ -20,6 +20,7 @@ class Options:
     ip_masq: bool = False
     healthz_ip: str = "0.0.0.0"
     healthz_port: int = 0
+    report_status: bool = False
     ipam_dir: str = store.DEFAULT_DIRECTORY
     serve_cni: bool = False
     # Linux.

@@ -89,6 +89,10 @@ class PeerTable:
             if leased := leases[node]:
                 self._note_addresses(node, leased.claim(self._version))
 
+    def programmed_peer(self, node: str) -> Peer | None:
+        """Any thread may ask."""
+        return self._wanted.get(node) if node in self.programmed else None
+
     def awaited(self) -> set[Prefix]:
         """The subnets of the nodes whose leases cannot be used as they are now."""
         return set(filter(None, self._unusable.values()))

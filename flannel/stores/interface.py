@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 from flannel.model.lease import Lease, Update
+from flannel.model.report import Report
 
 
 class Store(ABC):
@@ -25,3 +26,10 @@ class Store(ABC):
 
     def announce_ready(self, node: str) -> None:  # noqa: B027
         """Called after every pass that leaves the node ready for pods."""
+
+    def report(self, node: str, report: Report) -> bool:
+        """Store this node's health, unless the store has that already. Return whether it wrote.
+
+        With `report_status`, this is called twice a second, from a thread of its own.
+        """
+        return False

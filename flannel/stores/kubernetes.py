@@ -1,6 +1,7 @@
 """Leases in Kubernetes: a Node's podCIDRs, and upstream's annotations on it."""
 
 import re
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,10 +9,11 @@ from ipaddress import ip_network
 from typing import Any
 
 from flannel.clients import kubeconfig
-from flannel.clients.kubernetes_types import NODES, PODS, Condition, Node
+from flannel.clients.kubernetes_types import NODES, PODS, Node
 from flannel.errors import FlannelError, SetupError
 from flannel.inputs.reading import address_or_none
 from flannel.model.lease import LARGEST_LEASE, Claim, Lease, Update
+from flannel.model.report import CONDITION, Report
 from flannel.stores.interface import Store
 
 DEFAULT_PREFIX = "flannel.alpha.coreos.com"
@@ -38,11 +40,12 @@ class KubernetesStore(Store):
         annotation_prefix: str = DEFAULT_PREFIX,
         set_node_network_unavailable: bool = True,
     ) -> None:
-        self._prefix = _checked_prefix(annotation_prefix)
-        self._keys = {v: [self._prefix + key for key in keys] for v, keys in _KEYS.items()}
+        self._reader = NodeReader(annotation_prefix)
+        self._prefix, self._keys = self._reader.prefix, self._reader.keys
         self._api = kubeconfig.connect(kubeconfig_file, api_url)
         self._announces = set_node_network_unavailable
         self._announced: set[str] = set()
+        self._reports: dict[str, Report | None] = {}
 
     def node_of_pod(self, namespace: str, pod: str) -> str:
         node = self._api.get(PODS.within(namespace), pod).spec.node
@@ -52,7 +55,9 @@ class KubernetesStore(Store):
 
     def watch(self) -> Iterator[Update]:
         for leases, is_complete in self._api.watch(NODES, self._observe):
-            self._announced -= {node for node, lease in leases.items() if lease is None}
+            for gone in (node for node, lease in leases.items() if lease is None):
+                self._announced.discard(gone)
+                self._reports.pop(gone, None)
             yield Update(leases, is_complete)
 
     def publish(self, node: str, lease: Lease) -> None:
@@ -68,27 +73,55 @@ class KubernetesStore(Store):
 
     def announce_ready(self, node: str) -> None:
         if self._announces and node not in self._announced:
-            now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-            times = {"lastHeartbeatTime": now, "lastTransitionTime": now}
+            times = dict.fromkeys(("lastHeartbeatTime", "lastTransitionTime"), _now())
             condition = {**_READY, **times, "message": "Flannel is running on this node"}
             self._patch(node, {"status": {"conditions": [condition]}})
             self._announced.add(node)
 
+    def report(self, node: str, report: Report) -> bool:
+        if self._reports.get(node) == report:
+            return False
+        earlier = self._reports.pop(node, None)  # A request that fails may still take effect.
+        condition = {"type": CONDITION, "status": str(report.is_healthy), **report._asdict()}
+        condition["lastHeartbeatTime"] = _now()
+        if earlier is None or earlier.is_healthy != report.is_healthy:
+            condition["lastTransitionTime"] = condition["lastHeartbeatTime"]
+        self._patch(node, {"status": {"conditions": [condition]}})
+        self._reports[node] = report
+        return True
+
     def _observe(self, node: Node) -> Lease:
-        """Return the Node's lease, and note whether the Node already says that flannel is up."""
-        if Condition(**_READY) in node.status.conditions:
+        """Return the Node's lease, and note what the Node already says of flannel."""
+        conditions = [[each.type, each.status, each.reason] for each in node.status.conditions]
+        if list(_READY.values()) in conditions:
             self._announced.add(node.metadata.name)
         else:
             self._announced.discard(node.metadata.name)
+        self._reports[node.metadata.name] = report_of(node)
+        return self._reader.lease(node)
+
+    def _patch(self, node: str, document: dict[str, Any]) -> None:
+        # Upstream's RBAC allows patching only the status, and that also takes annotations.
+        self._api.patch(NODES, node, document, "status")
+
+
+class NodeReader:
+    """Reads leases from Nodes whose annotations have this prefix."""
+
+    def __init__(self, annotation_prefix: str) -> None:
+        self.prefix = _checked_prefix(annotation_prefix)
+        self.keys = {v: [self.prefix + key for key in keys] for v, keys in _KEYS.items()}
+
+    def lease(self, node: Node) -> Lease:
         annotations, claims = node.metadata.annotations, {4: Claim(), 6: Claim()}
-        is_managed = annotations.get(f"{self._prefix}kube-subnet-manager") == "true"
+        is_managed = annotations.get(f"{self.prefix}kube-subnet-manager") == "true"
         for cidr in node.spec.cidrs or [node.spec.cidr]:
             with suppress(ValueError):
                 subnet = ip_network(cidr, strict=False)
                 claims[subnet.version] = Claim(subnet)
         listed = [each.address for each in node.status.addresses if each.type.endswith("IP")]
         internal = [each.address for each in node.status.addresses if each.type == "InternalIP"]
-        for version, keys in self._keys.items():
+        for version, keys in self.keys.items():
             address, data, preferred, overwrite = (annotations.get(key, "") for key in keys)
             others = (address_or_none(a, version) for a in listed if a != address or not is_managed)
             claims[version] = Claim(
@@ -100,13 +133,18 @@ class KubernetesStore(Store):
                 tuple(filter(None, others)),
                 tuple(filter(None, (address_or_none(each, version) for each in internal))),
             )
-        backend_type = annotations.get(f"{self._prefix}backend-type", "") if is_managed else ""
+        backend_type = annotations.get(f"{self.prefix}backend-type", "") if is_managed else ""
         is_alive = any((c.type, c.status) == ("Ready", "True") for c in node.status.conditions)
         return Lease(claims[4], claims[6], backend_type[:LARGEST_LEASE], is_alive)
 
-    def _patch(self, node: str, document: dict[str, Any]) -> None:
-        # Upstream's RBAC allows patching only the status, and that also takes annotations.
-        self._api.patch(NODES, node, document, "status")
+
+def report_of(node: Node) -> Report | None:
+    found = (each for each in node.status.conditions if each.type == CONDITION)
+    return next((Report(each.reason, sys.intern(each.message)) for each in found), None)
+
+
+def _now() -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
 
 
 def _checked_prefix(written: str) -> str:

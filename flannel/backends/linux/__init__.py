@@ -136,4 +136,4 @@ class LinuxBackend:
             yield any(drifted)
 
     def status(self) -> dict[str, Any]:
-        return {}
+        return {"sweep": self._sweeper.counts()}

@@ -29,7 +29,8 @@ class Reservations:
 
     def status(self) -> dict[str, Any]:
         lost = {name: str(_first_address(pod)) for name, (_, pod) in self._lost.items()}
-        return {"sourceVip": str(self._source_vip or ""), "lostPods": lost}
+        sweep = self._sweeper.counts() | {"lost": len(lost)}
+        return {"sourceVip": str(self._source_vip or ""), "lostPods": lost, "sweep": sweep}
 
     def keep_source_vip(self, subnet: Prefix) -> None:
         where = (self._options.ipam_dir, self._network, self._options.subnet_file)

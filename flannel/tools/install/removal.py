@@ -10,7 +10,7 @@ from glob import escape, glob
 from typing import Protocol
 
 import hns
-from cni import daemon_status, files, subnet_env, text
+from cni import call_counts, daemon_status, files, subnet_env, text
 from cni.config import Field
 from cni.errors import CniError
 from cni.ipam import known_stores, source_vip, store
@@ -36,7 +36,7 @@ _MOST_NAMED = 3
 _IN_USE_SECONDS = 10 if sys.platform == "win32" else 0
 _BESIDE_SUBNET_FILE = (
     *(".status.json", ".routes.json", ".link.json", ".nat.json", ".sock", ".serve.lock", ".lock"),
-    *(known_stores.SUFFIX, source_vip.SUFFIX),
+    *(known_stores.SUFFIX, source_vip.SUFFIX, call_counts.SUFFIX),
 )
 
 

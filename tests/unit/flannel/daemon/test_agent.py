@@ -21,6 +21,7 @@ from flannel.daemon.metrics import Metrics
 from flannel.daemon.reconcile import Reconciler
 from flannel.errors import FlannelError
 from flannel.model.lease import Claim, Lease, Update
+from flannel.model.options import Options
 from tests.simulator import model
 from tests.support.calls import reservations
 from tests.support.tools import eventually
@@ -48,7 +49,8 @@ class Store(flannel.Store):
 @pytest.fixture
 def daemon(start, client, tmp_path):
     store, stop, node = Store(), threading.Event(), start()
-    health = Health(str(tmp_path / "status.json"), Metrics(str(tmp_path)))
+    paths = Options(subnet_file=str(tmp_path / "subnet.env"), ipam_dir=str(tmp_path))
+    health = Health(str(tmp_path / "status.json"), Metrics(paths))
     follower = Follower(store.watch, partial(health.report, "store"))
     locator = Locator(Host(client.host.adapters, lambda version: 2), node.options, 4)
     reconciler = Reconciler("win1", store, [Family(OVERLAY, locator, node.backend)], node.options)

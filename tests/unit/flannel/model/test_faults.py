@@ -7,6 +7,7 @@ import pytest
 
 from flannel.daemon.metrics import Metrics
 from flannel.model.faults import FaultKind
+from flannel.model.options import Options
 from flannel.model.peers import PeerTable
 from flannel.tools.survey import daemon
 from tests.unit.flannel.model.test_peers import CONFIG, HOST, OWN, lease
@@ -41,7 +42,7 @@ def test_each_fault_has_its_kind_and_is_logged_in_its_own_words(bad, kind, caplo
 
 
 def test_the_metric_counts_each_kind_and_returns_to_zero(tmp_path):
-    metrics = Metrics(str(tmp_path))
+    metrics = Metrics(Options(subnet_file=str(tmp_path / "subnet.env"), ipam_dir=str(tmp_path)))
     for counts in ({"other-vni": 2}, {}):
         metrics.count_peers({"programmed": 0, "pending": 0, "faulty": 0, "faultCounts": counts})
         for kind in FaultKind:

@@ -68,7 +68,9 @@ class Simulated:
         backend = WindowsBackend(config, self._client, options, lambda: None)
         family = Family(config, Locator(Windows(self._client).host, options, 4), backend)
         self._reconciler = Reconciler("win1", self._store, [family], options)
-        self._health = Health(daemon_status.path_beside(given.subnet_file), Metrics(given.ipam_dir))
+        self._health = Health(
+            daemon_status.path_beside(given.subnet_file), Metrics(flags.options(given))
+        )
         self._health.describe("flags", flags.for_status(given))
         self._health.describe("netConf", settings.net_conf([config]))
         self.reconcile()
