@@ -1,6 +1,7 @@
 """The host's adapters, routes and forwarding, through IP Helper."""
 
 import ctypes
+from collections.abc import Iterator
 from ctypes import POINTER, byref, c_uint32, c_void_p
 from ipaddress import IPv4Address, ip_address, ip_network
 from typing import Any, NamedTuple
@@ -45,6 +46,20 @@ class IpHelper:
 
     def adapters(self) -> list[Adapter]:
         """The adapters that have IPv4 enabled, with the addresses that they can use."""
+        return [
+            Adapter(read_utf16(c_void_p(row.FriendlyName)), row.IfIndex, row.Mtu, _addresses(row))
+            for row in self._adapter_rows()
+        ]
+
+    def lan_of(self, address: Address) -> Prefix | None:
+        """The subnet of one of the host's addresses."""
+        for adapter in self._adapter_rows():
+            for row in _linked(adapter.FirstUnicastAddress):
+                if _unicast(row) == address:
+                    return ip_network((address, row.OnLinkPrefixLength), strict=False)
+        return None
+
+    def _adapter_rows(self) -> Iterator[structs.AdapterAddresses]:
         size = c_uint32(16384)
         status = _ERROR_BUFFER_OVERFLOW
         while status == _ERROR_BUFFER_OVERFLOW:  # Each refusal says how much room is needed now.
@@ -53,12 +68,8 @@ class IpHelper:
             status = self._call(
                 "GetAdaptersAddresses", *arguments, allow=(_ERROR_BUFFER_OVERFLOW, _ERROR_NO_DATA)
             )
-        if status == _ERROR_NO_DATA:
-            return []
-        return [
-            Adapter(read_utf16(c_void_p(row.FriendlyName)), row.IfIndex, row.Mtu, _addresses(row))
-            for row in _linked(ctypes.cast(buffer, POINTER(structs.AdapterAddresses)))
-        ]
+        if status != _ERROR_NO_DATA:
+            yield from _linked(ctypes.cast(buffer, POINTER(structs.AdapterAddresses)))
 
     def adapter_with(self, address: Address) -> Adapter | None:
         return next((each for each in self.adapters() if address in each.addresses), None)
@@ -149,10 +160,14 @@ def _linked(link: Any) -> list[Any]:
 
 def _addresses(adapter: structs.AdapterAddresses) -> list[IPv4Address]:
     return [
-        IPv4Address(ctypes.string_at(row.Address.lpSockaddr + 4, 4))
+        _unicast(row)
         for row in _linked(adapter.FirstUnicastAddress)
         if row.DadState not in (_TENTATIVE, _DUPLICATE)
     ]
+
+
+def _unicast(row: structs.UnicastAddress) -> IPv4Address:
+    return IPv4Address(ctypes.string_at(row.Address.lpSockaddr + 4, 4))
 
 
 def _route(row: structs.ForwardRow) -> HostRoute:

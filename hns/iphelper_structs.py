@@ -23,6 +23,8 @@ UnicastAddress._fields_ = [
     ("Next", POINTER(UnicastAddress)),
     ("Address", SocketAddress),
     *_each(c_int32, "PrefixOrigin SuffixOrigin DadState"),
+    *_each(c_uint32, "ValidLifetime PreferredLifetime LeaseLifetime"),
+    ("OnLinkPrefixLength", c_uint8),
 ]
 
 

@@ -12,7 +12,7 @@ BUFFER_OVERFLOW = 111
 LOCAL, STATIC, TENTATIVE, PREFERRED = 2, 3, 1, 4
 ROW = struct.Struct("=8xI28sB3x28s12xII12x")  # Index, prefix, length, next hop, metric, protocol.
 ADAPTER = struct.Struct("=4xIQ8xQ40xQ16xI348x")  # Index, next, addresses, name, MTU.
-UNICAST = struct.Struct("=8xQQ16xI20x28s4x")  # Next, sockaddr's address, DAD state; the sockaddr.
+UNICAST = struct.Struct("=8xQQ16xI12xB7x28s4x")  # Next, sockaddr's place, DAD, length; sockaddr.
 NAME_BYTES = 256
 
 
@@ -46,7 +46,7 @@ class IpHelperDll:
             packed += name.encode("utf-16-le").ljust(NAME_BYTES, b"\0")
             for n, address in enumerate(addresses):
                 state = TENTATIVE if address in self._model.host.tentative else PREFERRED
-                packed += UNICAST.pack(starts[n + 1], starts[n] + 64, state, sockaddr(address))
+                packed += UNICAST.pack(starts[n + 1], starts[n] + 64, state, 24, sockaddr(address))
         room = ctypes.c_uint32.from_address(size)
         if len(packed) > room.value:
             room.value = len(packed)

@@ -36,6 +36,10 @@ disable_apparmor = true
 cni.bin_dir = "{directory}/bin"
 cni.conf_dir = "{directory}/net.d"
 """
+FOR_CTR = """
+version = 2
+disabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"]
+"""
 KUBELET = {
     "apiVersion": "kubelet.config.k8s.io/v1beta1",
     "kind": "KubeletConfiguration",
@@ -122,6 +126,12 @@ class KubeletHost(Host):
         config = f"--config={directory}/kubelet.json"
         return self._service("kubelet", api, config, f"--node-ip={self.address}")
 
+    def start_containerd(self, image):
+        """For `ctr` alone, at its usual socket. The image has only `sleep`."""
+        (path := self.directory / "containerd.toml").write_text(FOR_CTR)
+        self._service("containerd", f"--config={path}").says("successfully booted")
+        self.run("ctr images import -", input=_image(image))
+
     def pod_with(self, address):
         for path in (self.directory / "run/netns").iterdir():
             inside = f"/run/netns/{path.name}"
@@ -153,15 +163,15 @@ def _tar(files):
     return packed.getvalue()
 
 
-def _image():
+def _image(name=IMAGE):
     layer = _tar({"sleep": Path(program("busybox")).read_bytes()})
     config = {
         "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[os.uname().machine],
         "os": "linux",
-        "config": {"Cmd": ["/sleep", "3600"]},
+        "config": {"Cmd": ["/sleep", "3600"], "Env": ["PATH=/"]},
         "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]},
     }
-    manifest = [{"Config": "config.json", "RepoTags": [IMAGE], "Layers": ["layer.tar"]}]
+    manifest = [{"Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"]}]
     documents = {"config.json": config, "manifest.json": manifest}
     return _tar(
         {"layer.tar": layer, **{name: json.dumps(d).encode() for name, d in documents.items()}}

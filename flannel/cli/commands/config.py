@@ -6,7 +6,7 @@ import ntpath
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from cni import files
@@ -14,7 +14,7 @@ from cni.config import Field
 from flannel.cli.commands import Commands, add_json
 from flannel.cli.terminal import note, plain, print_findings
 from flannel.inputs.host_process import in_sandbox
-from flannel.tools.config.presets import PRESETS
+from flannel.tools.config.presets import PRESETS, Preset
 from flannel.tools.findings import exit_code
 
 if TYPE_CHECKING:
@@ -25,8 +25,9 @@ _SETTINGS = {
     "--backend": ("NAME", "vxlan (or overlay), or host-gw (or bridge)"),
     "--cluster-cidr": ("CIDR", "the pods' range; for dual stack, two with a comma"),
     "--service-cidr": ("CIDR", "the Services' ranges, with commas"),
-    "--dns": ("ADDRESS", "cluster DNS, for Windows pods"),
+    "--dns": ("ADDRESS", "cluster DNS, for Windows pods; with no Kubernetes, the site's"),
     "--domain": ("NAME", "the cluster's DNS domain, for Windows pods"),
+    "--nodes-file": ("PATH", "the list of a site's boxes, where there is no Kubernetes"),
     "--node-name": ("NAME", "the node's name in the cluster"),
     "--node-ip": ("ADDRESS", "where other nodes reach it"),
     "--lan": ("CIDR", "its LAN, which NAT spares on Windows with host-gw"),
@@ -86,7 +87,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
         "the node's settings", "Each is taken from its flag, or the host or cluster, or the preset."
     )
-    group.add_argument("--preset", choices=PRESETS, default="kubeadm", help="default: kubeadm")
+    group.add_argument(
+        "--preset", choices=PRESETS, help="default: kubeadm; with --nodes-file, edge"
+    )
     group.add_argument("--kubeconfig", metavar="PATH", help="for discovery, and for the daemon")
     group.add_argument(
         "--no-discovery",
@@ -102,18 +105,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(os=None)
 
 
+def preset(options: argparse.Namespace) -> Preset:
+    return PRESETS[options.preset or ("edge" if options.nodes_file else "kubeadm")]
+
+
+def given_flags(options: argparse.Namespace) -> dict[str, str | bool | None]:
+    """Those of `add_arguments`, by name."""
+    names = ["preset", "kubeconfig", "no-discovery", "conf-dir", "bin-dir", "net-config-path"]
+    names += (flag.removeprefix("--") for flag in _SETTINGS)
+    return {name: getattr(options, name.replace("-", "_")) for name in names}
+
+
 def directories(options: argparse.Namespace) -> "Directories":
     """This machine's runtime's, where they are not given."""
     from flannel.tools.config import containerd
 
     given = (options.conf_dir, options.bin_dir)
-    return containerd.directories(PRESETS[options.preset], *given, windows=bool(options.client))
+    return containerd.directories(preset(options), *given, windows=bool(options.client))
 
 
 def generate(
     options: argparse.Namespace,
     service_flags: Sequence[str] | None = None,
     earlier_flags: Sequence[str] = (),
+    forgotten: Mapping[str, str] | None = None,
+    cluster_plugins: Sequence[str] = (),
 ) -> "Generated":
     from flannel.backends import underlay
     from flannel.tools.config import generate
@@ -124,7 +140,7 @@ def generate(
         client = options.client
         host = underlay.windows_host(client.host) if client else underlay.this_host()
     target = generate.Target(
-        PRESETS[options.preset],
+        preset(options),
         windows=system == "windows",
         host=host,
         kubeconfig=options.kubeconfig,
@@ -134,6 +150,8 @@ def generate(
         client=options.client,
         service_flags=service_flags,
         earlier_flags=earlier_flags,
+        forgotten=forgotten or {},
+        cluster_plugins=cluster_plugins,
     )
     names = (flag.removeprefix("--").replace("-", "_") for flag in _SETTINGS)
     made = generate.generate(target, {n: value for n in names if (value := getattr(options, n))})

@@ -11,15 +11,15 @@ from cni import subnet_env
 from flannel.cli.commands import Commands, config
 from flannel.cli.terminal import note, plain
 from flannel.errors import SetupError
-from flannel.tools.config.presets import PRESETS
 from flannel.tools.install import Step
 
 if TYPE_CHECKING:
     from flannel.tools.install import kube_proxy
-    from flannel.tools.install.ledger import Ledger
+    from flannel.tools.install.ledger import Given, Ledger
     from flannel.tools.install.plan import Wanted
 
 _IS_WINDOWS = sys.platform == "win32"
+_REMEMBERED_SWITCHES = ("no-service", "with-python", "no-firewall")
 
 
 def register(commands: Commands) -> None:
@@ -31,6 +31,7 @@ def register(commands: Commands) -> None:
         "--kubeconfig=/etc/flannel/kubeconfig --service-cidr=10.96.0.0/12 -- --healthz-port=8081",
         r"--kube-proxy=C:\k\kube-proxy.exe",
         "--plugins-only --bin-dir=/opt/cni/bin",
+        "--preset=edge --nodes-file=/etc/kube-flannel/nodes.yaml",
         "--rollback",
     )
     install.add_argument("daemon_flags", nargs="*", metavar="-- FLAG", help="more, for flanneld")
@@ -38,6 +39,8 @@ def register(commands: Commands) -> None:
     part.add_argument("--plugins-only", action="store_true", help="place only the launchers")
     part.add_argument("--no-service", action="store_true", help="flanneld is run some other way")
     part.add_argument("--rollback", action="store_true", help="go back to the version before")
+    text = "forget the flags of earlier installs, which otherwise still apply"
+    install.add_argument("--reset", action="store_true", help=text)
     text = "give the launchers a copy of Python, for a host that has none; on Windows, always"
     install.add_argument("--with-python", action="store_true", help=text)
     install.add_argument("--no-firewall", action="store_true", help="do not open UDP 4789")
@@ -62,29 +65,68 @@ def register(commands: Commands) -> None:
 
 def _install(options: argparse.Namespace) -> int:
     from flannel.tools.install import plan
-    from flannel.tools.install.ledger import Ledger
 
     if options.daemon_flags and (options.plugins_only or options.no_service or options.rollback):
         flag = options.daemon_flags[0].partition("=")[0]
         raise SetupError(f"{flag} is for a service that this would not set up")
     if options.subnet_file and not options.plugins_only:
         raise SetupError("--subnet-file is for --plugins-only; the presets use the default path")
-    if options.kube_proxy or options.kube_proxy_kubeconfig:
-        _check_kube_proxy_is_ours(options)
+    if options.reset and (options.plugins_only or options.rollback):
+        raise SetupError("--reset is for an install that writes the configs")
     if options.rollback:
+        _check_kube_proxy_is_ours(options)
         ledger = _installed(options)
         _carry_out(ledger, plan.steps(ledger, plan.previous(ledger)), options)
         return 0
-    bin_dirs = [options.bin_dir] if options.bin_dir else config.directories(options).bin_dirs
-    usual = [] if options.bin_dir else [PRESETS[options.preset].on(windows=_IS_WINDOWS).bin_dir]
-    ledger = Ledger.first_of([*bin_dirs, *usual])
-    _carry_out(ledger, plan.steps(ledger, _wanted(options, ledger, bin_dirs)), options)
+    ledger = _ledger(options)
+    given, forgotten = _recall(options, ledger)
+    _check_kube_proxy_is_ours(options)
+    wanted = _wanted(options, ledger, forgotten)._replace(given=given)
+    _carry_out(ledger, plan.steps(ledger, wanted), options)
     if not (options.plugins_only or options.no_service or options.dry_run):
         note("next: `pyflannel wait`, and then `pyflannel doctor`")
     return 0
 
 
-def _wanted(options: argparse.Namespace, ledger: "Ledger", bin_dirs: list[str]) -> "Wanted":
+def _bin_dirs(options: argparse.Namespace) -> list[str]:
+    return [options.bin_dir] if options.bin_dir else config.directories(options).bin_dirs
+
+
+def _ledger(options: argparse.Namespace) -> "Ledger":
+    from flannel.tools.install.ledger import Ledger
+
+    if options.bin_dir:
+        return Ledger.load(options.bin_dir)
+    if not (options.preset or options.nodes_file) and (found := _installed(options)).given:
+        return found
+    usual = config.preset(options).on(windows=_IS_WINDOWS).bin_dir
+    return Ledger.first_of([*_bin_dirs(options), usual])
+
+
+def _recall(options: argparse.Namespace, ledger: "Ledger") -> tuple["Given", dict[str, str]]:
+    """Add earlier installs' flags to `options`. Return all that apply, and the values that went."""
+    from flannel.tools.config.daemon_flags import spelled
+    from flannel.tools.install import memory
+    from flannel.tools.install.ledger import Given
+
+    switches = {name: getattr(options, name.replace("-", "_")) for name in _REMEMBERED_SWITCHES}
+    now = memory.of_command(config.given_flags(options) | switches, options.daemon_flags)
+    earlier = memory.recalled(ledger)
+    wants_service = bool(options.daemon_flags or options.kube_proxy)
+    given = memory.merged(Given() if options.reset else earlier, now, wants_service=wants_service)
+    if options.plugins_only:  # It touches nothing else, so only the launchers' place matters.
+        given = Given(
+            {name: given.own[name] for name in ("preset", "bin-dir") if name in given.own}
+        )
+    for name, value in given.own.items():
+        setattr(options, name.replace("-", "_"), value)
+    options.daemon_flags = [] if options.no_service else spelled(given.daemon | now.daemon)
+    if recalled := list(memory.spelled(given, without=now)):
+        note(plain(f"from earlier installs: {' '.join(recalled)} (--reset forgets them)"))
+    return memory.for_ledger(given), memory.forgotten(earlier, given)
+
+
+def _wanted(options: argparse.Namespace, ledger: "Ledger", forgotten: dict[str, str]) -> "Wanted":
     from flannel.daemon import flags
     from flannel.tools.install.plan import Wanted, shadowing_defaults
     from flannel.tools.install.versions import Version
@@ -92,12 +134,13 @@ def _wanted(options: argparse.Namespace, ledger: "Ledger", bin_dirs: list[str]) 
     placed: dict[str, bytes | None] = {}
     daemon_flags, opens_firewall, net_conf, proxy = None, False, {}, None
     secret_flags: dict[str, str] = {}
+    bin_dirs, cluster_plugins = _bin_dirs(options), None
     subnet_file = options.subnet_file or subnet_env.DEFAULT_PATH
     if not options.plugins_only:
         service_flags = None if options.no_service else options.daemon_flags
-        made = config.generate(
-            options, service_flags, ledger.service.flags if ledger.service else ()
-        )
+        earlier = ledger.service.flags if ledger.service else ()
+        made = config.generate(options, service_flags, earlier, forgotten, ledger.cluster_plugins)
+        cluster_plugins = made.cluster_plugins
         set_aside = shadowing_defaults(next(iter(made.files)))
         for line in made.notes:
             if not any(path in line for path in set_aside):
@@ -114,7 +157,8 @@ def _wanted(options: argparse.Namespace, ledger: "Ledger", bin_dirs: list[str]) 
         opens_firewall = bool(made.windows_port) and not options.no_firewall
         if made.daemon_flags is not None and not options.no_service:
             ours = ["--register-service", "--serve-cni", *made.daemon_flags]
-            given = flags.parse([*ours, *options.daemon_flags])
+            given = flags.parse([*ours, "--report-status", *options.daemon_flags])
+            given.report_status &= given.kube_subnet_mgr
             if os.path.abspath(given.subnet_file) != os.path.abspath(subnet_file):
                 raise SetupError(
                     f"the service must write {subnet_file}; pass no --subnet-file, and have no "
@@ -141,11 +185,16 @@ def _wanted(options: argparse.Namespace, ledger: "Ledger", bin_dirs: list[str]) 
         secret_flags=secret_flags,
         bin_dir=os.path.abspath(bin_dirs[0]),
         proxy=proxy,
+        cluster_plugins=cluster_plugins,
     )
 
 
 def _check_kube_proxy_is_ours(options: argparse.Namespace) -> None:
-    if PRESETS[options.preset].runs_daemon:
+    if not (options.kube_proxy or options.kube_proxy_kubeconfig):
+        return
+    if not config.preset(options).has_kubernetes:
+        raise SetupError("--kube-proxy needs Kubernetes")
+    if config.preset(options).runs_daemon:
         raise SetupError(f"{options.preset} runs kube-proxy itself; leave out --kube-proxy")
     if not _IS_WINDOWS:
         raise SetupError("--kube-proxy is for Windows; on Linux, the cluster runs kube-proxy")

@@ -34,7 +34,8 @@ def directories(
     """Each is as given, or else this host's containerd's, or else the preset's."""
     layout = preset.on(windows=windows)
     found = Directories(layout.conf_dir, [layout.bin_dir])
-    if not (preset.runs_daemon or (conf_dir and bin_dir)):  # k3s and RKE2 have their own.
+    has_its_own = preset.runs_daemon or not preset.has_kubernetes  # k3s, RKE2 and ctr do.
+    if not (has_its_own or (conf_dir and bin_dir)):
         try:
             found = of_this_host(windows=windows) or found
         except SetupError as error:

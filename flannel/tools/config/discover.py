@@ -81,8 +81,10 @@ def published(nodes: list[Node]) -> list[Fact]:
 
 def _flannel(api: KubernetesClient) -> Iterator[Fact]:
     for namespace in ("kube-flannel", "kube-system"):
-        net_conf = _config_map(api, namespace, "kube-flannel-cfg").get("net-conf.json", "")
-        yield Fact("net_conf", net_conf, f"the ConfigMap {namespace}/kube-flannel-cfg")
+        held = _config_map(api, namespace, "kube-flannel-cfg")
+        source = f"the ConfigMap {namespace}/kube-flannel-cfg"
+        yield Fact("net_conf", held.get("net-conf.json", ""), source)
+        yield Fact("cni_conf", held.get("cni-conf.json", ""), f"cni-conf.json in {source}")
 
 
 def _service_ranges(api: KubernetesClient) -> Iterator[Fact]:

@@ -23,7 +23,12 @@ _ROLES = {
 
 
 def for_linux(settings: Settings, chained: Sequence[str]) -> dict[str, Any]:
-    flannel = {"type": "flannel", "delegate": {"hairpinMode": True, "isDefaultGateway": True}}
+    flannel: dict[str, Any] = {
+        "type": "flannel",
+        "delegate": {"hairpinMode": True, "isDefaultGateway": True},
+    }
+    if settings.dns:  # With no Kubernetes, nothing else tells a pod.
+        flannel["delegate"]["dns"] = {"nameservers": list(map(str, settings.dns))}
     later = [{"type": name, "capabilities": {_CAPABILITIES[name]: True}} for name in chained]
     return {"cniVersion": settings.cni_version, "name": LINUX_NETWORK, "plugins": [flannel, *later]}
 
@@ -37,13 +42,16 @@ def for_windows(settings: Settings, config: NetConf) -> dict[str, Any]:
         routed.append(f"{settings.node_ip}/32")
     elif settings.node_ip:
         provider.append(_policy("ProviderAddress", ProviderAddress=str(settings.node_ip)))
+    search = [settings.domain] if settings.domain else []
+    if services:
+        search.insert(0, f"svc.{settings.domain}")
     delegate = {
         "type": config.windows_plugin,
         "apiVersion": 2,
         # For a runtime that sends none of its own.
         "dns": {
             "nameservers": [str(each) for each in settings.dns if each.version == 4],
-            "search": [f"svc.{settings.domain}", settings.domain],
+            "search": search,
         },
         "policies": [
             _policy("OutBoundNAT", Exceptions=_merged(spared)),
@@ -71,6 +79,9 @@ def keeping(existing: Field, generated: dict[str, Any], *, windows: bool) -> dic
         capabilities = first["capabilities"].replaced(ours["capabilities"])
         delegate = theirs.replaced(ours["delegate"] | changes)
         flannel = first.replaced({"capabilities": capabilities, "delegate": delegate})
+    elif dns := generated["plugins"][0]["delegate"].get("dns"):
+        kept = first["delegate"]["dns"].replaced(dns)
+        flannel = first.replaced({"delegate": first["delegate"].replaced({"dns": kept})})
     if not is_list:
         flannel = Field(flannel).replaced(dict.fromkeys(("name", "cniVersion")))
     plugins = [flannel, *(each.value for each in later)]

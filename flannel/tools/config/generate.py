@@ -4,42 +4,33 @@ import json
 import ntpath
 import os
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import hns
 from cni.config import Field
 from cni.errors import ConfigError
-from flannel.backends.underlay import Host
 from flannel.errors import SetupError
 from flannel.inputs.reading import reading
 from flannel.model import netconf
 from flannel.model.netconf import NetConf
-from flannel.model.netconf.host_gw import HostGw
-from flannel.model.netconf.vxlan import Vxlan
-from flannel.tools.config import conf_dir, daemon_flags, discover, documents, existing, sources
+from flannel.tools.config import (
+    chained,
+    daemon_flags,
+    documents,
+    edge,
+    existing,
+    forgetting,
+    remarks,
+    sources,
+)
 from flannel.tools.config.checks import Context, check_conflist
 from flannel.tools.config.daemon_flags import Flags, Flanneld
-from flannel.tools.config.discover import Fact, Survey
+from flannel.tools.config.discover import Fact, Node, Survey
 from flannel.tools.config.existing import Existing, Interface
-from flannel.tools.config.presets import Layout, Preset
+from flannel.tools.config.presets import Layout
 from flannel.tools.config.rehearsal import chain
-from flannel.tools.config.settings import DEFAULT, FLAG, Facts, Settings, flag_of, resolve, unpacked
-
-_MOVING = "docs/migrating.md has the steps"
-
-
-class Target(NamedTuple):
-    preset: Preset
-    windows: bool
-    host: Host | None  # None unless the node is this machine.
-    kubeconfig: str | None = None
-    conf_dir: str | None = None
-    discovers: bool = True
-    net_conf: str | None = None  # The path of one that is given, and so not written.
-    client: hns.Client | None = None  # This machine's, if it is a Windows node.
-    service_flags: Sequence[str] | None = None  # The user's, if the daemon is to be a service.
-    earlier_flags: Sequence[str] = ()  # Those of the service that an earlier install made.
+from flannel.tools.config.settings import DEFAULT, FLAG, Facts, Settings, resolve, unpacked
+from flannel.tools.config.target import Target as Target
 
 
 class Generated(NamedTuple):
@@ -50,17 +41,21 @@ class Generated(NamedTuple):
     notes: list[str]
     conflist: bytes
     net_conf: bytes
+    cluster_plugins: Sequence[str] = ()
 
 
 def generate(target: Target, flags: Mapping[str, str]) -> Generated:
     """`flags` holds the settings that were given, as written. Raises SetupError."""
     layout, cluster, notes = _layout(target), Survey([], []), list[str]()
-    if target.discovers:
+    site = _site(target, flags)
+    if target.discovers and not site:
         stock = target.preset.on(windows=target.windows)
         usual = [stock.kubeconfig, stock.kubelet_kubeconfig] if target.host else []
         cluster = sources.ask_cluster(target.kubeconfig, usual, notes)
-    node = _existing(target, layout, notes)
+    node = forgetting.node(_existing(target, layout, notes, site), target.forgotten)
     installed = _installed(target, layout, node, flags, notes)
+    if not target.net_conf:
+        installed = forgetting.facts(installed, target.forgotten)
     if target.net_conf:
         cluster = cluster._replace(facts=[*installed[1:], *cluster.facts])
     datapath = existing.in_use(node.datapaths, installed, flags)
@@ -70,20 +65,28 @@ def generate(target: Target, flags: Mapping[str, str]) -> Generated:
         interface = existing.interface(target.host, node.flanneld, datapath, given, notes)
         own.append(Fact("node_ip", str(interface.address or ""), interface.source))
     late = list(existing.late_facts(node, installed, windows=target.windows))
+    late = forgetting.facts(late, target.forgotten)
+    if site:
+        own[:0] = edge.identity(site)
+    if site and not target.preset.has_kubernetes:
+        late = [*edge.defaults(site, flags, is_local=bool(target.host)), *edge.usable(late)]
     try:
         facts = sources.gather(flags, cluster, installed, own, late, target.host, target.preset)
+        if site:
+            edge.check_network(site, facts["cluster_cidr"])
         settings = resolve(facts, cluster.nodes, windows=target.windows)
     except ConfigError as error:
         raise SetupError(str(error)) from error
+    listed = next((each for each in cluster.nodes if each.name == settings.node_name), None)
     if not node.flanneld:
-        listed = next((each for each in cluster.nodes if each.name == settings.node_name), None)
         interface = existing.with_published_ip(interface, datapath, listed, given)
     if not target.net_conf:
         backend = settings.net_conf["Backend"]
         has_net_conf = bool(facts.source("net_conf"))
         backend |= existing.other_backend_keys(datapath, Field(backend), has_net_conf=has_net_conf)
     configs = _as_the_daemon_reads(settings, facts, target)
-    conflist = _conflist(settings, configs, target, node)
+    shared = None if target.windows else chained.find(cluster.facts, target.net_conf)
+    conflist, taken = _conflist(settings, configs, target, node, shared)
     net_conf = _encoded(settings.net_conf)
     join = ntpath.join if target.windows else posixpath.join
     files = {join(layout.conf_dir, layout.conflist_name): conflist}
@@ -91,14 +94,35 @@ def generate(target: Target, flags: Mapping[str, str]) -> Generated:
         files[layout.net_conf_path] = net_conf
     if layout.drop_in:
         files[layout.drop_in] = f"flannel-conf: {json.dumps(layout.net_conf_path)}\n".encode()
-    notes += _origins(facts)
-    notes += _cautions(target, layout, settings, configs[0], cluster)
-    notes += _kept(node, interface, facts, cluster)
+    notes += remarks.origins(facts)
+    notes += remarks.cautions(target, layout, settings, configs[0], cluster, site)
+    if shared and taken:
+        notes.append(f"from {shared.source}: the plugins {', '.join(taken)}")
+    notes += remarks.kept(node, interface, facts, cluster)
     arguments = None
     if not target.preset.runs_daemon:
-        arguments = _daemon_flags(layout, settings, facts, interface, node)
+        arguments = _daemon_flags(layout, settings, facts, interface, node, listed, site)
     port = configs[0].windows_port
-    return Generated(files, layout.bin_dir, arguments, port, notes, conflist, net_conf)
+    return Generated(files, layout.bin_dir, arguments, port, notes, conflist, net_conf, taken)
+
+
+def _site(target: Target, flags: Mapping[str, str]) -> edge.Site | None:
+    preset, given = target.preset, daemon_flags.read(target.service_flags or (), os.environ)
+    path = flags.get("nodes_file") or given.get("nodes-file", [""])[-1]
+    if not path and not preset.has_kubernetes:
+        raise SetupError(
+            f"the {preset.name} preset needs --nodes-file, the list of the site's boxes"
+        )
+    if not path:
+        return None
+    if preset.runs_daemon:
+        raise SetupError(
+            f"{preset.name} takes its leases from Kubernetes, and from no --nodes-file"
+        )
+    if target.kubeconfig:
+        raise SetupError("choose one lease store: --kubeconfig or --nodes-file")
+    name = given.get("node-name", [flags.get("node_name", "")])[-1]
+    return edge.read(path, name, target.host, target.client)
 
 
 def _layout(target: Target) -> Layout:
@@ -116,14 +140,14 @@ def _layout(target: Target) -> Layout:
     return layout
 
 
-def _existing(target: Target, layout: Layout, notes: list[str]) -> Existing:
+def _existing(target: Target, layout: Layout, notes: list[str], site: edge.Site | None) -> Existing:
     if not target.host:
         return Existing()
     node = existing.read(layout, target.host, target.client, notes)
     if target.earlier_flags and not node.flanneld:
         flags = daemon_flags.read(target.earlier_flags, {})
         node = node._replace(flanneld=Flanneld("the last install", flags))
-    if target.service_flags is None or target.preset.runs_daemon:
+    if target.service_flags is None or target.preset.runs_daemon or site:
         return node
     has_chosen = "kube-subnet-mgr" in daemon_flags.read(target.service_flags, os.environ)
     if node.flanneld and not node.flanneld.uses_kubernetes and not has_chosen:
@@ -163,7 +187,7 @@ def _as_the_daemon_reads(settings: Settings, facts: Facts, target: Target) -> li
         configs = netconf.parse(Field(settings.net_conf), windows=target.windows)
     except ConfigError as error:
         source = facts.source("vni")
-        origin = "" if source in (FLAG, DEFAULT) else f". That is from {source}; {_MOVING}"
+        origin = "" if source in (FLAG, DEFAULT) else f". That is from {source}; {remarks.MOVING}"
         raise SetupError(f"{error}{origin}") from error
     config, layout = configs[0], target.preset.on(windows=target.windows)
     # Their kube-proxy looks for the network flannel.4096, and RKE2's daemon takes no other.
@@ -180,7 +204,9 @@ def _as_the_daemon_reads(settings: Settings, facts: Facts, target: Target) -> li
     return configs
 
 
-def _conflist(settings: Settings, configs: list[NetConf], target: Target, node: Existing) -> bytes:
+def _conflist(
+    settings: Settings, configs: list[NetConf], target: Target, node: Existing, shared: Fact | None
+) -> tuple[bytes, Sequence[str]]:
     if target.windows:
         document = documents.for_windows(settings, configs[0])
     else:
@@ -190,85 +216,45 @@ def _conflist(settings: Settings, configs: list[NetConf], target: Target, node: 
         source, remedy = node.conflist_path, "; or move that file away, to have a new one"
         with reading(source):
             document = documents.keeping(node.conflist, document, windows=target.windows)
+    taken = target.cluster_plugins
+    if shared:
+        flannel, *later = document["plugins"]
+        later, taken = chained.merged(later if node.conflist else [], shared, taken)
+        document["plugins"] = [flannel, *later]
     context = Context(target.windows, configs, settings.service_cidrs, settings.node_ip)
     for finding in check_conflist(Field(document), source, context):
         if finding.verdict == "fail":
             raise SetupError(f"{finding.cause}; {finding.remedy}{remedy}")
-    return _encoded(document)
+    return _encoded(document), taken
 
 
 def _daemon_flags(
-    layout: Layout, settings: Settings, facts: Facts, interface: Interface, node: Existing
+    layout: Layout,
+    settings: Settings,
+    facts: Facts,
+    interface: Interface,
+    node: Existing,
+    listed: Node | None,
+    site: edge.Site | None,
 ) -> list[str]:
     flags = ["--kube-subnet-mgr", "--ip-masq", f"--kubeconfig-file={layout.kubeconfig}"]
+    if site:
+        flags = [f"--nodes-file={site.path}", "--ip-masq"]
     flags.append(f"--net-config-path={layout.net_conf_path}")
     if settings.node_name:
         flags.append(f"--node-name={settings.node_name}")
-    # Left to find the default route itself, the daemon also survives a change of address.
-    if settings.node_ip and facts.source("node_ip") not in (
-        sources.DEFAULT_ROUTE,
-        interface.source,
-    ):
+    # The daemon finds the InternalIP or the default route itself, also after a change of address.
+    kept = dict(interface.flags)
+    if facts.source("node_ip") == FLAG:
         flags.append(f"--iface={settings.node_ip}")
+    elif listed and list(kept.get("iface", ())) == listed.addresses[:1]:
+        kept.pop("iface", None)
     flannel = chain(node.conflist)[0]
     paths = {"subnet-file": flannel["subnetFile"], "ipam-dir": flannel["ipam"]["dataDir"]}
     for name, path in paths.items():
         if path and os.path.abspath(path.text()) != os.path.abspath(layout.subnet_file):
             flags.append(f"--{name}={path.text()}")
-    return [*flags, *daemon_flags.spelled(interface.flags)]
-
-
-def _kept(node: Existing, interface: Interface, facts: Facts, cluster: Survey) -> Iterator[str]:
-    if node.conflist:
-        yield f"the plugins and keys of {node.conflist_path} are kept"
-    if interface.flags:
-        yield f"kept for flanneld: {' '.join(daemon_flags.spelled(interface.flags))}"
-    datapaths = [each.source for each in node.datapaths]
-    for net_conf in (fact for fact in cluster.facts if fact.setting == "net_conf"):
-        for setting, value, source in unpacked(net_conf, windows=False):
-            if facts.source(setting) in datapaths and facts[setting].value != value:
-                yield f"{source} has {setting} {value}; to move there, pass {flag_of(setting)}"
-
-
-def _origins(facts: Facts) -> Iterator[str]:
-    by_source: dict[str, list[str]] = {}
-    for setting, value, source in facts.used.values():
-        if source != FLAG and setting not in ("net_conf", "kept_dns"):
-            by_source.setdefault(source, []).append(f"{flag_of(setting)}={value}")
-    for source, flags in by_source.items():
-        yield f"from {source}: {' '.join(flags)}"
-
-
-def _cautions(
-    target: Target, layout: Layout, settings: Settings, config: NetConf, cluster: Survey
-) -> Iterator[str]:
-    yield from layout.notes
-    shared = config.shared_settings()
-    ours = {"backend": config.backend, "vni": str(shared.get("vni", ""))}
-    for setting, value in ours.items():
-        others = (
-            f
-            for f in discover.published(cluster.nodes)
-            if f.setting == setting and f.value != value
-        )
-        if value and (other := next(others, None)):
-            yield f"{other.source} has {setting} {other.value}, not {value}; {_MOVING}"
-    if isinstance(config, Vxlan) and (config.vni < 4096 or config.port != 4789):
-        yield f"Windows nodes cannot join VNI {config.vni} on port {config.port}; {_MOVING}"
-    if target.windows and isinstance(config, HostGw):
-        if settings.lan:
-            yield f"hosts in {settings.lan} see pods' own addresses, and need a route back to them"
-        else:
-            yield "without --lan, pods reach the node's LAN under the node's address"
-    if not target.host:
-        return
-    if not target.preset.runs_daemon and not os.path.isfile(layout.kubeconfig):
-        yield f"the daemon needs {layout.kubeconfig}: join the cluster first, or pass --kubeconfig"
-    elif not target.preset.runs_daemon and target.discovers and not cluster.nodes:
-        yield "no Node could be listed, and the daemon must; docs/joining.md has the role for that"
-    for path in conf_dir.candidates_if_any(layout.conf_dir):
-        if os.path.basename(path) < layout.conflist_name:
-            yield f"move {path} away: the runtime uses only the first file by name"
+    return [*flags, *daemon_flags.spelled(kept)]
 
 
 def _encoded(document: object) -> bytes:

@@ -20,11 +20,15 @@ class Layout(NamedTuple):
 class Preset(NamedTuple):
     name: str
     cluster_cidr: str
-    service_cidr: str
+    service_cidr: str  # Empty for a site with no Kubernetes.
     linux: Layout
     windows: Layout
     runs_daemon: bool = False  # The distribution does, so pyflannel must not.
     chained: tuple[str, ...] = ("portmap",)  # The plugins after flannel, on Linux.
+
+    @property
+    def has_kubernetes(self) -> bool:
+        return bool(self.service_cidr)
 
     def on(self, *, windows: bool) -> Layout:
         return self.windows if windows else self.linux
@@ -81,6 +85,10 @@ _RKE2_WINDOWS = _on_drive_c(_RKE2)._replace(
         "install after RKE2's first start, and after each upgrade: both put Go's plugins in place",
     ),
 )
+# `ctr run --cni` does not read containerd's config.toml, and looks only in these directories.
+_EDGE_WINDOWS = _on_drive_c(_STANDARD)._replace(
+    bin_dir=r"C:\Program Files\containerd\cni\bin", conf_dir=r"C:\Program Files\containerd\cni\conf"
+)
 
 PRESETS = {
     preset.name: preset
@@ -98,5 +106,6 @@ PRESETS = {
         ),
         Preset("rke2", "10.42.0.0/16", "10.43.0.0/16", _RKE2, _RKE2_WINDOWS, runs_daemon=True),
         Preset("kops", "100.96.0.0/11", "100.64.0.0/13", _KOPS, _on_drive_c(_KOPS)),
+        Preset("edge", "10.244.0.0/16", "", _STANDARD, _EDGE_WINDOWS, chained=()),
     )
 }

@@ -75,12 +75,14 @@ def resolve(facts: Facts, nodes: Iterable[Node], *, windows: bool) -> Settings:
     _check_ranges(facts, networks, services, nodes)
     net_conf = _net_conf(facts, networks)
     node_ip = ipv4_address(facts["node_ip"]) if facts["node_ip"] else None
-    dns, domain, lan = [], "", None
+    dns, domain, lan = list[Address](), "", None
     exceptions = [each.prefix() for each in comma_separated(facts["nat_exception"])]
     if exceptions and not windows:  # A Windows node has them in its conflist.
         net_conf = _with_exceptions(Field(net_conf), exceptions)
+    if windows or not services:
+        dns = _dns(facts, services)
     if windows:
-        dns, domain = _dns(facts, services), _dns_name(facts["domain"])
+        domain = _dns_name(facts["domain"]) if facts["domain"] else ""
         if net_conf["Backend"]["Type"] == "host-gw":
             lan = _lan(facts, node_ip)
     return Settings(
@@ -88,7 +90,7 @@ def resolve(facts: Facts, nodes: Iterable[Node], *, windows: bool) -> Settings:
         service_cidrs=services,
         dns=dns,
         domain=domain,
-        node_name=_dns_name(facts["node_name"]) if facts["node_name"] else "",
+        node_name=_node_name(facts),
         node_ip=node_ip,
         lan=lan,
         nat_exceptions=exceptions,
@@ -165,6 +167,8 @@ def _with_exceptions(net_conf: Field, exceptions: list[Prefix]) -> dict[str, Any
 
 
 def _dns(facts: Facts, services: list[Prefix]) -> list[Address]:
+    if not services:  # With no Kubernetes, pods use the site's servers.
+        return [each.address() for each in comma_separated(facts["dns"])]
     ranges = [each for each in services if each.version == 4]
     if not ranges:
         raise facts["service_cidr"].error("a Windows node needs an IPv4 range")
@@ -192,6 +196,12 @@ def _lan(facts: Facts, node_ip: Address | None) -> Prefix | None:
     if node_ip not in (lan := facts["lan"].prefix()):
         raise facts["lan"].error(f"{lan} does not hold the node's address {node_ip}")
     return lan
+
+
+def _node_name(facts: Facts) -> str:
+    field = facts["node_name"]
+    is_free = facts.source("nodes_file") or not field  # A list of nodes takes any name.
+    return field.text() if is_free else _dns_name(field)
 
 
 def _dns_name(field: Field) -> str:

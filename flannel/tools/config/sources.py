@@ -80,7 +80,8 @@ def gather(
     for setting in ("cluster_cidr", "service_cidr"):
         facts.offer(setting, getattr(preset, setting), f"the {preset.name} preset, unconfirmed")
     for setting, value in _DEFAULTS.items():
-        facts.offer(setting, value, DEFAULT)
+        if preset.has_kubernetes or setting != "domain":
+            facts.offer(setting, value, DEFAULT)
     return facts
 
 

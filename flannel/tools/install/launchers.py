@@ -15,6 +15,7 @@ from flannel.tools.install.versions import Version
 _SCRIPT = """\
 # A CNI plugin, written by `pyflannel install`.
 import sys
+sys.dont_write_bytecode = True
 sys.path += [{resident!a}, {lib!a}]
 from launcher import main  # Not by way of its packages, which would add a twentieth to an ADD.
 main({plugin!a}, {build!a}, {address!a})

@@ -44,6 +44,14 @@ class KubeProxy(msgspec.Struct):
     applied: str = ""
 
 
+class Given(msgspec.Struct):
+    """The flags that later installs remember, by name."""
+
+    own: dict[str, str | bool] = {}
+    daemon: dict[str, list[str]] = {}
+    secret: list[str] = []  # More of flanneld's, whose values are in the secrets file.
+
+
 class Ledger(msgspec.Struct):
     """installed.json: what `install` has put on this node, and what was there before."""
 
@@ -56,6 +64,8 @@ class Ledger(msgspec.Struct):
     service: Service | None = None
     has_firewall_rule: bool = False
     kube_proxy: KubeProxy | None = None
+    given: Given | None = None
+    cluster_plugins: list[str] = []  # The chained plugins that came from cni-conf.json.
 
     @classmethod
     def first_of(cls, bin_dirs: Iterable[str]) -> "Ledger":

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,8 +14,8 @@ from flannel.daemon import secrets
 from flannel.daemon.flags import SERVICE_LOG
 from flannel.errors import SetupError
 from flannel.model import settings
-from flannel.tools.install import Step, interpreter, kube_proxy, launchers, versions
-from flannel.tools.install.ledger import Ledger, Service, holds, is_launcher
+from flannel.tools.install import Step, interpreter, kube_proxy, launchers, setups, versions
+from flannel.tools.install.ledger import Given, Ledger, Service, holds, is_launcher
 from flannel.tools.install.versions import Version
 
 if sys.platform == "win32":
@@ -35,6 +35,8 @@ class Wanted(NamedTuple):
     secret_flags: Mapping[str, str] = {}
     bin_dir: str = ""  # For the launchers. Those that are elsewhere already are renewed too.
     proxy: kube_proxy.Wanted | None = None
+    given: Given | None = None
+    cluster_plugins: Sequence[str] | None = None  # None leaves both of these as they are.
 
 
 def shadowing_defaults(conflist: str) -> list[str]:
@@ -43,13 +45,24 @@ def shadowing_defaults(conflist: str) -> list[str]:
 
 
 def previous(ledger: Ledger) -> Wanted:
-    """The same settings, with the version before this one."""
+    """The version before this one, as it was left. If that is not known, with today's settings."""
     if len(ledger.versions) < 2:
         raise SetupError(f"{ledger.home} has no earlier version to go back to")
     version = Version.installed(ledger.home, ledger.versions[1])
-    flags = ledger.service.flags if ledger.service and version.has_daemon else None
+    setup, flags = setups.load(version.directory) or setups.of_node(ledger), None
+    if ledger.service and version.has_daemon:
+        flags = ledger.service.flags if setup.daemon_flags is None else setup.daemon_flags
     version.try_out(flags or ())
-    return Wanted(version, ledger.subnet_file, daemon_flags=flags, is_rollback=True)
+    return Wanted(
+        version,
+        ledger.subnet_file,
+        setup.configs,
+        flags,
+        net_conf=setup.net_conf,
+        is_rollback=True,
+        given=setup.given,
+        cluster_plugins=setup.cluster_plugins,
+    )
 
 
 def steps(ledger: Ledger, wanted: Wanted) -> Iterator[Step]:
@@ -63,21 +76,35 @@ def steps(ledger: Ledger, wanted: Wanted) -> Iterator[Step]:
     others = [name for name in others if version.directory.with_name(name).exists()]
     others.sort(key=lambda name: name.startswith(version.build))
     order = [version.directory.name, *others[:1]]
-    switch = Step(f"switch to {version.build}", partial(_switch, ledger, order, wanted.subnet_file))
+    switch = Step(f"switch to {version.build}", partial(_switch, ledger, order, wanted))
+    if ledger.versions[:1] not in ([], order[:1]):
+        left = version.directory.with_name(ledger.versions[0])
+        # After a rollback that failed, the node has a mixture.
+        if left.name in order and not (wanted.is_rollback and setups.load(left)):
+            text = f"keep the flags and configs of {left.name}"
+            yield Step(text, partial(setups.save, left, setups.of_node(ledger)))
     is_switched = order == ledger.versions and wanted.subnet_file == ledger.subnet_file
     if not (wanted.is_rollback or is_switched):
         yield switch
     bin_dirs = {os.path.dirname(path) for path in ledger.placed if is_launcher(path)}
     for bin_dir in sorted({*bin_dirs, wanted.bin_dir or ledger.bin_dir}):
         for plugin, path in launchers.paths(bin_dir).items():
-            content: bytes | None = launchers.render(plugin, version, wanted.subnet_file)
-            yield from _file(ledger, path, content, 0o755)
+            if plugin in version.plugins:
+                content: bytes | None = launchers.render(plugin, version, wanted.subnet_file)
+                yield from _file(ledger, path, content, 0o755)
+            elif path in ledger.placed and ledger.placed[path].original:
+                # With no original, the newer launcher stays: a pod may not start without one.
+                yield Step(f"put the earlier {path} back", partial(ledger.restore, path))
     # Made here so that `uninstall` knows them for ours.
     for directory, mode in _state_directories(wanted).items():
         if not directory.exists():
             yield Step(f"make {directory}", partial(ledger.make_directories, directory, mode))
     for path, content in wanted.files.items():
         yield from _file(ledger, path, content, 0o644)
+    if wanted.is_rollback and wanted.files:
+        for path in setups.config_paths(ledger):
+            if path not in wanted.files:
+                yield Step(f"take back {path}", partial(ledger.restore, path))
     if sys.platform == "win32" and wanted.opens_firewall and not ledger.has_firewall_rule:
         yield Step("open UDP 4789 in the firewall", partial(_open_firewall, ledger))
     if wanted.daemon_flags is not None:
@@ -86,6 +113,9 @@ def steps(ledger: Ledger, wanted: Wanted) -> Iterator[Step]:
         yield from kube_proxy.steps(ledger, wanted.proxy, version)
     if wanted.is_rollback:  # Last, so that one which failed can be repeated.
         yield switch
+    plugins = wanted.cluster_plugins
+    if plugins is not None and (wanted.given, [*plugins]) != (ledger.given, ledger.cluster_plugins):
+        yield Step("remember the flags", partial(_remember, ledger, wanted.given, plugins))
     in_use = [ledger.service.version] if ledger.service and wanted.daemon_flags is None else []
     in_use += [ledger.kube_proxy.version] if ledger.kube_proxy and not wanted.proxy else []
     for directory in versions.unused(ledger.home, order + in_use):
@@ -104,8 +134,14 @@ def _state_directories(wanted: Wanted) -> dict[Path, int]:
     return {Path(os.path.abspath(path)): mode for path, mode in modes.items()}
 
 
-def _switch(ledger: Ledger, order: list[str], subnet_file: str) -> None:
-    ledger.versions, ledger.subnet_file = order, subnet_file
+def _switch(ledger: Ledger, order: list[str], wanted: Wanted) -> None:
+    ledger.versions, ledger.subnet_file = order, wanted.subnet_file
+    ledger.save()
+    setups.discard(wanted.version.directory)
+
+
+def _remember(ledger: Ledger, given: Given | None, cluster_plugins: Sequence[str]) -> None:
+    ledger.given, ledger.cluster_plugins = given, list(cluster_plugins)
     ledger.save()
 
 

@@ -7,7 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from cni import files, text
 from cni.config import Field
+from cni.plugins import EXECUTABLES
 from flannel import build
 from flannel.errors import SetupError
 from flannel.inputs.reading import reading
@@ -22,11 +23,46 @@ from flannel.tools.install import interpreter
 
 RUNNER = """\
 # python -I -S run.py flanneld|pyflannel [ARGUMENT]...
-import importlib, os, site, sys
+import sys
+sys.dont_write_bytecode = True  # On a full disk it is cut short, and then nothing starts.
+import importlib, os, site
 site.addsitedir(os.path.join(os.path.dirname(os.path.abspath(__file__)), "lib"))
 sys.exit(importlib.import_module("flannel.cli." + sys.argv.pop(1)).main())
 """
 _MARK = "version.json"  # Written last.
+_FIRST_PLUGINS = ("flannel", "host-local", "sdnbridge", "sdnoverlay", "win-bridge", "win-overlay")
+# Compiles what will be imported. Python does not notice when a full disk cuts its bytecode short.
+_WARM_UP = """\
+import compileall, contextlib, importlib, marshal, pathlib, site, sys
+home, modules = pathlib.Path(sys.argv[1]), sys.argv[2:]
+def remove_torn():
+    found = False
+    for path in home.rglob("__pycache__/*.pyc"):
+        try:
+            marshal.loads(path.read_bytes()[16:])
+        except (EOFError, ValueError, TypeError):
+            path.unlink()
+            found = True
+    return found
+remove_torn()
+site.addsitedir(str(home / "lib"))
+for name in ("cni", "hns", "vxlan"):
+    compileall.compile_dir(home / "lib" / name, quiet=2)
+try:
+    importlib.import_module("cni.resident.server").import_plugins()
+    for name in modules:
+        with contextlib.suppress(ImportError):  # Another version may not have it.
+            importlib.import_module(name)
+finally:
+    if remove_torn():
+        sys.exit("the disk is full")
+"""
+_SYSTEM = "windows" if sys.platform == "win32" else "linux"
+_DAEMON_MODULES = (
+    *("flannel.cli.flanneld", "flannel.stores.kubernetes", "flannel.stores.file", "httpcore2"),
+    *(f"flannel.backends.{_SYSTEM}.{backend}" for backend in ("vxlan", "host_gw")),
+    "flannel.daemon.health_port",
+)
 
 
 class Version(NamedTuple):
@@ -36,6 +72,7 @@ class Version(NamedTuple):
     build: str
     python: str
     has_daemon: bool
+    plugins: Sequence[str] = EXECUTABLES
 
     @classmethod
     def of_this_program(cls, home: Path, *, with_python: bool, with_daemon: bool) -> "Version":
@@ -56,7 +93,8 @@ class Version(NamedTuple):
         with reading(str(path)):
             mark = Field(text.parse_json(path.read_bytes(), str(path)))
             build_id, python = (mark[key].required().text() for key in ("build", "python"))
-        return cls(path.parent, build_id, python, (path.parent / "run.py").exists())
+            plugins = mark["plugins"].texts() or _FIRST_PLUGINS
+        return cls(path.parent, build_id, python, (path.parent / "run.py").exists(), plugins)
 
     @property
     def lib(self) -> Path:
@@ -84,7 +122,9 @@ class Version(NamedTuple):
             raise
         if sys.platform == "linux":
             interpreter.flush(self.directory)
-        mark = json.dumps({"build": self.build, "python": self.python}).encode()
+        mark = json.dumps(
+            {"build": self.build, "python": self.python, "plugins": self.plugins}
+        ).encode()
         files.replace(str(self.directory / _MARK), mark, 0o644, durable=True)
 
     def _copy(self) -> None:
@@ -102,13 +142,9 @@ class Version(NamedTuple):
             interpreter.copy_this(self.directory / "python")
 
     def try_out(self, daemon_flags: Collection[str] = ()) -> None:
-        """That also compiles what a plugin imports, which would otherwise fall to the first pod."""
-        script = (
-            "import compileall, sys; lib = sys.argv[1]; sys.path.append(lib)\n"
-            "for name in ('cni', 'hns', 'vxlan'): compileall.compile_dir(f'{lib}/{name}')\n"
-            "from cni.resident import server; server.import_plugins()"
-        )
-        commands = [[self.python, "-I", "-S", "-c", script, str(self.lib)]]
+        """That also compiles the copy, which itself never writes bytecode."""
+        modules = _DAEMON_MODULES if self.has_daemon else ()
+        commands = [[self.python, "-I", "-S", "-c", _WARM_UP, str(self.directory), *modules]]
         if self.has_daemon:
             commands.append([*self.command("flanneld"), *daemon_flags, "--version"])
         if not os.path.exists(self.python):

@@ -219,14 +219,16 @@ def test_the_manifests_linux_pod_on_a_host_with_no_python(node, cluster):
     program("patchelf")
     cluster.add_node("n1", "10.244.1.0/24")
     manifest = Manifest(cluster)
-    (install, env), (flanneld, daemon_env) = manifest.containers("pyflannel-linux", "n1")
+    (install, env), (flanneld, daemon_env) = manifest.containers(
+        "pyflannel-linux", "n1", node.address
+    )
     node.put("/etc/kube-flannel/net-conf.json", manifest.net_conf)
     account = node.directory / "run/secrets/kubernetes.io/serviceaccount"
     cluster.mount_service_account(account, "kube-flannel")
     node.run([OUR_BIN / install[0], *install[1:]], env=env)
     daemon_env |= {"KUBERNETES_SERVICE_HOST": LAN_ADDRESS, "KUBERNETES_SERVICE_PORT": "6443"}
     daemon = node.daemon([*node.prefix, OUR_BIN / flanneld[0], *flanneld[1:]], daemon_env).ready()
-    assert http_get(node, 9653, "/readyz")[0] == 200
+    assert http_get(node, 9653, "/readyz", node.address)[0] == 200
 
     root = node.directory / "root"  # Nothing but the plugin directory, the state and /proc.
     for path in ("/opt/cni/bin", "/run", "/var/lib", "/proc"):
@@ -275,7 +277,9 @@ def test_a_secret_is_written_only_where_root_alone_can_read_it(make_host, etcd):
     assert holders() == [path]
     assert node.text(f"stat -c %a:%U {path}") == "600:root\n"
     assert b"nothing to do" in install()
-    assert b"pass --kube-subnet-mgr" in node.pyflannel("install", check=False).stderr
+    again = node.pyflannel("install")
+    assert (b"nothing to do" in again.stdout, b"pa55" in again.stderr) == (True, False)
+    assert b"pass --kube-subnet-mgr" in node.pyflannel("install", "--reset", check=False).stderr
     node.pyflannel("uninstall")
     assert node.run(f"test -e {Path(path).parent}", check=False).returncode
 

@@ -88,7 +88,8 @@ def test_with_no_cluster_to_ask_the_datapath_is_kept(node, state, backend, chose
     net_conf, flags = installed(node)
     assert net_conf == {"Network": "10.32.0.0/16", "Backend": {"Type": "vxlan"} | backend}
     assert choosing_the_interface(flags) == chosen
-    assert b"nothing to do" in node.pyflannel("install", "--no-discovery").stdout
+    again = node.pyflannel("install", "--no-discovery").stdout
+    assert again == b"remember the flags\n"  # And nothing else.
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,9 @@ import pytest
 import yaml
 
 from tests.support.calls import SUBNET_ENV, environment
-from tests.support.hosts import Daemon, run
+from tests.support.hosts import LAN_ADDRESS, Daemon, Namespace, run
 from tests.support.manifest import Manifest
+from tests.support.systemd import SystemdHost
 from tests.support.tools import ROOT, eventually, examples
 from tests.support.wine import PYTHON, SCRIPTS, SITECUSTOMIZE
 
@@ -228,3 +229,48 @@ def test_the_manifests_pods_and_an_upgrade_under_adds(windows, sim, kernel, clus
         windows.plugin(config, environment("DEL", "pod1")).ok()
     finally:
         gone.rename(windows.path(HOME))
+
+
+def test_the_edge_guide_joins_a_linux_box_and_a_windows_box(windows, sim, kernel, make_host):
+    def commands(language, index):
+        return [line.split() for line in examples("edge.md", language)[index].splitlines()]
+
+    box, (nodes,) = make_host("linux1", 11, SystemdHost).boot(), examples("edge.md", "yaml")
+    box.put("/etc/nodes.yaml", nodes)
+    box.put("/run/systemd/resolve/resolv.conf", "nameserver 192.0.2.53\n")
+    windows.write("C:/etc/nodes.yaml", nodes.replace("\n", "\r\n"))
+    adapter = r"HKLM\SYSTEM\CurrentControlSet\Services\Tcpip\Parameters\Interfaces\{edge}"
+    for name, value in (("DhcpIPAddress", "192.0.2.10"), ("DhcpNameServer", "192.0.2.53")):
+        windows.run("reg", "add", adapter, "/v", name, "/d", value, "/f")
+    routes = windows.host.routes()
+
+    for program, *arguments in commands("sh", 0):
+        getattr(box, program)(*arguments)
+    for _, *arguments in commands("powershell", 0):
+        pyflannel(windows, *arguments)
+    (ctr,) = commands("sh", 1)
+    box.start_containerd(ctr[4])
+    box.run(ctr)
+
+    cni = windows.path("C:/Program Files/containerd/cni")
+    windows.bin = r"C:\Program Files\containerd\cni\bin"
+    conflist = json.loads((cni / "conf/10-flannel.conflist").read_text())
+    pod = windows.host.pod(sim.add_namespace())
+    added = windows.plugin(conflist | conflist["plugins"][0], environment("ADD", "box2", pod.name))
+    (_, pid, _) = box.text("ctr tasks list").splitlines()[1].split()
+    container = Namespace(None, [*box.prefix, "nsenter", "--target", pid, "--net"])
+    eventually(lambda: container.pings(added.address()))
+    assert pod.pings("10.244.1.2")
+    assert pod.pings(LAN_ADDRESS)
+    linux_conflist = json.loads(box.text("cat /etc/cni/net.d/10-flannel.conflist"))
+    for each in (conflist, linux_conflist):
+        assert each["plugins"][0]["delegate"]["dns"]["nameservers"] == ["192.0.2.53"]
+        assert "10.96." not in json.dumps(each)
+    assert conflist["plugins"][0]["delegate"]["type"] == "win-bridge"
+    box.pyflannel("doctor")
+
+    assert b"nothing to do" in box.pyflannel("install").stdout
+    assert b"nothing to do" in pyflannel(windows, "install").stdout
+    pyflannel(windows, "uninstall", "--force")
+    windows.host.run("ip -all netns delete")
+    assert (sim.all("Network"), windows.host.routes()) == ([], routes)
