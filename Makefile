@@ -3,7 +3,7 @@ BIN := $(VENV)/bin
 LOCK := $(BIN)/uv pip compile pyproject.toml --quiet --upgrade --generate-hashes \
 	--only-binary :all: --system-certs --custom-compile-command 'make lock'
 
-.PHONY: demo test unit bench soak fuzz dist lock lint clean
+.PHONY: demo test unit bench soak fuzz dist lock manifest lint clean
 
 demo: $(VENV)/.run
 	@scripts/apt-install nftables iproute2 util-linux
@@ -39,6 +39,11 @@ lock: | $(BIN)/pip
 	$(BIN)/pip install --quiet uv
 	$(LOCK) --python-platform linux --python-version 3.13 -o deploy/requirements-linux.txt
 	$(LOCK) --python-platform windows --python-version 3.11 -o deploy/requirements-windows.txt
+
+manifest: $(VENV)/.dev
+	@scripts/install-tools test
+	.tools/helm/bin/helm template pyflannel deploy/chart --namespace kube-flannel \
+		--values deploy/manifest-values.yaml >deploy/pyflannel.yaml
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
