@@ -24,7 +24,7 @@ from flannel.model.netconf import NetConf
 from flannel.stores.file import copy_path
 from flannel.tools.config.documents import LINUX_NETWORK
 from flannel.tools.install import Step, pods, versions
-from flannel.tools.install.ledger import Ledger
+from flannel.tools.install.ledger import Ledger, is_launcher
 from flannel.tools.install.pods import Lease, Pod
 
 if sys.platform == "win32":
@@ -76,7 +76,7 @@ def steps(
     if removes_network and will_run:
         raise FlannelError("flanneld is running, and would make the network again; stop it first")
     # The configs first, so that the runtime starts no more pods.
-    placed = sorted(ledger.placed, key=lambda path: os.path.dirname(path) == ledger.bin_dir)
+    placed = sorted(ledger.placed, key=is_launcher)
     placed = [path for path in placed if path not in manager.FILES]
     yield from (Step(_restoring(ledger, path), partial(ledger.restore, path)) for path in placed)
     if ledger.service:
