@@ -89,9 +89,9 @@ class Gate:
             answer = json.loads(_ask(address(self._subnet_file), encode(question)))
         except (OSError, ValueError) as error:
             program = enforcing_program(self._subnet_file)
-            message = f"NetworkPolicy is on, and its enforcer does not answer: {error}"
-            hint = f"start `{program} --network-policy`, or `{program}` alone to turn policy off"
-            raise CniError(Code.TRY_AGAIN_LATER, message, hint) from error
+            message = f"NetworkPolicy is on, and its enforcer does not answer ({error})"
+            remedy = f"start `{program} --network-policy`, or `{program}` alone to turn policy off"
+            raise CniError(Code.TRY_AGAIN_LATER, f"{message}; {remedy}") from error
         if problem := answer.get("error"):
             raise CniError(Code.TRY_AGAIN_LATER, f"NetworkPolicy is not in place: {problem}")
         return bool(answer["isIsolated"])

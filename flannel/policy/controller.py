@@ -48,6 +48,8 @@ class Controller:
         self._thread = threading.Thread(target=self._run, name="policy", daemon=True)
 
     def start(self) -> None:
+        with suppress(*TRANSIENT_ERRORS):
+            self._enforcer.has_link_moved()  # Its first look, before the daemon makes a network.
         self._sources.start()
         self._thread.start()
 
@@ -79,8 +81,8 @@ class Controller:
             self._records.put(name, record)
             self._take_in()
             wanted = self._wanted()
-            self._enforcer.admit(wanted, ours)
-            self._has_news.set()  # The enforcer may have left other pods' rules for the loop.
+            if not self._enforcer.admit(wanted, ours):
+                self._has_news.set()
             return any(wanted.pods[each] != OPEN for each in ours)
 
     def _obstacle(self, record: Record) -> str:
@@ -135,6 +137,8 @@ class Controller:
         if is_full:
             self._read_subnets()
             self._records.forget_deleted()
+            if self._enforcer.has_link_moved():
+                self._sources.start()
         self._take_in()
         if self._waiting_for():
             return

@@ -13,11 +13,14 @@ class Enforcer(Protocol):
     def apply(self, wanted: Wanted) -> None:
         """Write what differs from the rules that the host was last seen to have."""
 
-    def admit(self, wanted: Wanted, addresses: Collection[int]) -> None:
-        """Put at least these addresses' rules in place, or raise. An ADD is waiting."""
+    def admit(self, wanted: Wanted, addresses: Collection[int]) -> bool:
+        """Put these addresses' rules in place, or raise. Return whether all others' are too."""
 
     def audit(self) -> None:
         """If it is time to, look at the host, so that the next `apply` repairs what has drifted."""
+
+    def has_link_moved(self) -> bool:
+        """Whether, since the last call, something has cut the host's connections in silence."""
 
     def remove(self) -> None: ...
 

@@ -4,15 +4,15 @@ import logging
 import os
 import re
 import time
-from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from cni import files
 from cni.config import Prefix
 from cni.endpoint import LinuxLink
 from flannel.errors import SetupError
-from flannel.policy import addresses, linux_rules
-from flannel.policy.model import CLOSED, DIRECTIONS, OPEN, Wanted
+from flannel.policy import linux_plan, linux_rules
+from flannel.policy.linux_plan import Plan
+from flannel.policy.model import Wanted
 from vxlan import links
 from vxlan.firewall import nftables
 from vxlan.firewall.executables import find_nft
@@ -23,18 +23,21 @@ from vxlan.netlink import Socket
 
 log = logging.getLogger(__name__)
 
-_AUDIT_SHARE = 0.05  # Of one core, at most: other programs' writes also make an audit due.
 
+class _Audit:
+    """A look that is due after another's write to any table. It takes at most `share` of a core."""
 
-class _Plan(NamedTuple):
-    shared: dict[str, Chain]
-    versions: tuple[int, ...]
-    chains: dict[str, Chain]  # The pods'.
-    lookups: dict[str, frozenset[Element]]  # The shared maps' and sets' elements.
-    groups: dict[str, tuple[int, frozenset[int]]]  # Each set's family, and both families' members.
+    def __init__(self, share: float) -> None:
+        self.generation = 0  # What nftables' own is, unless another program has written.
+        self._share, self._next = share, 0.0
 
-    def elements(self, name: str) -> Collection[Element]:
-        return self.lookups[name] if name in self.lookups else _elements(*self.groups[name])
+    def passes(self, is_intact: Callable[[], bool]) -> bool:
+        if time.monotonic() < self._next or (now := nftables.generation()) == self.generation:
+            return True
+        began = time.thread_time()
+        result, self.generation = is_intact(), now
+        self._next = time.monotonic() + (time.thread_time() - began) / self._share
+        return result
 
 
 class LinuxEnforcer:
@@ -42,13 +45,12 @@ class LinuxEnforcer:
 
     def __init__(self) -> None:
         self._table, self._writer = Table(linux_rules.TABLE), ElementWriter(linux_rules.TABLE)
-        self._held: _Plan | None = None  # None if the table must be written whole.
+        self._held: Plan | None = None  # None if the table must be written whole.
         self._rules: dict[str, list[bytes]] = {}  # As the kernel had them after our write.
         self._hooks: Snapshot | None = None
         self._bridges: set[str] = set()
         self._subnets: Sequence[Prefix] = ()
-        self._generation = 0  # What nftables' own is, unless another program has written.
-        self._next_audit = 0.0
+        self._rules_audit, self._groups_audit = _Audit(share=0.05), _Audit(share=0.005)
 
     def check(self) -> None:
         find_nft()
@@ -66,7 +68,7 @@ class LinuxEnforcer:
     def apply(self, wanted: Wanted) -> None:
         if wanted.subnets != self._subnets:
             self._subnets, self._bridges = wanted.subnets, _bridges(wanted.subnets)
-        plan = _plan(wanted, {LinuxLink().bridge, *self._bridges})
+        plan = linux_plan.make(wanted, {LinuxLink().bridge, *self._bridges})
         held, self._held = self._held, None
         if held and held.shared == plan.shared:
             try:
@@ -78,23 +80,26 @@ class LinuxEnforcer:
             self._write_whole(plan)
         self._held = plan
 
-    def admit(self, wanted: Wanted, addresses: Collection[int]) -> None:
+    def admit(self, wanted: Wanted, addresses: Collection[int]) -> bool:
         self.check()
         self._bridges = self._bridges or _bridges(wanted.subnets)
-        if self._held and self._table.snapshot(self._held.shared) != self._hooks:
+        is_suspect = nftables.generation() != self._rules_audit.generation
+        if self._held and is_suspect and self._table.snapshot(self._held.shared) != self._hooks:
             self._held = None  # The audit would find it too, but only after the pod has started.
         self.apply(wanted)
+        return True
 
     def audit(self) -> None:
-        if (began := time.monotonic()) < self._next_audit or not self._held:
-            return
         self._bridges = _bridges(self._subnets) or self._bridges
-        if (generation := nftables.generation()) != self._generation:
-            if not self._is_intact(self._held):
-                log.warning("the NetworkPolicy table was changed by another program; repairing it")
-                self._held = None
-            self._generation = generation
-        self._next_audit = began + (time.monotonic() - began) / _AUDIT_SHARE
+        if (held := self._held) and not (
+            self._rules_audit.passes(lambda: self._has_rules(held))
+            and self._groups_audit.passes(lambda: self._has_elements(held, held.groups))
+        ):
+            log.warning("the NetworkPolicy table was changed by another program; repairing it")
+            self._held = None
+
+    def has_link_moved(self) -> bool:
+        return False
 
     def remove(self) -> None:
         self._held = None
@@ -104,7 +109,7 @@ class LinuxEnforcer:
     def close(self) -> None:
         self._writer.__exit__()
 
-    def _change(self, held: _Plan, plan: _Plan) -> None:
+    def _change(self, held: Plan, plan: Plan) -> None:
         """Make the new chains and sets, switch over in one transaction, and remove the old."""
         chains = {name: plan.chains[name] for name in plan.chains.keys() - held.chains.keys()}
         sets = {
@@ -113,7 +118,7 @@ class LinuxEnforcer:
         }
         if chains or sets:
             self._table.run(self._table.definitions(chains, sets))
-            self._generation += 1
+            self._count_own_write()
             self._remember(chains)
         add, delete = {}, {}
         for name, new in plan.lookups.items():
@@ -121,28 +126,28 @@ class LinuxEnforcer:
                 add[name], delete[name] = list(new - old), [Element(e.key) for e in old - new]
         for name, (version, members) in plan.groups.items():
             if members is not (before := held.groups.get(name, (version, frozenset()))[1]):
-                add[name] = _elements(version, members - before)
-                delete[name] = _elements(version, before - members)
+                add[name] = linux_plan.members_of(version, members - before)
+                delete[name] = linux_plan.members_of(version, before - members)
         if any(add.values()) or any(delete.values()):
             self._writer.change(delete=delete, add=add)
-            self._generation += 1
+            self._count_own_write()
         stale = held.chains.keys() - plan.chains.keys()
         if commands := self._deletions(stale, held.groups.keys() - plan.groups.keys()):
             self._table.run(commands)
-            self._generation += 1
+            self._count_own_write()
             self._rules = {name: rules for name, rules in self._rules.items() if name not in stale}
 
-    def _write_whole(self, plan: _Plan) -> None:
+    def _write_whole(self, plan: Plan) -> None:
         chains, table = plan.shared | plan.chains, self._table
         sets = linux_rules.shared_sets(plan.versions)
         sets |= {name: linux_rules.group_set(version) for name, (version, _) in plan.groups.items()}
         sets = {
-            name: Set(each.definition, [_spelled(element) for element in plan.elements(name)])
+            name: Set(each.definition, [*map(linux_plan.spelled, plan.elements(name))])
             for name, each in sets.items()
         }
         stale_sets = table.set_names() - sets.keys()
         stale = self._deletions(table.chain_names() - chains.keys(), stale_sets)
-        self._generation = nftables.generation() + 1
+        self._rules_audit.generation = self._groups_audit.generation = nftables.generation() + 1
         try:
             # In place, so that the hooks stay registered throughout.
             table.write(chains, sets, then=stale)
@@ -163,57 +168,20 @@ class LinuxEnforcer:
                 raise OSError(f"the nftables chain {name} changed as soon as it was written")
             self._rules[name] = found[name]
 
-    def _is_intact(self, held: _Plan) -> bool:
-        table = self._table
+    def _count_own_write(self) -> None:
+        self._rules_audit.generation += 1
+        self._groups_audit.generation += 1
+
+    def _has_rules(self, held: Plan) -> bool:
         return (
-            table.snapshot(held.shared) == self._hooks
-            and table.chain_names() == self._rules.keys()
-            and table.raw_rules() == self._rules
-            and all(
-                set(table.elements(name)) == set(held.elements(name))
-                for name in (*held.lookups, *held.groups)
-            )
+            self._table.snapshot(held.shared) == self._hooks
+            and self._table.chain_names() == self._rules.keys()
+            and self._table.raw_rules() == self._rules
+            and self._has_elements(held, held.lookups)
         )
 
-
-def _plan(wanted: Wanted, bridges: Collection[str]) -> _Plan:
-    families = {*(each.version for each in wanted.subnets), *map(addresses.version, wanted.pods)}
-    versions = tuple(sorted(families))
-    chains: dict[str, Chain] = {}
-    names = {}
-    # Chains for pods that are yet to start, so that their ADD only adds elements.
-    for isolation in {*wanted.pods.values(), *wanted.expected, OPEN, CLOSED}:
-        both = [linux_rules.pod_chain(way, getattr(isolation, way), versions) for way in DIRECTIONS]
-        chains.update(both)
-        names[isolation] = [name for name, _ in both]
-    lookups: dict[str, set[Element]] = {name: set() for name in linux_rules.shared_sets(versions)}
-    for address, isolation in wanted.pods.items():
-        key, version = addresses.packed(address), addresses.version(address)
-        lookups[linux_rules.hairpin_name(version)].add(Element(key + key))
-        for direction, name in zip(DIRECTIONS, names[isolation], strict=True):
-            lookups[linux_rules.map_name(direction, version)].add(Element(key, chain=name))
-    return _Plan(
-        linux_rules.shared_chains(wanted.subnets, versions, bridges),
-        versions,
-        chains,
-        {name: frozenset(elements) for name, elements in lookups.items()},
-        {
-            linux_rules.group_name(group, version): (version, members)
-            for group, members in wanted.groups.items()
-            for version in versions
-        },
-    )
-
-
-def _elements(version: int, members: Collection[int]) -> list[Element]:
-    return [Element(addresses.packed(a)) for a in members if addresses.version(a) == version]
-
-
-def _spelled(element: Element) -> str:
-    key = element.key
-    parts = [key] if len(key) in (4, 16) else [key[: len(key) // 2], key[len(key) // 2 :]]
-    text = " . ".join(map(addresses.spelled_bytes, parts))
-    return f"{text} : goto {element.chain}" if element.chain else text
+    def _has_elements(self, held: Plan, names: Collection[str]) -> bool:
+        return all(set(self._table.elements(name)) == set(held.elements(name)) for name in names)
 
 
 def _bridges(subnets: Sequence[Prefix]) -> set[str]:

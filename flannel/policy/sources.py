@@ -26,7 +26,7 @@ class Source(Generic[_T]):
     ) -> None:
         self.known: dict[str, _T] = {}
         self.is_listed, self.problem = False, ""
-        self._is_watching = False
+        self._watching: object = None  # Stands for the watch that has listed, and still runs.
         self._plural, self._wake = resource.plural, wake
         # An old listing could take away rules that the node already has.
         watch = partial(api.watch, resource, convert, from_cache=False)
@@ -34,7 +34,11 @@ class Source(Generic[_T]):
 
     @property
     def is_current(self) -> bool:
-        return self._is_watching and not self.problem
+        return self._watching is not None and not self.problem
+
+    def start(self) -> None:
+        self._watching = None
+        self.follower.start()
 
     def take(self) -> dict[str, _T | None]:
         """The objects that now differ in something that we keep."""
@@ -43,10 +47,11 @@ class Source(Generic[_T]):
         return apply(changes, self.known)
 
     def _watch(self, watch: Callable[[], Iterator[Changes[_T]]]) -> Iterator[Changes[_T]]:
+        this_watch = object()
         try:
             for changes in watch():
                 yield changes
-                self._is_watching = True
+                self._watching = this_watch
                 self._wake()  # By now the follower has put them in its inbox.
         except ApiError as error:
             if error.status != _FORBIDDEN:
@@ -54,7 +59,8 @@ class Source(Generic[_T]):
             need = f"NetworkPolicy needs the permission to list and watch {self._plural}"
             raise ApiError(f"{need}, as in deploy/network-policy.yaml: {error}") from error
         finally:  # A watch also ends without an error, and the next listing may have to wait.
-            self._is_watching = False
+            if self._watching is this_watch:
+                self._watching = None
 
     def _report(self, problem: str) -> None:
         self.problem = problem
@@ -69,8 +75,9 @@ class Sources:
         self._all = (self.policies, self.pods, self.namespaces)
 
     def start(self) -> None:
+        """Also to begin again, when the connections may have died."""
         for each in self._all:
-            each.follower.start()
+            each.start()
 
     def stop(self) -> None:
         for each in self._all:

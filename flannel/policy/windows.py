@@ -6,6 +6,7 @@ A write can reset the pod's connections, so an endpoint is written only when its
 import time
 from collections.abc import Collection
 from contextlib import suppress
+from ipaddress import IPv4Address
 from uuid import UUID
 
 import hns
@@ -27,6 +28,7 @@ class WindowsEnforcer:
         self._client, self._lock_path = client, claims.beside(subnet_file, ENDPOINTS_LOCK_SUFFIX)
         self._applied: Wanted | None = None
         self._compared: dict[UUID, object] = {}  # All that each endpoint's ACLs were made from.
+        self._links: dict[IPv4Address, int] = {}  # Where each address was last seen.
         self._next_audit = 0.0
 
     def check(self) -> None:
@@ -47,7 +49,7 @@ class WindowsEnforcer:
         check_writes(len(pods), failures)
         self._applied = wanted
 
-    def admit(self, wanted: Wanted, addresses: Collection[int]) -> None:
+    def admit(self, wanted: Wanted, addresses: Collection[int]) -> bool:
         found = {
             key: own
             for key, own in self._pod_endpoints(wanted).items()
@@ -58,11 +60,19 @@ class WindowsEnforcer:
         for key, own in found.items():
             self._compared.pop(key, None)
             self._reconcile(key, own, wanted, self._node_addresses())
+        return False
 
     def audit(self) -> None:
         if time.monotonic() >= self._next_audit:
             self._applied, self._compared = None, {}
             self._next_audit = time.monotonic() + AUDIT_SECONDS
+
+    def has_link_moved(self) -> bool:
+        """The first HNS network moves the host's address to a new adapter."""
+        now = {a: each.ifindex for each in self._client.host.adapters() for a in each.addresses}
+        has_moved = any(self._links.get(address, at) != at for address, at in now.items())
+        self._links |= now
+        return has_moved
 
     def remove(self) -> None:
         for each in self._client.endpoint_summaries():
