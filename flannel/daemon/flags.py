@@ -130,6 +130,7 @@ _GROUPS = {
         _Flag("iptables-resync", _between(1, 86400), "seconds in which lost rules return"),
     ],
     "Windows": [
+        _Flag("cni-conf-dir", _path, "where the CNI config is, if not in containerd's directory"),
         _Flag("hns-single-policies", boolean, "send HNS one policy a request"),
         _Flag("hns-debug", boolean, "log every HNS request and reply"),
         _Flag("register-service", boolean, "make a service with these flags, and exit", False),

@@ -33,3 +33,4 @@ class Options:
     # Windows.
     hns_single_policies: bool = False
     hns_debug: bool = False
+    cni_conf_dir: str = ""

@@ -57,7 +57,7 @@ class PodNat:
 
     def _read_installed(self, lease: SubnetEnv) -> str:
         """Returns what is wrong with the file."""
-        path = directory = ""
+        path = directory = self._options.cni_conf_dir
         try:
             names = sorted(files.names_in(directory)) if directory else []
             paths = (os.path.join(directory, n) for n in names if n.endswith(_CONFIG_SUFFIXES))

@@ -102,6 +102,8 @@ def generate(target: Target, flags: Mapping[str, str]) -> Generated:
     arguments = None
     if not target.preset.runs_daemon:
         arguments = _daemon_flags(layout, settings, facts, interface, node, listed, site)
+        if target.windows:
+            arguments.append(f"--cni-conf-dir={layout.conf_dir}")
     port = configs[0].windows_port
     return Generated(files, layout.bin_dir, arguments, port, notes, conflist, net_conf, taken)
 

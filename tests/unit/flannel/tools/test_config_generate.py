@@ -78,6 +78,7 @@ def test_this_hosts_address_is_found_and_the_daemon_left_to_follow_it(generate):
         r"--kubeconfig-file=C:\etc\kubernetes\kubelet.conf",
         r"--net-config-path=C:\etc\kube-flannel\net-conf.json",
         "--node-name=win1",
+        r"--cni-conf-dir=C:\etc\cni\net.d",
     ]
     assert json.loads(made.files[r"C:\etc\kube-flannel\net-conf.json"]) == MIXED_NET_CONF
     assert made.files[r"C:\etc\cni\net.d\10-flannel.conflist"] == made.conflist
