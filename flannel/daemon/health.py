@@ -67,14 +67,19 @@ class Health:
         self._busy_since = self._busy_since and time.monotonic()
 
     def end_pass(self, problem: str, details: dict[str, Any], repairs: int) -> None:
-        if self.metrics:
-            self.metrics.passes.observe(time.monotonic() - self._pass_began)
-            self.metrics.repairs.inc(repairs)
-            self.metrics.count_peers(details["peers"])
-            self.metrics.count_dead_pods(details)
+        self._count_pass(details, repairs)
         with self._lock:
             self._busy_since, self._details = None, details
             self.report("reconcile", problem)
+
+    def defer_pass(self, reason: str, details: dict[str, Any], repairs: int) -> None:
+        """End a pass that only waits for the store. That is no error, and a ready node stays so."""
+        self._count_pass(details, repairs)
+        with self._lock:
+            self._busy_since, self._details = None, details
+            if self._problems.get("reconcile"):
+                self._problems = {**self._problems, "reconcile": reason}
+            self.publish()
 
     @property
     def is_alive(self) -> bool:
@@ -111,6 +116,13 @@ class Health:
                 if self._is_writable:
                     log.warning("cannot write %s: %s", self._path, failure)
                 self._is_writable = False
+
+    def _count_pass(self, details: dict[str, Any], repairs: int) -> None:
+        if self.metrics:
+            self.metrics.passes.observe(time.monotonic() - self._pass_began)
+            self.metrics.repairs.inc(repairs)
+            self.metrics.count_peers(details["peers"])
+            self.metrics.count_dead_pods(details)
 
     def _busy_seconds(self) -> float:
         began = self._busy_since

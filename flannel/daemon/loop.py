@@ -148,13 +148,11 @@ class Agent:
         """Reconcile everything, and return the seconds until the next full pass is due."""
         writes, delay = self._reconciler.writes, RESYNC_SECONDS
         self._health.begin_pass()
-        self._is_settled = False
+        self._is_settled, waiting = False, ""
         try:
             self._reconciler.reconcile()
-        except Pending as waiting:
-            problem = self._retries.problem if self._has_been_ready else str(waiting)
-            self._health.end_pass(problem, self._reconciler.status(), 0)
-            return delay
+        except Pending as error:
+            waiting = str(error)
         except TRANSIENT_ERRORS as error:
             if isinstance(error, SetupError) and not self._has_been_ready:
                 raise
@@ -163,5 +161,8 @@ class Agent:
             self._retries.succeeded()
             self._is_settled = True
         repairs = self._reconciler.writes - writes if is_repair else 0
-        self._health.end_pass(self._retries.problem, self._reconciler.status(), repairs)
+        if waiting:
+            self._health.defer_pass(waiting, self._reconciler.status(), repairs)
+        else:
+            self._health.end_pass(self._retries.problem, self._reconciler.status(), repairs)
         return delay

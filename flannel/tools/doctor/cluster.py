@@ -84,7 +84,7 @@ def _disagreements(
     harmless: list[str] = []
     for (kind, reason), names in names_by_fault.items():
         # The daemon keeps both peers that share an IP, since one is most likely a leftover Node.
-        listed = harmless if kind is FaultKind.SHARED_PUBLIC_IP else causes
+        listed = harmless if kind in (FaultKind.SHARED_PUBLIC_IP, FaultKind.STALE) else causes
         listed.append(f"{some(names)}: {reason}")
     if causes:
         yield Problem("fail", some(causes, "; "), remedy)
