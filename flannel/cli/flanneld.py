@@ -71,6 +71,13 @@ def _this_program() -> list[str]:
 
 
 def _serve(given: argparse.Namespace, stop: threading.Event) -> int:
+    if sys.platform == "win32" and not given.cni_conf_dir:
+        from flannel.tools.survey import layout
+
+        directories, problem = layout.find(None, None, windows=True)
+        given.cni_conf_dir = directories.conf_dir
+        if problem:
+            log.warning("looking for the CNI config in %s: %s", given.cni_conf_dir, problem)
     options, shown = flags.options(given), flags.for_status(given)
     serve = _on_kubernetes if given.kube_subnet_mgr else _on_file if given.nodes_file else _on_etcd
     try:
