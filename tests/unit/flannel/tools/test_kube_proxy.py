@@ -59,7 +59,10 @@ def test_it_starts_once_the_network_is_ready_and_follows_it(starts, sim, client,
     def start(number):
         return eventually(lambda: starts()[number:])[0]
 
-    eventually(lambda: "waiting: HNS has no network" in caplog.text)
+    def logged():  # The service starts in a fixture, so its first line may belong to the set-up.
+        return [each.getMessage() for each in (*caplog.get_records("setup"), *caplog.records)]
+
+    eventually(lambda: "waiting: HNS has no network for 10.244.1.0/24" in logged())
     assert starts() == []
     sim.add_network("flannel.4096", "Overlay")
     assert start(0)["winkernel"] == {"networkName": "flannel.4096", "sourceVip": "10.244.1.2"}
@@ -68,7 +71,8 @@ def test_it_starts_once_the_network_is_ready_and_follows_it(starts, sim, client,
     client.delete_network(client.networks()[0].id)
     sim.add_network("flannel.4096", "Overlay")
     assert start(2)["winkernel"] == start(0)["winkernel"]
-    (tmp_path / "config").write_text(f"{CONFIG}winkernel: {{enableDSR: true}}")
+    (tmp_path / "edited").write_text(f"{CONFIG}winkernel: {{enableDSR: true}}")
+    (tmp_path / "edited").replace(tmp_path / "config")
     assert start(3)["winkernel"]["enableDSR"] is True
     (tmp_path / "config").write_text("kind: [")
     eventually(lambda: "not valid YAML" in caplog.text)
