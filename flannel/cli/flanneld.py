@@ -15,7 +15,7 @@ from cni import subnet_env
 from cni.config import Field
 from cni.errors import CniError
 from flannel.cli import end_on_signals, use_utf8
-from flannel.daemon import flags, lifecycle, logs, open_store, secrets
+from flannel.daemon import flags, lifecycle, logs, network_policy, open_store, secrets
 from flannel.daemon.lifecycle import Daemon
 from flannel.daemon.live_config import LiveConfig, file_contents
 from flannel.errors import FatalError, SetupError
@@ -82,6 +82,8 @@ def _serve(given: argparse.Namespace, stop: threading.Event) -> int:
     serve = _on_kubernetes if given.kube_subnet_mgr else _on_file if given.nodes_file else _on_etcd
     try:
         with suppress(KeyboardInterrupt), lifecycle.started(options, stop, shown) as running:
+            if not given.network_policy:
+                running.retry_until_answered(partial(network_policy.turn_off, given))
             serve(running, given)
     except Exception as error:
         log.error("%s", error, exc_info=not isinstance(error, SetupError | FatalError))
@@ -98,7 +100,8 @@ def _on_kubernetes(running: Daemon, given: argparse.Namespace) -> None:
     store = open_store.kubernetes(given)
     running.take_charge(configs)
     node = given.node_name or running.retry_until_answered(partial(store.node_of_pod, *pod))
-    running.serve(store, node, configs, _following_file(given, configs))
+    with network_policy.if_asked(given, node, running):
+        running.serve(store, node, configs, _following_file(given, configs))
 
 
 def _on_file(running: Daemon, given: argparse.Namespace) -> None:

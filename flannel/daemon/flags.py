@@ -28,7 +28,7 @@ examples:
   flanneld --register-service --node-name=win1 --kube-subnet-mgr --kubeconfig-file=C:\\k\\config
 """
 SERVICE_LOG = files.on_system_drive("/var/log/flanneld/flanneld.log")
-_IN_SANDBOX = ("net-config-path", "kubeconfig-file", "nodes-file")
+_IN_SANDBOX = ("net-config-path", "kubeconfig-file", "nodes-file", "network-policy-kubeconfig")
 
 
 def _path(text: str) -> str:
@@ -112,6 +112,10 @@ _GROUPS = {
         _Flag("etcd-password", _secret, "its password, which is safer in the environment", ""),
         _Flag("subnet-lease-renew-margin", _between(1, 1439), "minutes before expiry", 60),
     ],
+    "NetworkPolicy": [
+        _Flag("network-policy", boolean, "enforce it; without this, remove its rules", False),
+        _Flag("network-policy-kubeconfig", _path, "for its watches, in place of --kubeconfig-file"),
+    ],
     "reporting": [
         _Flag("healthz-ip", str, "where /healthz, /readyz and /metrics listen"),
         _Flag("healthz-port", _between(0, 65535), "their port; 0 turns them off"),
@@ -162,6 +166,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         given.log_file = SERVICE_LOG
     if given.kube_subnet_mgr and given.nodes_file:
         parser.error("choose one lease store: --kube-subnet-mgr or --nodes-file")
+    if given.network_policy and not given.kube_subnet_mgr:
+        parser.error("--network-policy needs --kube-subnet-mgr")
     if given.register_service and given.kube_subnet_mgr and not given.node_name:
         parser.error("a service needs --node-name")
     return given
