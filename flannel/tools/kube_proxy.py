@@ -26,7 +26,7 @@ class Edit(NamedTuple):
 
 
 def settings(
-    ready: Ready, client: hns.Client, ipam_directory: str, subnet_file: str
+    ready: Ready, client: hns.Client, ipam_directory: str, subnet_file: str, *, dsr: bool = False
 ) -> dict[str, Any]:
     """The `winkernel` keys. The VIP is reserved here if the daemon, being Go's, has not done it."""
     network, subnet = ready.network, ready.subnet
@@ -36,7 +36,7 @@ def settings(
         address = reserve_source_vip(client, ipam_directory, network.name, subnet_file, subnet)
         found["sourceVip"] = str(address)
     # Without DSR, a Service hides its client's address from NetworkPolicy.
-    if policy_gate.is_on(subnet_file) and client.version().supports("DSR"):
+    if (dsr or policy_gate.is_on(subnet_file)) and client.version().supports("DSR"):
         found["enableDSR"] = True
     return found
 

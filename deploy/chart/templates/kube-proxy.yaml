@@ -25,10 +25,6 @@ spec:
   template:
     metadata:
       labels: {app: kube-proxy-windows}
-      {{- if .Values.networkPolicy.enabled }}
-      # Its config depends on this, so a change must restart it.
-      annotations: {network-policy: "true"}
-      {{- end }}
     spec:
       {{- include "pyflannel.hostProcess" . | nindent 6 }}
       serviceAccountName: kube-proxy
@@ -38,7 +34,7 @@ spec:
           args: [pyflannel, wait]
         - name: configure
           image: {{ .Values.images.windows }}
-          args: [pyflannel, kube-proxy-config, '--output=C:\run\flannel\kube-proxy.yaml']
+          args: [pyflannel, kube-proxy-config, {{ if .Values.networkPolicy.enabled }}--dsr, {{ end }}'--output=C:\run\flannel\kube-proxy.yaml']
       containers:
         - name: kube-proxy
           image: {{ .Values.images.kubeProxy }}

@@ -25,6 +25,8 @@ def register(commands: Commands) -> None:
     to_file = proxy.add_mutually_exclusive_group()
     to_file.add_argument("--update", metavar="FILE", help="set the keys in this file instead")
     to_file.add_argument("--output", metavar="FILE", help="write it to this file instead")
+    text = "turn DSR on, as for NetworkPolicy, even if this node does not enforce that yet"
+    proxy.add_argument("--dsr", action="store_true", help=text)
     summary = "run kube-proxy on this Windows node, from the moment that the network is ready"
     example = r"C:\k\kube-proxy.exe --config=C:\k\kube-proxy.yaml"
     run = commands.add("run-kube-proxy", _run_kube_proxy, summary, example)
@@ -58,7 +60,9 @@ def _kube_proxy(options: argparse.Namespace) -> int:
         ready = readiness.check(options.subnet_file, client, options.network_name)
     except FlannelError as error:
         raise FlannelError(f"{error}. Run `pyflannel wait` first.") from error
-    winkernel = kube_proxy.settings(ready, client, options.ipam_dir, options.subnet_file)
+    winkernel = kube_proxy.settings(
+        ready, client, options.ipam_dir, options.subnet_file, dsr=options.dsr
+    )
     settings = kube_proxy.keys(winkernel)
     if options.output:
         files.replace(options.output, kube_proxy.render(settings).encode(), 0o644)

@@ -101,6 +101,8 @@ def test_only_a_value_that_needs_a_restart_changes_the_pods():
 def test_network_policy_brings_its_own_role():
     objects, role = rendered({"networkPolicy": {"enabled": True}}), "pyflannel-network-policy"
     assert all("--network-policy" in daemon_words(objects, each) for each in ("linux", "windows"))
+    assert "--dsr" in str(objects)
+    assert "--dsr" not in str(rendered({}))
     assert objects.keys() - rendered({}).keys() == {
         ("ClusterRole", role),
         ("ClusterRoleBinding", role),

@@ -112,6 +112,14 @@ def test_a_running_enforcer_is_neither_joined_nor_turned_off(node, monkeypatch):
         switch.turn_off(node.subnet_file, node.client)
 
 
+def test_kube_proxy_can_get_dsr_before_the_enforcer_has_started(sim, client, tmp_path, capsys):
+    (tmp_path / "subnet.env").write_text(SUBNET_ENV)
+    sim.add_network("cbr0", "Overlay")
+    paths = [f"--subnet-file={tmp_path}/subnet.env", f"--ipam-dir={tmp_path}"]
+    assert pyflannel.main(["kube-proxy-config", "--dsr", *paths], client=client) == 0
+    assert yaml.safe_load(capsys.readouterr().out)["winkernel"]["enableDSR"] is True
+
+
 def test_kube_proxy_gets_dsr_and_doctor_sees_whether_it_uses_it(node, client, capsys):
     paths = [f"--subnet-file={node.subnet_file}", f"--ipam-dir={node.directory}"]
     assert pyflannel.main(["kube-proxy-config", *paths], client=client) == 0
