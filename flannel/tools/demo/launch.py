@@ -47,7 +47,7 @@ def run(*, keep: bool) -> int:
 def _unshare() -> list[str]:
     if not sys.platform.startswith("linux"):
         raise SetupError("the demo needs Linux, for its network namespaces")
-    for covered, needed in product(COVERED, (sys.prefix, ROOT)):
+    for covered, needed in product(COVERED, (sys.prefix, str(ROOT))):
         if os.path.realpath(needed).startswith(f"{covered}/"):
             raise SetupError(
                 f"the demo covers {covered} with its own, so it cannot run from {needed}"
