@@ -73,7 +73,7 @@ def _register_check(config: argparse.ArgumentParser) -> None:
         argument_default=argparse.SUPPRESS,  # Or it would undo the flags that came before `check`.
     )
     check.set_defaults(run=_check)
-    kinds = "a conflist, a net-conf.json, a kube-flannel manifest, or a CNI config directory"
+    kinds = "a conflist, a net-conf.json, a node list, a manifest, or a CNI config directory"
     check.add_argument("paths", nargs="+", metavar="PATH", help=kinds)
     check.add_argument("--os", choices=_SYSTEMS, help="default: what each file suggests")
     for flag in ("--service-cidr", "--node-ip"):

@@ -11,7 +11,7 @@ from cni import subnet_env
 from flannel.cli.commands import Commands, config
 from flannel.cli.terminal import note, plain
 from flannel.errors import SetupError
-from flannel.tools.install import Step
+from flannel.tools.install import Step, exposure
 
 if TYPE_CHECKING:
     from flannel.tools.install import kube_proxy
@@ -83,6 +83,9 @@ def _install(options: argparse.Namespace) -> int:
     _check_kube_proxy_is_ours(options)
     wanted = _wanted(options, ledger, forgotten)._replace(given=given)
     _carry_out(ledger, plan.steps(ledger, wanted), options)
+    if not _IS_WINDOWS:
+        for cause in exposure.writable_by_anyone([wanted.bin_dir or ledger.bin_dir]):
+            note(plain(f"{cause}; {exposure.REMEDY}"))
     if not (options.plugins_only or options.no_service or options.dry_run):
         note("next: `pyflannel wait`, and then `pyflannel doctor`")
     return 0

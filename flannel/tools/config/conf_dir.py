@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from cni import text
@@ -60,6 +61,12 @@ def load(path: str) -> Field:
     with reading(path):
         document = Field(text.parse_json(Path(path).read_bytes(), path))
         return multus.unwrapped(document, os.path.dirname(path))
+
+
+def is_multus(path: str) -> bool:
+    with suppress(SetupError), reading(path):
+        return multus.is_multus(Field(text.parse_json(Path(path).read_bytes(), path)))
+    return False
 
 
 def unseen_behind_multus(source: str) -> Finding:

@@ -1,55 +1,60 @@
-"""A kube-flannel manifest: the configs in it, the systems that it runs on, and its RBAC."""
+"""A kube-flannel manifest: its objects, the configs in them, and the systems that it runs on."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from cni.config import Field
 from cni.errors import ConfigError
-from flannel.inputs.reading import parse_yaml_stream
 from flannel.tools.config.conf_dir import SUFFIXES
-from flannel.tools.findings import Finding
 
-_NEEDED = [("list", "nodes"), ("watch", "nodes"), ("patch", "nodes/status")]
+_OS = "kubernetes.io/os"
 
 
 class Manifest(NamedTuple):
-    configs: dict[str, dict[str, str]]  # Each ConfigMap's JSON files.
-    systems: set[str]  # Those of its DaemonSets.
-    rules: list[Field] | None  # None if it has no ClusterRole.
+    objects: list[Field]
 
+    def of_kind(self, kind: str) -> list[Field]:
+        return [each for each in self.objects if each["kind"].text() == kind]
 
-def parse(content: str) -> Manifest:
-    documents = [Field(each) for each in parse_yaml_stream(content) if isinstance(each, dict)]
-    objects = [item for each in documents for item in each["items"].items() or [each]]
+    @property
+    def configs(self) -> dict[str, dict[str, str]]:
+        """Each ConfigMap's JSON files."""
+        maps = self.of_kind("ConfigMap")
+        return {each["metadata"]["name"].text(): _files(each["data"]) for each in maps}
 
-    def of_kind(kind: str) -> list[Field]:
-        return [each for each in objects if each["kind"].text() == kind]
+    @property
+    def systems(self) -> set[str]:
+        """Those of its DaemonSets."""
+        return {_system(each["spec"]["template"]["spec"]) for each in self.of_kind("DaemonSet")}
 
-    configs = {
-        each["metadata"]["name"].text(): _files(each["data"]) for each in of_kind("ConfigMap")
-    }
-    if not any(configs.values()):
-        raise ConfigError("not a conflist, a net-conf.json, or a manifest with one in a ConfigMap")
-    selectors = (each["spec"]["template"]["spec"]["nodeSelector"] for each in of_kind("DaemonSet"))
-    systems = {selector["kubernetes.io/os"].text("linux") for selector in selectors}
-    roles = of_kind("ClusterRole")
-    rules = [rule for role in roles for rule in role["rules"].items()] if roles else None
-    return Manifest(configs, systems, rules)
-
-
-def check_rbac(manifest: Manifest, source: str) -> Iterator[Finding]:
-    if (rules := manifest.rules) is None:
-        return
-    lacking = [
-        f"{verb} on {resource}"
-        for verb, resource in _NEEDED
-        if not any(
-            _has(rule["verbs"], verb) and _has(rule["resources"], resource) for rule in rules
+    def has_script_for(self, name: str) -> bool:
+        """Whether a script in a ConfigMap mentions this file."""
+        return any(
+            name in str(content)
+            for each in self.of_kind("ConfigMap")
+            for key, content in each["data"].mapping().items()
+            if str(key).endswith((".ps1", ".sh", ".cmd"))
         )
+
+
+def parse(documents: list[Field]) -> Manifest:
+    manifest = Manifest([item for each in documents for item in each["items"].items() or [each]])
+    if not any(manifest.configs.values()):
+        raise ConfigError(
+            "not a conflist, a net-conf.json, a node list, or a manifest with a flannel config"
+        )
+    return manifest
+
+
+def _system(pod: Field) -> str:
+    required = pod["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+    by_affinity = [
+        value
+        for term in required["nodeSelectorTerms"].items()
+        for match in term["matchExpressions"].items()
+        if (match["key"].text(), match["operator"].text()) == (_OS, "In")
+        for value in match["values"].texts()
     ]
-    if lacking:
-        cause = f"{source}: no ClusterRole allows {', '.join(lacking)}"
-        yield Finding("fail", "manifest-rbac", cause, "add that to flannel's")
+    return pod["nodeSelector"][_OS].text(next(iter(by_affinity), "linux"))
 
 
 def _files(data: Field) -> dict[str, str]:
@@ -60,7 +65,3 @@ def _files(data: Field) -> dict[str, str]:
         for name in names
         if name.lower().endswith(".json") or data[name].text().lstrip().startswith("{")
     }
-
-
-def _has(listed: Field, wanted: str) -> bool:
-    return not {wanted, "*"}.isdisjoint(listed.texts())

@@ -47,7 +47,7 @@ def _idle(document: Field, backend: str, systems: set[str]) -> Iterator[tuple[Fi
                 yield field, f"while EnableIPv{version} is not true", remedy
     for key in _ETCD_KEYS:
         yield document[key], "unless leases are in etcd", "remove it, if nodes have podCIDRs"
-    if backend != "vxlan":
+    if "VNI" not in _BACKEND_KEYS[backend]:
         yield document["TunnelSources"], f"with {backend}, which has no tunnel", "remove it"
     readers = {document["Backend"][key]: on for key, on in _BACKEND_KEYS[backend].items()}
     readers |= {document[key]: _LINUX for key in ("EnableNFTables", "TunnelSources")}

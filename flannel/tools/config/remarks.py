@@ -75,5 +75,5 @@ def cautions(
     elif needs_cluster and target.discovers and not cluster.nodes:
         yield "no Node could be listed, and the daemon must; docs/joining.md has the role for that"
     for path in conf_dir.candidates_if_any(layout.conf_dir):
-        if os.path.basename(path) < layout.conflist_name:
+        if os.path.basename(path) < layout.conflist_name and not conf_dir.is_multus(path):
             yield f"move {path} away: the runtime uses only the first file by name"

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from cni import text
@@ -9,8 +10,16 @@ from cni.config import Address, Field, Prefix
 from cni.errors import CniError
 from cni.plugin_types import WINDOWS_TYPES
 from flannel.errors import SetupError
-from flannel.inputs.reading import read_yaml, reading
-from flannel.tools.config import conf_dir, manifest, net_conf_checks
+from flannel.inputs.reading import parse_yaml_stream, read_yaml, reading
+from flannel.tools.config import (
+    conf_dir,
+    manifest,
+    multus,
+    net_conf_checks,
+    node_list,
+    rbac,
+    templates,
+)
 from flannel.tools.config.checks import Context, check_conflist
 from flannel.tools.config.rehearsal import chain
 from flannel.tools.findings import Finding, worst_first
@@ -30,6 +39,7 @@ class _Config(NamedTuple):
     document: Field
     group: str = ""  # Its ConfigMap, where it has one.
     systems: frozenset[str] = frozenset()  # Those that read it, where the manifest says.
+    blanks: Sequence[str] = ()  # The keys that a start script fills in.
 
     @property
     def is_net_conf(self) -> bool:
@@ -38,55 +48,85 @@ class _Config(NamedTuple):
         )
 
 
+class _NodeList(NamedTuple):
+    source: str
+    content: str
+
+
+_Opened = Finding | _Config | _NodeList
+
+
 def review(paths: Sequence[str], known: Known) -> list[Finding]:
     findings: list[Finding] = []
     configs: list[_Config] = []
+    lists: list[_NodeList] = []
     for path in paths:
         try:
             for each in _open_directory(path) if os.path.isdir(path) else _open_file(path):
                 if isinstance(each, Finding):
                     findings.append(each)
+                elif isinstance(each, _NodeList):
+                    lists.append(each)
                 else:
                     configs.append(each)
         except SetupError as error:
             findings.append(Finding("fail", "unreadable", str(error)))
     findings += _check_together(configs, known)
-    return worst_first(findings)
+    read = (net_conf_checks.read(c.document, windows=False) for c in configs if c.is_net_conf)
+    net_confs = next(read, [])
+    for source, content in lists:
+        findings += node_list.check(content, source, net_confs)
+    return worst_first(dict.fromkeys(findings))
 
 
-def _open_directory(directory: str) -> Iterator[Finding | _Config]:
+def _open_directory(directory: str) -> Iterator[_Opened]:
     winner, findings = conf_dir.check_directory(directory)
     yield from findings
     if winner:
-        with reading(winner):
-            yield _config(winner, text.read(winner))
+        yield _Config(winner, conf_dir.load(winner))
 
 
-def _open_file(path: str) -> Iterator[Finding | _Config]:
+def _open_file(path: str) -> Iterator[_Opened]:
     with reading(path):
         content = text.read(path)
         is_json = content.lstrip().startswith("{") or path.endswith((".json", ".conf", ".conflist"))
-        if is_json and not (config := _config(path, content)).document["kind"]:
-            yield config
+        if is_json:
+            documents = [Field(text.parse_json(content.encode(), path))]
+        else:
+            parsed = parse_yaml_stream(read_yaml(path))
+            documents = [Field(each) for each in parsed if isinstance(each, dict)]
+        if any("nodes" in map(str.lower, map(str, each.mapping())) for each in documents):
+            yield _NodeList(path, read_yaml(path))
+        elif is_json and not documents[0]["kind"]:
+            yield (config := _config(path, documents[0], os.path.dirname(path)))
             if not config.is_net_conf:  # Only a warning, since no runtime is known to read it.
                 yield from (f._replace(verdict="warn") for f in conf_dir.check_loadable(path))
-            return
-        found = manifest.parse(read_yaml(path))
-        yield from manifest.check_rbac(found, path)
+        else:
+            yield from _open_manifest(path, manifest.parse(documents))
+
+
+def _open_manifest(path: str, found: manifest.Manifest) -> Iterator[_Opened]:
+    yield from rbac.check(found, path)
     # With a ConfigMap for each system, which of them reads a file cannot be told.
     is_shared = sum(map(bool, found.configs.values())) == 1
     systems = frozenset(found.systems if is_shared else ())
     for name, files in found.configs.items():
         for key, value in files.items():
+            source = f"{path} ({name}/{key})"
             try:
-                config = _config(f"{path} ({name}/{key})", value)
-                yield config._replace(group=f"{path} {name}", systems=systems)
+                config = _config(source, Field(text.parse_json(value.encode(), source)), None)
+                filled, blanks = templates.fill(
+                    config.document, is_scripted=found.has_script_for(key)
+                )
+                yield _Config(source, filled, f"{path} {name}", systems, blanks)
             except CniError as error:
                 yield Finding("fail", "unreadable", str(error))
 
 
-def _config(source: str, content: str) -> _Config:
-    return _Config(source, Field(text.parse_json(content.encode(), source)))
+def _config(source: str, document: Field, directory: str | None) -> _Config:
+    with suppress(CniError):  # The check itself reports it.
+        document = multus.unwrapped(document, directory)
+    return _Config(source, document)
 
 
 def _check_together(configs: list[_Config], known: Known) -> Iterator[Finding]:
@@ -100,12 +140,25 @@ def _check_together(configs: list[_Config], known: Known) -> Iterator[Finding]:
             readers[nearest.source].add(system)
             as_read = net_conf_checks.read(nearest.document, windows=context.windows)
             context = context._replace(net_confs=as_read)
-        yield from check_conflist(conflist.document, conflist.source, context)
-    for source, document, group, _ in net_confs:
+        yield from _check_conflist(conflist, context)
+    for source, document, group, *_ in net_confs:
         systems = readers[source] or {"linux" if group else known.host_system}
         yield from net_conf_checks.check_net_conf(
             document, source, windows="windows" in systems, linux="linux" in systems
         )
+
+
+def _check_conflist(conflist: _Config, context: Context) -> Iterator[Finding]:
+    with suppress(CniError):  # The check itself reports it.
+        if multus.is_multus(conflist.document):
+            yield conf_dir.unseen_behind_multus(conflist.source)
+            return
+    for finding in check_conflist(conflist.document, conflist.source, context):
+        if not conflist.blanks or finding.code not in templates.UNKNOWABLE:
+            yield finding
+    if conflist.blanks:
+        cause = f"{conflist.source}: a start script has to fill in {', '.join(conflist.blanks)}"
+        yield Finding("not checked", "conflist-template", cause, "run `pyflannel doctor` on a node")
 
 
 def _system_of(conflist: _Config, known: Known) -> str:

@@ -73,6 +73,7 @@ def resolve(facts: Facts, nodes: Iterable[Node], *, windows: bool) -> Settings:
     """Raises ConfigError, naming the flag that puts it right."""
     networks, services = _networks(facts["cluster_cidr"]), subnets(facts["service_cidr"])
     _check_ranges(facts, networks, services, nodes)
+    _check_lan(facts, services)
     net_conf = _net_conf(facts, networks)
     node_ip = ipv4_address(facts["node_ip"]) if facts["node_ip"] else None
     dns, domain, lan = list[Address](), "", None
@@ -126,6 +127,22 @@ def _check_ranges(
                 raise field.error(
                     f"{field.value} lacks {cidr}, the podCIDR of the Node {node.name}; "
                     "give the range that kube-controller-manager has"
+                )
+
+
+def _check_lan(facts: Facts, services: list[Prefix]) -> None:
+    """Pods would send what is meant for the LAN's hosts to kube-proxy, or to other pods."""
+    if facts.source("lan") != FLAG:
+        return
+    lan = facts["lan"].prefix()
+    for setting, ranges in (
+        ("service_cidr", services),
+        ("cluster_cidr", _networks(facts["cluster_cidr"])),
+    ):
+        for other in ranges:
+            if covers(other, lan):
+                raise facts["lan"].error(
+                    f"{lan} is inside {other}, which is {facts[setting].path}; correct one"
                 )
 
 

@@ -392,6 +392,8 @@ def test_the_config_behind_multus_is_checked(lab, multus):
     report = lab.doctor()
     assert (report.exit_code, "bridge accepts it" in report.said("ok", "conflist")) == (0, True)
     assert "plugin-missing" in report.codes("ok")
+    generated = lab.pyflannel("config", "--no-discovery", "--json", "--vni=4096")
+    assert (generated[0], "00-multus.conf away" in generated[1]) == (0, False), generated
 
 
 def test_what_is_missing_or_exposed_around_the_plugins(lab, tmp_path):
@@ -402,6 +404,10 @@ def test_what_is_missing_or_exposed_around_the_plugins(lab, tmp_path):
     assert f"anyone can write to {tmp_path}," in report.said("warn", "plugin-permissions")
     assert "lacks loopback" in report.said("warn", "loopback")
     assert "kube-proxy is not running" in report.said("warn", "kube-proxy")
+    done = lab.node.run(
+        [OUR_BIN / "pyflannel", "install", "--plugins-only", f"--bin-dir={tmp_path}"]
+    )
+    assert f"anyone can write to {tmp_path}," in done.stderr.decode()
 
 
 def test_the_node_is_compared_with_the_cluster_or_not_checked(lab):

@@ -184,6 +184,114 @@ def test_shipped_conflists_do_not_fail(check, path):
     assert not [line for line in check({}, str(path)) if line.startswith("fail")]
 
 
+@pytest.mark.parametrize(
+    ("top", "backend", "flags", "expected"),
+    [
+        ({"IPv6Network": "fd00::/48"}, {}, [], "IPv6Network has no effect while EnableIPv6 is not"),
+        (
+            {"NATExceptions": ["fd00::/8"]},
+            {},
+            [],
+            "NATExceptions[0] has no effect while EnableIPv6",
+        ),
+        ({"SubnetLen": 26}, {}, [], "SubnetLen has no effect unless leases are in etcd"),
+        ({"MTU": 1400}, {}, [], "MTU is not read"),
+        ({}, {"EnableNFTables": True}, [], "Backend.EnableNFTables is not read by vxlan"),
+        ({}, {"Name": "vxlan0"}, ["--os=linux"], "Backend.Name has no effect on Linux"),
+        ({}, {"MTU": 1400}, ["--os=windows"], "Backend.MTU has no effect on Windows"),
+        (
+            {"Backend": {"Type": "host-gw", "VNI": 4096}},
+            {},
+            [],
+            "Backend.VNI is not read by host-gw",
+        ),
+        ({"Backend": {"Type": "host-gw"}, "TunnelSources": ["192.0.2.7"]}, {}, [], "has no tunnel"),
+    ],
+)
+def test_a_net_conf_key_with_no_effect_is_named(check, top, backend, flags, expected):
+    net_conf = MIXED_NET_CONF | {"Backend": MIXED_NET_CONF["Backend"] | backend} | top
+    (found,) = check({"net-conf.json": net_conf}, *flags)
+    assert (found.startswith("warn unread-key"), expected in found) == (True, True), found
+
+
+def with_daemon(namespace="kube-flannel", env=("NODE_NAME",), subject="kube-flannel"):
+    container = {"command": ["/opt/bin/flanneld"], "env": [{"name": name} for name in env]}
+    pod = {"spec": {"serviceAccountName": "flannel", "containers": [container]}}
+    account = {"kind": "ServiceAccount", "name": "flannel", "namespace": subject}
+    role, config_map = yaml.safe_load_all(manifest(MIXED_NET_CONF))
+    binding = {"kind": "ClusterRoleBinding", "roleRef": {"name": "flannel"}, "subjects": [account]}
+    daemon = {"metadata": {"name": "ds", "namespace": namespace}, "spec": {"template": pod}}
+    role["metadata"] = {"name": "flannel"}
+    return yaml.safe_dump_all([role, binding, config_map, {"kind": "DaemonSet"} | daemon])
+
+
+def test_the_role_must_reach_the_daemon_and_allow_what_it_does(check):
+    for good in (with_daemon(), with_daemon(None), with_daemon(env=["NODE_NAME", "POD_NAME"])):
+        assert check({"k.yml": good}) == []
+    (found,) = check({"k.yml": with_daemon(subject="kube-system")})
+    assert re.match(
+        "fail manifest-rbac: .*as kube-flannel/flannel.*name kube-system/flannel", found
+    )
+    (found,) = check({"k.yml": with_daemon(env=["POD_NAME", "POD_NAMESPACE"])})
+    assert re.match("fail manifest-rbac: .*get on pods .*POD_NAME", found)
+
+
+@pytest.mark.parametrize(("blank", "ranges"), [("", []), ("<ServiceCIDR>", ["$podSubnet"])])
+def test_a_template_is_no_failure_and_its_other_keys_are_checked(check, blank, ranges):
+    more = [v2("SDNROUTE", DestinationPrefix=blank, NeedEncap=True)]
+    conflist = windows(sparing(*ranges, more=[*more, v2("ProviderAddress", ProviderAddress=blank)]))
+
+    def holding(document):
+        data = {"cni-conf.json": json.dumps(document), "net-conf.json": json.dumps(MIXED_NET_CONF)}
+        return yaml.safe_dump({"kind": "ConfigMap", "metadata": {"name": "cfg"}, "data": data})
+
+    (found,) = check({"k.yml": holding(conflist)}, *KNOWN)
+    assert re.match("not checked conflist-template: .*Exceptions, DestinationPrefix, Prov", found)
+    assert check({"k.yml": holding(conflist | {"name": "x"})})[0].startswith("fail network-name")
+    assert check({"10.conflist": conflist}, *KNOWN)[0].startswith("fail conflist: ")
+
+
+def test_the_config_behind_multus_is_checked(check, tmp_path):
+    multus = {"name": "multus", "cniVersion": "1.0.0", "type": "multus"}
+    assert (
+        check({"00-multus.conf": multus | {"delegates": [stock_conflist()]}}, str(tmp_path)) == []
+    )
+    wrong = stock_conflist() | {"plugins": [{"type": "flannel", "delegate": {"mtu": "big"}}]}
+    (found,) = check({"00-multus.conf": multus | {"delegates": [wrong]}}, str(tmp_path))
+    assert re.match(r"fail conflist: 00-multus.conf: .*delegate.mtu", found)
+    (found,) = check({"00-multus.conf": multus | {"clusterNetwork": "absent"}}, str(tmp_path))
+    assert found.startswith("not checked conflist-order: 00-multus.conf is Multus's")
+
+
+@pytest.mark.parametrize("dump", [yaml.safe_dump, json.dumps])
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({}, None),
+        ({"podCIDR": "10.244.1.0/25"}, "overlaps"),
+        ({"podCIDR": "10.9.2.0/24"}, "b: its subnet 10.9.2.0/24 is outside"),
+        ({"publicIP": "192.0.2.11"}, "192.0.2.11"),
+        ({"publicIP": "10.244.9.9"}, "b: its publicIP 10.244.9.9 is in the Network"),
+        ({"publicIp4": "192.0.2.12"}, "'publicIp4' is not one of"),
+        ({"name": "a"}, "listed twice"),
+    ],
+)
+def test_a_node_list_is_checked(check, dump, change, expected):
+    first = {"name": "a", "publicIP": "192.0.2.11", "podCIDR": "10.244.1.0/24"}
+    second = {"name": "b", "publicIP": "192.0.2.12", "podCIDR": "10.244.2.0/24"} | change
+    found = check({"nodes.yaml": dump({"nodes": [first, second]}), "net-conf.json": MIXED_NET_CONF})
+    assert bool(found) == bool(expected)
+    assert all(line.startswith("fail node-list: nodes.yaml") and expected in line for line in found)
+
+
+def test_a_lan_inside_the_service_range_is_refused(capsys):
+    flags = ["--os=windows", "--backend=host-gw", "--node-ip=10.100.0.5", "--lan=10.100.0.0/24"]
+    assert pyflannel.main(["config", "--no-discovery", *flags]) == 1
+    assert re.search(
+        "10.96.0.0/12.*--service-cidr|--service-cidr.*10.96.0.0/12", capsys.readouterr().err
+    )
+
+
 def test_every_code_is_documented():
     sources = "".join(path.read_text() for path in (ROOT / "flannel/tools/config").glob("*.py"))
     codes = set(re.findall(r'(?:Finding\([^,]+, |code, \w+ = )"([a-z-]+)"', sources))

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 
+import hns
 from cni import daemon_status, files
 from flannel.backends.underlay import Locator
 from flannel.backends.windows import WindowsBackend
@@ -32,6 +33,7 @@ from tests.support.wine import SCRIPTS
 CLUSTER, SERVICES = "10.244.0.0/16", "10.96.0.0/16"
 PEER = ("n2", "10.244.2.0/24", "192.0.2.12", "02:00:00:00:00:02")
 ALLOW = "v2.30|Action=Allow|Active=TRUE|Dir=In|Protocol=17|LPort=4789|Name=pyflannel VXLAN|"
+FORBIDDEN = ["config-map", "dns-address", "network-policies"]  # To flannel's role.
 
 
 def plugin(name="flannel.4096", exceptions=(CLUSTER, SERVICES), dns="10.96.0.10", **delegate):
@@ -112,14 +114,18 @@ def node(stopped, cluster):
     return stopped.start()
 
 
-def test_a_healthy_node_passes_and_what_is_unknown_is_not_called_ok(node, cluster, sim):
+def test_a_healthy_node_passes_and_what_is_unknown_is_not_called_ok(node, cluster, sim, client):
     node.add("pod1")
+    assert "kube-proxy is not working" in node.doctor().said("warn", "kube-proxy")
+    pods = [each.id for each in client.endpoints() if not each.is_remote]
+    ports = [hns.LoadBalancerPort(protocol=6, internal_port=80, external_port=80)]
+    client.create_load_balancer(hns.LoadBalancer(endpoint_ids=pods, ports=ports))
     writes = sim.writes()
     report = node.doctor(f"--kubeconfig={cluster.admin_kubeconfig}")
     assert (report.codes("fail"), report.codes("warn")) == ([], [])
-    assert report.codes("not checked") == ["firewall"]
+    assert report.codes("not checked") == ["firewall", "dns-address"]
     report = node.doctor(f"--kubeconfig={cluster.kubeconfig}")  # It may not read the service range.
-    assert report.codes("not checked") == ["firewall", "nat-service-range", "dns-range"]
+    assert report.codes("not checked") == ["firewall", "nat-service-range", "dns-range", *FORBIDDEN]
     assert (report.exit_code, sim.writes()) == (0, writes)
 
 
@@ -143,7 +149,7 @@ def test_a_healthy_node_passes_and_what_is_unknown_is_not_called_ok(node, cluste
 def test_a_fault_in_the_conflist(node, config, verdict, code, named):
     node.configure(config)
     report = node.doctor()
-    assert report.codes(verdict) == [code]
+    assert [each for each in report.codes(verdict) if each != "kube-proxy"] == [code]
     assert named in report.said(verdict, code)
 
 
@@ -324,7 +330,7 @@ def test_the_three_commands_under_wine(windows, sim, cluster, make_host, start):
     ).address()
 
     report = doctor("--probe", r"--bundle=C:\run\bundle.zip")
-    assert (report.codes("fail"), report.codes("not checked")) == ([], ["firewall"])
+    assert (report.codes("fail"), report.codes("not checked")) == ([], ["firewall", *FORBIDDEN])
     assert report.probes["n2"]["outcome"] == "ok"
     with zipfile.ZipFile(windows.path("C:/run/bundle.zip")) as bundle:
         assert (bundle.read("missing.json"), b"pod1_" in bundle.read("hns-endpoints.json")) == (
