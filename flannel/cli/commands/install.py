@@ -50,6 +50,10 @@ def register(commands: Commands) -> None:
     install.add_argument("--kube-proxy", metavar="EXE", help=text)
     text = "kube-proxy's credentials (default: flanneld's)"
     install.add_argument("--kube-proxy-kubeconfig", metavar="PATH", help=text)
+    policy = install.add_mutually_exclusive_group()
+    text = "enforce NetworkPolicy, with these credentials (default: flanneld's)"
+    policy.add_argument("--network-policy", nargs="?", const="", metavar="KUBECONFIG", help=text)
+    policy.add_argument("--no-network-policy", action="store_true", help="stop enforcing it")
     config.add_arguments(install)
 
     summary = "remove what install made, and put back what it replaced"
@@ -64,8 +68,12 @@ def register(commands: Commands) -> None:
 
 
 def _install(options: argparse.Namespace) -> int:
-    from flannel.tools.install import plan
+    from flannel.tools.install import network_policy, plan
 
+    policy = network_policy.daemon_flags(
+        options.network_policy, turns_off=options.no_network_policy
+    )
+    options.daemon_flags = [*policy, *options.daemon_flags]
     if options.daemon_flags and (options.plugins_only or options.no_service or options.rollback):
         flag = options.daemon_flags[0].partition("=")[0]
         raise SetupError(f"{flag} is for a service that this would not set up")
@@ -131,6 +139,7 @@ def _recall(options: argparse.Namespace, ledger: "Ledger") -> tuple["Given", dic
 
 def _wanted(options: argparse.Namespace, ledger: "Ledger", forgotten: dict[str, str]) -> "Wanted":
     from flannel.daemon import flags
+    from flannel.tools.install import network_policy
     from flannel.tools.install.plan import Wanted, shadowing_defaults
     from flannel.tools.install.versions import Version
 
@@ -168,6 +177,9 @@ def _wanted(options: argparse.Namespace, ledger: "Ledger", forgotten: dict[str, 
                     "other subnetFile in the conflist"
                 )
             daemon_flags, secret_flags = flags.for_service(given)
+            if given.network_policy and not options.no_discovery:
+                for line in network_policy.cautions(given):
+                    note(plain(line))
             proxy = _kube_proxy(options, ledger, given, json.loads(made.conflist)["name"])
         elif options.daemon_flags:
             raise SetupError(f"{options.preset} runs flannel's daemon itself, with its own flags")

@@ -23,7 +23,7 @@ from flannel.model import netconf
 from flannel.model.netconf import NetConf
 from flannel.stores.file import copy_path
 from flannel.tools.config.documents import LINUX_NETWORK
-from flannel.tools.install import Step, pods, versions
+from flannel.tools.install import Step, network_policy, pods, versions
 from flannel.tools.install.ledger import Ledger, is_launcher
 from flannel.tools.install.pods import Lease, Pod
 
@@ -75,12 +75,15 @@ def steps(
     will_run &= not ledger.service or manager.is_stopped()
     if removes_network and will_run:
         raise FlannelError("flanneld is running, and would make the network again; stop it first")
+    stops_flanneld = bool(ledger.service) and not will_run
+    policy_steps = network_policy.removal(subnet_file, client, stops_flanneld=stops_flanneld)
     # The configs first, so that the runtime starts no more pods.
     placed = sorted(ledger.placed, key=is_launcher)
     placed = [path for path in placed if path not in manager.FILES]
     yield from (Step(_restoring(ledger, path), partial(ledger.restore, path)) for path in placed)
     if ledger.service:
         yield Step(f"stop and remove {manager.NAME}", partial(_remove_service, ledger))
+    yield from policy_steps
     if sys.platform == "win32" and ledger.has_firewall_rule:
         yield Step("remove the firewall's rule for UDP 4789", manager.close_firewall)
     if removes_network:
