@@ -83,6 +83,17 @@ def test_a_distributions_preset_is_remembered_and_adds_no_second_daemon(node):
     assert b"nothing to do in /var/lib/rancher/k3s" in node.pyflannel("install").stdout
 
 
+def test_an_edge_box_uses_ctrs_directories_whatever_containerd_has_for_kubelet(node):
+    cri = '[plugins."io.containerd.grpc.v1.cri".cni]\nbin_dir = "/opt/for-kubelet"'
+    node.put("/etc/containerd/config.toml", f"version = 2\n{cri}\n")
+    node.put("/etc/nodes", NODES)
+    assert (
+        b"write /opt/cni/bin/flannel" in node.pyflannel("install", "--nodes-file=/etc/nodes").stdout
+    )
+    examined = node.pyflannel("doctor", check=False).stdout
+    assert (b"/opt/cni/bin" in examined, b"for-kubelet" in examined) == (True, False)
+
+
 def first_release(directory):
     """This program, less one flag. The test removes the records that the first release lacks."""
     for package in build.PACKAGES:
