@@ -5,11 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from flannel.daemon import flags, secrets
 from flannel.errors import SetupError
+from flannel.inputs.host_process import in_sandbox
 from flannel.tools.config.daemon_flags import INTERFACE
 from flannel.tools.config.presets import PRESETS
 from flannel.tools.install.ledger import Given, Ledger
 
 _PATHS = ("kubeconfig", "conf-dir", "bin-dir", "net-config-path", "nodes-file")
+_IN_SANDBOX = ("kubeconfig", "net-config-path", "nodes-file")
 _TUNNEL = ("vni", "port", "mtu")
 # A flag that is given now, and the remembered ones that no longer fit. "--" marks flanneld's.
 _REPLACES = {
@@ -37,8 +39,8 @@ def of_command(own: Mapping[str, str | bool | None], daemon_words: Sequence[str]
     if found.get("nodes-file"):
         found.setdefault("preset", "edge")
     for name in _PATHS:
-        if path := found.get(name):
-            found[name] = os.path.abspath(str(path))
+        if path := str(found.get(name, "")):
+            found[name] = os.path.abspath(in_sandbox(path) if name in _IN_SANDBOX else path)
     try:
         return Given(found, flags.as_written(daemon_words))
     except ValueError as error:
