@@ -89,8 +89,8 @@ def _gateway(trial: Rehearsal, plugin: Field, context: Context) -> Iterator[Find
     """On host-gw only the host's endpoint, at the subnet's second address, routes for pods."""
     assert trial.endpoint
     port, is_ours = trial.endpoint.port, plugin["ipam"]["type"].text("host-local") == "host-local"
-    is_host_gw = any(each.endpoint_kind == "bridge" for each in context.net_confs)
-    if not (is_host_gw and is_ours and trial.attacher == "sdnbridge") or port.forces_host_gateway:
+    fits = any(each.endpoint_kind == trial.endpoint.kind for each in context.net_confs)
+    if not (fits and is_ours and trial.attacher == "sdnbridge") or port.forces_host_gateway:
         return
     hops = [*port.given_gateways, *trial.gateways, *port.fallback_gateways]
     gateway = next((each for each in hops if each.version == 4), None)

@@ -256,7 +256,7 @@ def test_nftables_serves_where_iptables_cannot(node, start, outside, tmp_path, o
 def test_doctors_check_reads_the_rules_in_nftables(node, network, is_random, edit):
     network = ip_network(network)
     subnet, other, *_ = network.subnets(8)
-    name, _ = nat.node_chain_names(network)
+    name, *_ = nat.node_chain_names(network)
 
     def masquerades(subnet):
         with node.entered():
