@@ -399,7 +399,7 @@ def test_turning_it_off_leaves_nothing_and_add_needs_no_daemon(lab):
     (node.directory / "run/flannel/subnet.policy/on").unlink()  # As at a reboot.
     assert "flanneld --network-policy" in node.plugin("ADD", CONFIG, pod).error(11)
     lab.flanneld(node).ready().stop()
-    assert "policy" not in node.rules()
+    assert TABLE not in node.rules()
     assert [*node.directory.glob("run/**/*policy*"), *node.directory.glob("lib/**/*policy*")] == []
     assert lab.connects("y/b", "x/a")
     node.plugin("ADD", CONFIG, pod).ok()
