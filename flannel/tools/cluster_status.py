@@ -13,7 +13,8 @@ from flannel.clients.kubernetes_types import NODES, PODS, Node
 from flannel.errors import FlannelError
 from flannel.inputs.reading import address_or_none
 from flannel.model.lease import Lease
-from flannel.model.netconf.vxlan import WINDOWS_PORT, WINDOWS_VNIS, VtepData, Vxlan
+from flannel.model.netconf import TYPES, NetConf
+from flannel.model.netconf.vxlan import WINDOWS_PORT, WINDOWS_VNIS
 from flannel.model.report import Report
 from flannel.stores.kubernetes import NodeReader, report_of
 
@@ -143,16 +144,16 @@ def _row(node: Node, reader: NodeReader) -> Row:
             row.disagreements.append("it has no podCIDR")
         if not row.addresses:
             row.disagreements.append("its public IP is missing or malformed")
-    if lease.backend_type == Vxlan.backend:
-        _read_vteps(row)
+    if kind := TYPES.get(lease.backend_type):
+        _read_vteps(row, kind)
     return row
 
 
-def _read_vteps(row: Row) -> None:
+def _read_vteps(row: Row, kind: type[NetConf]) -> None:
     for claim in (row.lease.ipv6, row.lease.ipv4):
         if claim.public_ip:
             try:
-                vni, mac = VtepData.parse(claim.backend_data)
+                vni, mac = kind.published_ids(claim.backend_data)
             except CniError as error:
                 row.disagreements.append(str(error))
                 continue

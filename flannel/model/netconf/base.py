@@ -79,6 +79,15 @@ class NetConf(ABC):
         """The values that must be the same on every node, by the names of `config`'s flags."""
         return {}
 
+    def windows_objection(self) -> str:
+        """Why Windows nodes cannot join a cluster with these settings, if they cannot."""
+        return ""
+
+    @classmethod
+    def published_ids(cls, backend_data: str) -> tuple[int | None, bytes | None]:
+        """The VNI and the MAC in any node's data, if this backend has them. Raises CniError."""
+        return None, None
+
     def linux_devices(self) -> list[str]:
         """The names of the devices that the daemon makes on Linux."""
         return []

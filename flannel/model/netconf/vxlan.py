@@ -109,6 +109,15 @@ class Vxlan(NetConf):
     def shared_settings(self) -> dict[str, int]:
         return {"vni": self.vni, "port": self.port or KERNEL_PORT}
 
+    def windows_objection(self) -> str:
+        if self.vni >= WINDOWS_VNIS.start and self.port == WINDOWS_PORT:
+            return ""
+        return f"Windows nodes cannot join VNI {self.vni} on port {self.port}"
+
+    @classmethod
+    def published_ids(cls, backend_data: str) -> tuple[int | None, bytes | None]:
+        return VtepData.parse(backend_data)
+
     def linux_devices(self) -> list[str]:
         return [self.name]
 

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from flannel.model.netconf import NetConf
 from flannel.model.netconf.host_gw import HostGw
-from flannel.model.netconf.vxlan import Vxlan
 from flannel.tools.config import conf_dir, daemon_flags, discover, edge
 from flannel.tools.config.discover import Survey
 from flannel.tools.config.existing import Existing, Interface
@@ -60,8 +59,8 @@ def cautions(
         )
         if value and (other := next(others, None)):
             yield f"{other.source} has {setting} {other.value}, not {value}; {MOVING}"
-    if isinstance(config, Vxlan) and (config.vni < 4096 or config.port != 4789):
-        yield f"Windows nodes cannot join VNI {config.vni} on port {config.port}; {MOVING}"
+    if objection := config.windows_objection():
+        yield f"{objection}; {MOVING}"
     if target.windows and isinstance(config, HostGw):
         if settings.lan:
             yield f"hosts in {settings.lan} see pods' own addresses, and need a route back to them"

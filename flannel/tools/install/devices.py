@@ -6,7 +6,6 @@ from functools import partial
 from cni.config import Prefix
 from flannel.errors import check_writes
 from flannel.model.netconf import NetConf
-from flannel.model.netconf.vxlan import Vxlan
 from flannel.tools.install import Step
 from vxlan import addresses, links, peers, routes, veths, vtep
 from vxlan.links import InterfaceAddress, Link
@@ -53,7 +52,8 @@ def bridge_steps(
 
 
 def vtep_steps(socket: Socket, config: NetConf, subnets: Collection[Prefix]) -> Iterator[Step]:
-    if not (isinstance(config, Vxlan) and vtep.is_flannels(config.name, config.vni)):
+    vni = config.shared_settings().get("vni", 0)
+    if not any(vtep.is_flannels(name, vni) for name in config.linux_devices()):
         return
     link, starts = links.get(socket, config.name), {each.network_address for each in subnets}
 
