@@ -38,8 +38,9 @@ def split(policies: Sequence[hns.Policy]) -> tuple[list[hns.Policy], list[hns.Po
 def strip(client: hns.Client, endpoint_id: UUID) -> None:
     """Remove our ACLs. An Update may leave the policies of a type that it does not name."""
     endpoint = client.update_endpoint(endpoint_id, lambda held: split(held)[1] or held)
-    if left := split(endpoint.policies)[0]:
-        client.modify_endpoint(endpoint_id, "Remove", left)
+    # Singly, since HNS may apply a batch in part. The blocks go first, so that no traffic is lost.
+    for acl in sorted(split(endpoint.policies)[0], key=lambda a: a.settings["Action"] != "Block"):
+        client.modify_endpoint(endpoint_id, "Remove", [acl])
 
 
 def meaning(acls: Iterable[hns.Policy]) -> list[tuple[str, ...]]:
