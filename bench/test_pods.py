@@ -43,7 +43,7 @@ class Side:
             config |= stock["delegate"] | {"type": "bridge", "mtu": 1450}
             ipam |= {"subnet": str(SUBNET), "routes": [{"dst": "10.244.0.0/16"}]}
         self._executable = state / "flannel" if is_ours else GO_PLUGINS / "bridge"
-        self._config = encode(config)
+        self.config, self._config = config, encode(config)
 
     def serve(self):
         self.log = self.host.directory / "server.log"

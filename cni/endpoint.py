@@ -39,6 +39,7 @@ class LinuxLink(NamedTuple):
     hairpin: bool = True
     force_address: bool = False
     mac: bytes = b""
+    serves_localhost: bool = False  # Whether host ports are open on 127.0.0.0/8 too.
 
 
 class HnsPort(NamedTuple):

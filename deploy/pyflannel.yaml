@@ -47,8 +47,8 @@ data:
       "name": "cbr0",
       "cniVersion": "1.0.0",
       "plugins": [
-        {"type": "flannel", "delegate": {"hairpinMode": true, "isDefaultGateway": true}},
-        {"capabilities":{"portMappings":true},"type":"portmap"}
+        {"type": "flannel", "capabilities": {"portMappings": true},
+         "delegate": {"hairpinMode": true, "isDefaultGateway": true}}
       ]
     }
 ---
@@ -142,7 +142,7 @@ spec:
     metadata:
       labels: {app: pyflannel-linux, app.kubernetes.io/name: pyflannel}
       annotations:
-        checksum/settings: "70578dd6b696e98f"
+        checksum/settings: "b24cd7a62e05068d"
         prometheus.io/scrape: "true"
         prometheus.io/port: "9653"
     spec:

@@ -52,7 +52,7 @@ _NO_NAMESPACE = 0xFFFFFFFF  # The ID of one that is being destroyed.
 _NAMESPACE_IS_GONE = errno.EINVAL
 _IFA_F_NODAD, _IFA_F_DEPRECATED, _IFA_F_PERMANENT = 0x02, 0x20, 0x80
 _IFA_F_TEMPORARY, _IFA_F_TENTATIVE = 0x01, 0x40  # In IPv4 the first marks a secondary address.
-_SCOPE_GLOBAL = 0
+_SCOPE_GLOBAL, SCOPE_HOST = 0, 254
 _WITHOUT_STATISTICS = u32_attribute(29, 8)  # IFLA_EXT_MASK
 
 
@@ -109,9 +109,12 @@ def veths(socket: Socket) -> list[Link]:
 
 
 def address_entries(
-    socket: Socket, link: Link | None = None, namespace: int | None = None
+    socket: Socket,
+    link: Link | None = None,
+    namespace: int | None = None,
+    scope: int = _SCOPE_GLOBAL,
 ) -> Iterator[AddressEntry]:
-    """List the addresses of global scope on one link or all, here or in a namespace by its ID."""
+    """List the addresses of one scope on one link or all, here or in a namespace by its ID."""
     request, harmless = _IFADDR.pack(0, 0, 0, 0, link.ifindex if link else 0), errno.ENODEV
     if namespace is not None:
         request += u32_attribute(_IFA_TARGET_NETNSID, namespace)
@@ -119,8 +122,8 @@ def address_entries(
     with socket.strict():
         rows = socket.dump(Message(_GETADDR, 0, request, "list addresses", (harmless,)))
     for row in rows:
-        _, prefix_length, flags, scope, ifindex = _IFADDR.unpack_from(row)
-        if scope == _SCOPE_GLOBAL and (link is None or ifindex == link.ifindex):
+        _, prefix_length, flags, its_scope, ifindex = _IFADDR.unpack_from(row)
+        if its_scope == scope and (link is None or ifindex == link.ifindex):
             fields = attributes(row, _IFADDR.size)
             packed = fields.get(_IFA_LOCAL) or fields[_IFA_ADDRESS]
             yield AddressEntry(ifindex, flags, packed, prefix_length, fields, row)
@@ -187,6 +190,11 @@ def delete(name: str) -> Message:
 
 def set_up(link: Link) -> Message:
     return Message(_SETLINK, 0, _header(link.ifindex, up=True), f"bring {link.name} up")
+
+
+def set_down(link: Link) -> Message:
+    body = _IFINFO.pack(0, 0, link.ifindex, 0, _IFF_UP)
+    return Message(_SETLINK, 0, body, f"take {link.name} down")
 
 
 def set_mac(link: Link, mac: bytes) -> Message:

@@ -20,6 +20,15 @@ def enable_ipv6(link_name: str) -> None:
     _ensure(f"ipv6/conf/{link_name}/disable_ipv6", "0")
 
 
+def routes_localnet(link_name: str) -> bool:
+    return _read(f"ipv4/conf/{link_name}/route_localnet") != "0"
+
+
+def set_route_localnet(link_name: str, *, is_on: bool) -> None:
+    """Whether packets to and from 127.0.0.0/8 may use this link."""
+    _ensure(f"ipv4/conf/{link_name}/route_localnet", "1" if is_on else "0")
+
+
 def keep_hearing_routers(link_names: Iterable[str]) -> None:
     """Keep these links accepting router advertisements.
 

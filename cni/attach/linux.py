@@ -208,7 +208,8 @@ class _Site(Site):
         if not self.is_attached:
             undo.append(partial(linux_rules.delete, nat.key, self._locks))
         holder = f"container {request.owner.container_id} on {request.network}"
-        linux_rules.add(nat, f"{holder}, at {nat.addresses[0].ip}", self._locks)
+        holder += f", at {nat.addresses[0].ip}"
+        linux_rules.add(nat, holder, self._locks, self._endpoint.link.bridge)
         try:
             linux_rules.forget_host_port_flows([nat], [linux_rules.UDP])
         except OSError as error:

@@ -38,8 +38,9 @@ def refuse_what_linux_cannot_do(request: Request, endpoint: Endpoint) -> None:
     for mapping in endpoint.port_mappings:
         if mapping.protocol not in PROTOCOLS:
             problems.append(f"a port mapping for protocol {mapping.protocol}")
-        if mapping.host_ip and mapping.host_ip.is_loopback:
-            problems.append(f"a port mapping with hostIP {mapping.host_ip}")
+        host = mapping.host_ip
+        if host and host.is_loopback and not (endpoint.link.serves_localhost and host.version == 4):
+            problems.append(f"a port mapping with hostIP {host}")
     if problems:
         raise CniError(Code.UNSUPPORTED_FIELD, f"Linux cannot honour {'; '.join(problems)}")
 
@@ -57,7 +58,9 @@ def make(key: str, endpoint: Endpoint, addresses: Result) -> Plan:
     exceptions = endpoint.nat.exceptions_for(own) if endpoint.nat else None
     forwards = list(endpoint.port_mappings)
     mac = endpoint.link.mac or endpoint.mac_for(own[0].ip)
-    nat = PodNat(key, own, exceptions, forwards, mac)
+    nat = PodNat(
+        key, own, exceptions, forwards, mac, serves_localhost=endpoint.link.serves_localhost
+    )
     return Plan(
         mac=mac,
         ips=ips,

@@ -14,7 +14,7 @@ from vxlan.firewall.pod_nat import PodNat
 from vxlan.port_mapping import PortMapping
 
 DIRECTORY = "/run/flannel/pods"  # The daemon's container has /run/flannel.
-_SUFFIX = ".json"
+_SUFFIX, _LOCALNET = ".json", "localnet-"
 
 
 class Record(NamedTuple):
@@ -55,6 +55,7 @@ class Records:
                 ],
                 bytes.fromhex(saved["mac"]),
                 [ip_network(each) for each in saved["networks"]],
+                bool(saved.get("serves_localhost")),
             )
             return Record(nat, saved["holder"], saved["fingerprint"])
         except (ValueError, TypeError, LookupError):
@@ -88,6 +89,17 @@ class Records:
             os.unlink(self._path(f"flushed-{address}"))
             return True
         return False
+
+    def note_localnet(self, link_name: str) -> None:
+        """Record that it is we who turn on this link's route_localnet."""
+        files.overwrite(self._path(_LOCALNET + link_name), b"", 0o600)
+
+    def localnet_links(self) -> list[str]:
+        names = files.names_in(self.directory)
+        return [name.removeprefix(_LOCALNET) for name in names if name.startswith(_LOCALNET)]
+
+    def forget_localnet(self, link_name: str) -> None:
+        files.remove(self._path(_LOCALNET + link_name))
 
     def _path(self, name: str) -> str:
         return os.path.join(self.directory, name)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from ipaddress import ip_address
 
 from cni import files
 from cni.attach import linux_table
@@ -19,9 +20,10 @@ from vxlan.netlink import Socket
 from vxlan.port_mapping import PortMapping
 
 UDP = 17
+_LOCALHOST = ip_address("127.0.0.1")
 
 
-def add(pod: PodNat, holder: str, locks: Sequence[int]) -> None:
+def add(pod: PodNat, holder: str, locks: Sequence[int], bridge: str = "") -> None:
     """Write the pod's rules. A host port is taken from a dead pod, but not from a live one."""
     with linux_table.locked(locks) as table:
         sharers = _port_sharers(table, pod)
@@ -33,6 +35,8 @@ def add(pod: PodNat, holder: str, locks: Sequence[int]) -> None:
                 message = f"host port {port}{where} is held by {sharers[key].holder}"
                 raise CniError(Code.TRY_AGAIN_LATER, message)
         table.change(remove=dead, write=[Record(pod, holder)])
+        if bridge and any(pod.served_on_localhost()):
+            table.open_localnet(bridge)
 
 
 def remove_stale_rules(key: str, addresses: Collection[Address], locks: Sequence[int]) -> None:
@@ -85,6 +89,8 @@ def forget_host_port_flows(pods: Collection[PodNat], protocols: Iterable[int]) -
                 for host in own
                 if host.version == address.version and forward.bound_to in (None, host)
             }
+            on_localhost = (forward for pod in pods for _, forward in pod.served_on_localhost())
+            hosts |= {each.bound_to or _LOCALHOST for each in on_localhost}
             conntrack.forget_ports(hosts, protocol, {forward.host_port for _, forward in served})
 
 

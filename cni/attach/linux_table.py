@@ -2,13 +2,14 @@
 
 import hashlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, cached_property, partial
 
 from cni import files
 from cni.attach.linux_pod import Liveness
 from cni.attach.linux_records import Record, Records
 from cni.config import Address
+from vxlan import sysctl
 from vxlan.firewall import pod_base_chains, pod_nat
 from vxlan.firewall.nftables import Chain
 from vxlan.firewall.pod_nat import POD_TABLE, Entry, PodNat
@@ -95,6 +96,7 @@ class PodTable:
             if record.nat.key in self._base_chains.values():
                 self.records.save(record)
         if not write and keys <= set(remove):
+            self._close_localnet()
             if self._table.exists():  # Its chains would keep connection tracking busy.
                 self._table.run(f"{verb} table inet {POD_TABLE.name}" for verb in ("add", "delete"))
             return
@@ -104,6 +106,19 @@ class PodTable:
             self._write(write, commands)
         elif commands:
             self._table.run(commands)
+
+    def open_localnet(self, bridge: str) -> None:
+        """Let clients on localhost reach the bridge's pods. Call it once the guard is written."""
+        if not sysctl.routes_localnet(bridge):
+            self.records.note_localnet(bridge)
+            sysctl.set_route_localnet(bridge, is_on=True)
+
+    def _close_localnet(self) -> None:
+        """Undo `open_localnet`, before the guard goes with the table."""
+        for bridge in self.records.localnet_links():
+            with suppress(FileNotFoundError):
+                sysctl.set_route_localnet(bridge, is_on=False)
+            self.records.forget_localnet(bridge)
 
     def restore_shared_chains(self) -> None:
         self._write([], [])

@@ -1,9 +1,13 @@
 """The plugins that run in this process."""
 
+import sys
+
 from cni.plugin_types import WINDOWS_TYPES
 from cni.request import Plugin
 
 EXECUTABLES = ("flannel", "host-local", "sdnbridge", "sdnoverlay", "win-bridge", "win-overlay")
+# Most nodes have Go's loopback, so pip makes no script of that name.
+LAUNCHED = (*EXECUTABLES, "loopback")
 
 
 def built_in(name: str) -> Plugin | None:
@@ -20,6 +24,10 @@ def built_in(name: str) -> Plugin | None:
         from cni.plugins.bridge import BRIDGE
 
         return BRIDGE
+    if name == "loopback" and sys.platform == "linux":
+        from cni.plugins.loopback import Loopback
+
+        return Loopback()
     if name in WINDOWS_TYPES:
         from cni.plugins import win
 

@@ -1,4 +1,4 @@
-"""The `bridge` delegate, with the keys that flannel and k3s use."""
+"""The `bridge` delegate, with the keys that flannel and k3s use, and portmap's host ports."""
 
 from functools import lru_cache
 
@@ -8,6 +8,7 @@ from cni.plugins.interface import InterfacePlugin
 from cni.plugins.link import read_link, read_mac
 from cni.request import Request
 from cni.result import parse_dns
+from vxlan.port_mapping import PortMapping
 
 _MAC_PREFIX = bytes.fromhex("0a58")
 # Upstream's other keys, with the values at which they ask for nothing.
@@ -39,9 +40,26 @@ def _read_config(request: Request) -> Endpoint:
         # Unlike upstream, always: a node that has moved must not keep its old subnet.
         force_address=True,
         mac=read_mac(config["runtimeConfig"]["mac"] or request.args()["MAC"], "02:00:00:00:00:01"),
+        serves_localhost=True,
     )
     nat = Nat(excepts_own_subnet=True) if config["ipMasq"].flag() else None
-    return Endpoint("bridge", link, parse_dns(config["dns"]), _MAC_PREFIX, nat)
+    dns, ports = parse_dns(config["dns"]), _port_mappings(config)
+    return Endpoint("bridge", link, dns, _MAC_PREFIX, nat, port_mappings=ports)
+
+
+def asks_for_host_ports(config: Field) -> bool:
+    """Raises nothing, since DEL asks too."""
+    runtime = config["runtimeConfig"]
+    return isinstance(runtime.value, dict) and bool(runtime["portMappings"].value)
+
+
+def _port_mappings(config: Field) -> list[PortMapping]:
+    if not config["runtimeConfig"]["portMappings"].value:
+        return []
+    from cni.plugins.policies import read_port_mapping  # Slow to import, and few pods need it.
+
+    items = config["runtimeConfig"]["portMappings"].items()
+    return [read_port_mapping(i, "protocol", "hostPort", "containerPort", "hostIP") for i in items]
 
 
 BRIDGE = InterfacePlugin(_read_config)

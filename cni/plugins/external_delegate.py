@@ -3,11 +3,13 @@
 from functools import partial
 
 from cni.cleanup import Step
-from cni.errors import CniError
+from cni.config import Field
+from cni.errors import CniError, ConfigError
 from cni.external import ExternalPlugin
 from cni.ipam import known_stores, locking
 from cni.ipam.allocation import RANGE_IS_FULL
 from cni.ipam.occupancy import Occupancy, refuse_if_in_use
+from cni.plugins import bridge
 from cni.policy_gate import Gate
 from cni.request import Request
 from cni.result import Result
@@ -31,7 +33,21 @@ def add(plugin: ExternalPlugin, call: Request, undo: list[Step], *, is_recorded:
     if own is None:
         external_linux.clear_past(call, [ip.address.ip for ip in result.ips])
     Gate(call).admit(result.ips)
+    if call.config["type"].value == "bridge" and bridge.asks_for_host_ports(call.config):
+        _map_ports(call, result, undo, is_repeat=own is not None)
     return result
+
+
+def _map_ports(call: Request, result: Result, undo: list[Step], *, is_repeat: bool) -> None:
+    """Go's bridge passes over host ports, so run Go's portmap after it."""
+    config = {key: call.config[key].value for key in ("cniVersion", "name", "runtimeConfig")}
+    chained = Field(config | {"type": "portmap", "prevResult": result.to_json(call.version)})
+    portmap, call = ExternalPlugin(chained["type"]), call._replace(config=chained)
+    if not portmap.find(call):
+        raise ConfigError("with Go's bridge as the delegate, host ports need portmap in CNI_PATH")
+    if not is_repeat:
+        undo.append(partial(portmap.delete, call))
+    portmap.add(call)
 
 
 def _run(plugin: ExternalPlugin, call: Request, undo: list[Step], *, is_repeat: bool) -> Result:

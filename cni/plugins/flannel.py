@@ -45,6 +45,10 @@ class Flannel:
         is_ours = record["name"].value == request.network
         if not (is_ours and _delete_as_recorded(request, record)):
             _delete_without_record(request, was_added=os.path.exists(path))
+        if not request.on_windows and _may_have_used_portmap(request, record):
+            from vxlan.firewall import portmap
+
+            portmap.remove(request.network, request.owner.container_id)
         if not request.is_workload:
             files.remove(files.draft_of(path))
             if is_ours or not record:  # Records go by container, so it may be another network's.
@@ -160,6 +164,16 @@ def _delegate(request: Request, field: Field) -> tuple[Plugin, Request]:
         config=field, subnet_file=_subnet_file(request), saved_directory=_record_path(request, "")
     )
     return plugin or ExternalPlugin(field["type"]), call
+
+
+def _may_have_used_portmap(request: Request, record: Field) -> bool:
+    """Whether the pod may have host ports from Go's portmap, which the runtime will not call.
+
+    The conflist may have chained portmap when the pod was added, or ADD ran it for Go's bridge.
+    """
+    if not bridge.asks_for_host_ports(record):
+        return bridge.asks_for_host_ports(request.config)
+    return record["type"].value == "bridge" and not bridge.can_serve(record)
 
 
 def _delete_as_recorded(request: Request, record: Field) -> bool:

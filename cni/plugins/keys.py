@@ -122,7 +122,7 @@ def _shared(plugin: str, config: Field, usual_ipam: str, on_windows: bool) -> di
     ipam_type = _at(config, "ipam", "type") or usual_ipam
     runtime: dict[str, Any] = dict(_RUNTIME) if plugin in WINDOWS_TYPES else _read("mac")
     if plugin == "bridge":
-        runtime["portMappings"] = "give it to a chained portmap plugin"
+        runtime["portMappings"] = _RUNTIME["portMappings"]
     runtime["bandwidth"] = "on Linux, give it to a chained bandwidth plugin"
     if on_windows:
         runtime["bandwidth"] = _read("egressRate egressBurst ingressRate ingressBurst")

@@ -37,6 +37,8 @@ def _paths(plugin: str, call: Request, has_netns: bool) -> list[str]:
         found.append("/proc/self/ns/net")
         if plugin != "host-local" and call.command in ("ADD", "CHECK") and not has_netns:
             raise Declined("the launcher could not open CNI_NETNS")
+    if plugin == "loopback":  # It keeps no files.
+        return found
     steps = [(call, _LAYERS.get(plugin, Layer.INTERFACE))]
     if plugin == "flannel":
         found += flannel.own_paths(call)

@@ -52,7 +52,7 @@ def serving(subnet_file: str, build: str) -> Iterator[None]:
 
 def import_plugins() -> None:
     """Import all plugins now, so the first pod does not wait and an upgrade cannot mix versions."""
-    for name in plugins.EXECUTABLES:
+    for name in plugins.LAUNCHED:
         plugins.built_in(name)
     import_module("cni.attach.windows" if sys.platform == "win32" else "cni.attach.linux")
 
@@ -136,7 +136,7 @@ class _Server:
             env = dict(zip(texts[::2], texts[1::2], strict=True))
         except ValueError as error:
             raise Declined("its request is malformed") from error
-        if plugin not in plugins.EXECUTABLES:
+        if plugin not in plugins.LAUNCHED:
             raise Declined(f"there is no plugin {plugin!r:.40}")
         if not shortage.has_room_for(len(self._calls) + 1):
             raise Declined("the server is short of file descriptors")

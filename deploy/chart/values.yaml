@@ -18,8 +18,7 @@ natExceptions: []
 tunnelSources: []
 
 # What follows the flannel plugin in the conflist of Linux nodes.
-chainedPlugins:
-  - {type: portmap, capabilities: {portMappings: true}}
+chainedPlugins: []
 
 images:
   linux: registry.invalid/pyflannel:0.1.0

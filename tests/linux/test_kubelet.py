@@ -1,6 +1,6 @@
 """Two nodes with real kubelet, containerd and kube-proxy, on our daemon and plugins."""
 
-from tests.support.calls import stock_conflist
+from tests.support.calls import generated_conflist
 from tests.support.hosts import source_seen
 from tests.support.kubelet import IMAGE, KubeletHost
 from tests.support.tools import eventually
@@ -31,7 +31,7 @@ def add_service(cluster, address):
 def leftovers(host):
     found = [name for name, link in host.links().items() if link.get("master") == "cni0"]
     found += [*host.reservations(), *(host.directory / "lib/cni/flannel").iterdir()]
-    return found + [line for line in host.rules().splitlines() if "CNI-DN-" in line]
+    return found + [line for line in host.rules().splitlines() if "pyflannel-pods" in line]
 
 
 def test_pods_services_hairpin_and_host_ports(cluster, make_host):
@@ -40,7 +40,7 @@ def test_pods_services_hairpin_and_host_ports(cluster, make_host):
     for number, host in enumerate(hosts, 1):
         cluster.add_node(host.name, f"10.244.{number}.0/24")
         host.flanneld("--kube-subnet-mgr", f"--kubeconfig-file={cluster.kubeconfig}", "--ip-masq")
-        kubelets.append(host.join(cluster.admin_kubeconfig, stock_conflist("1.0.0")))
+        kubelets.append(host.join(cluster.admin_kubeconfig, generated_conflist()))
 
     def running(name, index):
         def address():
@@ -64,6 +64,7 @@ def test_pods_services_hairpin_and_host_ports(cluster, make_host):
     assert source_seen(web, web, via=SERVICE, port=8000) == "10.244.1.1"
     assert source_seen(hosts[1], web, via=SERVICE, port=8000) == "10.244.2.0"
     assert source_seen(outside, web, via=(hosts[0].address, 8080), port=8000) == outside.address
+    assert source_seen(hosts[0], web, via=("127.0.0.1", 8080), port=8000) == "10.244.1.1"
     assert source_seen(far, outside) == hosts[1].address
 
     assert all(map(leftovers, hosts))

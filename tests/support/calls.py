@@ -90,3 +90,10 @@ def stock_conflist(version="0.3.1"):
     portmap = {"type": "portmap", "capabilities": {"portMappings": True}}
     plugins = [{"type": "flannel", "delegate": delegate}, portmap]
     return {"name": "cbr0", "cniVersion": version, "plugins": plugins}
+
+
+def generated_conflist():
+    """A new node's, in which flannel maps host ports itself."""
+    conflist = stock_conflist("1.0.0")
+    flannel, portmap = conflist["plugins"]
+    return conflist | {"plugins": [flannel | {"capabilities": portmap["capabilities"]}]}

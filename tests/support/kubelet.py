@@ -109,8 +109,9 @@ class KubeletHost(Host):
     def join(self, kubeconfig, conflist):
         directory = self.directory
         (directory / "bin").mkdir()
-        for plugin in (OUR_BIN / "flannel", GO_PLUGINS / "loopback", GO_PLUGINS / "portmap"):
-            (directory / "bin" / plugin.name).symlink_to(plugin)
+        self.run([OUR_BIN / "pyflannel", "install", "--plugins-only", f"--bin-dir={directory}/bin"])
+        for chained in conflist["plugins"][1:]:
+            (directory / "bin" / chained["type"]).symlink_to(GO_PLUGINS / chained["type"])
         (directory / "net.d/10-flannel.conflist").write_text(json.dumps(conflist))
         settings = CONTAINERD.format(socket=SOCKET, image=IMAGE, directory=directory)
         (directory / "containerd.toml").write_text(settings)

@@ -1,6 +1,6 @@
 """Pods' host ports and NAT, as nftables rules.
 
-Four base chains look the pod up in maps, by host port or by address, and jump to its own regular
+A few base chains look the pod up in maps, by host port or by address, and jump to its own regular
 chains. So a new flow costs the same beside any number of pods, and the maps say whose rules an
 address or a port has.
 """
@@ -21,6 +21,7 @@ POD_TABLE = Table("pyflannel-pods")
 PROTOCOLS = {6: "tcp", 17: "udp", 132: "sctp"}
 
 _LOOPBACK = {4: "127.0.0.0/8", 6: "::1"}
+_BEFORE_CONNTRACK = -300
 _SERVICE_LINK = "kube-ipvs0"  # In IPVS mode, kube-proxy puts Services' addresses on it.
 _PREFIX, _ROLES = "pod-", ("dnat", "snat", "masquerade")
 _MAP_KEYS = {
@@ -52,6 +53,7 @@ class PodNat(NamedTuple):
     forwards: Sequence[PortMapping]
     mac: bytes = b""
     networks: Sequence[Prefix] = ()  # The cluster's.
+    serves_localhost: bool = False  # Whether its host ports are open on 127.0.0.0/8 too.
 
     def served(self) -> Iterator[tuple[InterfaceAddress, PortMapping]]:
         """Each host port, with the first of the pod's addresses in each family that it serves."""
@@ -59,6 +61,13 @@ class PodNat(NamedTuple):
             for forward in self.forwards:
                 if forward.host_ip is None or forward.host_ip.version == address.version:
                     yield address, forward
+
+    def served_on_localhost(self) -> Iterator[tuple[InterfaceAddress, PortMapping]]:
+        """IPv4 only, since the kernel routes nothing from ::1 to another link."""
+        for address, forward in self.served():
+            is_open = forward.bound_to is None or forward.bound_to.is_loopback
+            if self.serves_localhost and address.version == 4 and is_open:
+                yield address, forward
 
     def clash(self, other: "PodNat") -> PortMapping | None:
         """One of this pod's host ports that the other has too, on some address."""
@@ -89,6 +98,10 @@ class PodNat(NamedTuple):
     def chains(self) -> dict[str, Chain]:
         dnat = [_forward(*each) for each in self.served()]
         snat = [_hairpin(*each) for each in self.served()]
+        if self.serves_localhost:
+            snat += [_hairpin(*each, _LOOPBACK[4]) for each in self.served_on_localhost()]
+        elif dnat:
+            dnat.insert(0, f"ip daddr {_LOOPBACK[4]} return")
         masquerade = []
         if self.exceptions is not None:
             if spared := [rule for a in self.addresses for rule in _spare(a, self.exceptions)]:
@@ -155,7 +168,8 @@ def shared_chains(own_addresses: Collection[Address] | None) -> dict[str, Chain]
         # IPVS takes a Service's packets only after NAT, so coming after kube-proxy is not enough.
         local = [f"{IP[each.version]} daddr {each} jump host-ports" for each in own_addresses]
         inbound = ["fib daddr . iif type local jump host-ports", *local]
-    ports, snat, masquerade, loopback = [], [], [], []
+        local.append(f"ip daddr {_LOOPBACK[4]} jump host-ports")
+    ports, snat, masquerade = [], [], []
     for version, ip in IP.items():
         port = "meta l4proto . th dport"
         ports.append(f"{ip} daddr . {port} vmap @bound-ports{version}")
@@ -163,13 +177,17 @@ def shared_chains(own_addresses: Collection[Address] | None) -> dict[str, Chain]
         snat.append(f"ct status dnat {ip} daddr vmap @pods{version}")
         snat.append(f"{ip} saddr vmap @pods{version}")
         masquerade.append(f"{ip} saddr vmap @masqueraded{version}")
-        loopback.append(f"{ip} daddr {_LOOPBACK[version]} return")
+    # With route_localnet, a bridge would let pods reach the node's loopback, or pose as it. This
+    # comes before NAT, where a pod's reply to a client on localhost still goes to the gateway.
+    guard = [f'ip {end} {_LOOPBACK[4]} meta iifkind "bridge" drop' for end in ("daddr", "saddr")]
+    inbound = [f"ip daddr {_LOOPBACK[4]} return", *inbound]  # No neighbour is on localhost.
     # The first NAT decision stands. So a Service wins over a host port, a pod's exception wins
     # over the node's masquerade, and an operator's SNAT wins over the pod's masquerade.
     return {
         "host-ports": Chain.regular(ports),
+        "loopback-guard": Chain("prerouting", _BEFORE_CONNTRACK, guard, "filter"),
         "prerouting": Chain("prerouting", DSTNAT + 10, inbound),
-        "output": Chain("output", DSTNAT + 10, [*loopback, *local]),
+        "output": Chain("output", DSTNAT + 10, [f"ip6 daddr {_LOOPBACK[6]} return", *local]),
         "postrouting": Chain("postrouting", SRCNAT - 10, snat),
         "postrouting-last": Chain("postrouting", SRCNAT + 10, masquerade),
     }
@@ -195,14 +213,15 @@ def _forward(address: InterfaceAddress, forward: PortMapping) -> str:
     return f"{host} {port} dnat {ip} to {pod}:{forward.pod_port}"
 
 
-def _hairpin(address: InterfaceAddress, forward: PortMapping) -> str:
-    """The rule that masquerades a host port's clients on the pod's own bridge.
+def _hairpin(address: InterfaceAddress, forward: PortMapping, clients: str = "") -> str:
+    """The rule that masquerades a host port's clients, by default those on the pod's own bridge.
 
-    Without it the pod would answer such a client directly, from the wrong port.
+    Without it the pod's answer would not pass through the node's NAT.
     """
     ip = IP[address.version]
     port = f"meta l4proto {forward.protocol} ct original proto-dst {forward.host_port}"
-    return f"{ip} saddr {address.network} {ip} daddr {address.ip} {port} ct status dnat masquerade"
+    clients = clients or str(address.network)
+    return f"{ip} saddr {clients} {ip} daddr {address.ip} {port} ct status dnat masquerade"
 
 
 def _stay_local(address: InterfaceAddress) -> list[str]:

@@ -11,7 +11,8 @@ data:
       "name": "cbr0",
       "cniVersion": "1.0.0",
       "plugins": [
-        {"type": "flannel", "delegate": {"hairpinMode": true, "isDefaultGateway": true}}
+        {"type": "flannel", "capabilities": {"portMappings": true},
+         "delegate": {"hairpinMode": true, "isDefaultGateway": true}}
         {{- range .Values.chainedPlugins }},
         {{ toJson . }}
         {{- end }}

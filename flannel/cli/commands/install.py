@@ -200,6 +200,7 @@ def _wanted(options: argparse.Namespace, ledger: "Ledger", forgotten: dict[str, 
         secret_flags=secret_flags,
         bin_dir=os.path.abspath(bin_dirs[0]),
         proxy=proxy,
+        searched=[os.path.abspath(each) for each in bin_dirs],
         cluster_plugins=cluster_plugins,
     )
 

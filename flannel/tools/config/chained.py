@@ -21,6 +21,34 @@ def find(facts: Iterable[Fact], net_conf_path: str | None) -> Fact | None:
     return next((fact for fact in facts if fact.setting == "cni_conf"), None)
 
 
+def with_host_ports(
+    flannel: dict[str, Any], before: list[dict[str, Any]], later: list[dict[str, Any]]
+) -> dict[str, Any]:
+    """flannel's entry, which takes over host ports when portmap leaves the chain, and the reverse.
+
+    `before` is the chain as it was, and `later` is what now follows flannel.
+    """
+    had, has = (any(e.get("type") == "portmap" for e in each) for each in (before, later))
+    if had == has:
+        return flannel
+    capabilities = Field(flannel)["capabilities"].replaced({"portMappings": had or None})
+    return Field(flannel).replaced({"capabilities": capabilities or None})
+
+
+def with_portmap(conflist: Field) -> dict[str, Any] | None:
+    """The conflist for a bridge that maps no ports. None if it leaves none to the bridge."""
+    first, *later = chain(conflist)
+    is_bridge = first["delegate"]["type"].text("bridge") == "bridge"
+    has_portmap = any(each["type"].text() == "portmap" for each in later)
+    if has_portmap or not (is_bridge and first["capabilities"]["portMappings"].flag()):
+        return None
+    own = [each.mapping() for each in later]
+    chained = [{"type": "portmap", "capabilities": {"portMappings": True}}, *own]
+    return conflist.replaced(
+        {"plugins": [with_host_ports(first.mapping(), own, chained), *chained]}
+    )
+
+
 def merged(
     own: list[dict[str, Any]], shared: Fact, taken_earlier: Collection[str]
 ) -> tuple[list[dict[str, Any]], list[str]]:

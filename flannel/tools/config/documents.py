@@ -1,4 +1,4 @@
-"""The conflists that we generate. Go's plugins take them too, so a rollback needs no new one."""
+"""The conflists that we generate."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -29,6 +29,8 @@ def for_linux(settings: Settings, chained: Sequence[str]) -> dict[str, Any]:
     }
     if settings.dns:  # With no Kubernetes, nothing else tells a pod.
         flannel["delegate"]["dns"] = {"nameservers": list(map(str, settings.dns))}
+    if "portmap" not in chained:
+        flannel["capabilities"] = {"portMappings": True}
     later = [{"type": name, "capabilities": {_CAPABILITIES[name]: True}} for name in chained]
     return {"cniVersion": settings.cni_version, "name": LINUX_NETWORK, "plugins": [flannel, *later]}
 

@@ -220,9 +220,9 @@ def _conflist(
             document = documents.keeping(node.conflist, document, windows=target.windows)
     taken = target.cluster_plugins
     if shared:
-        flannel, *later = document["plugins"]
+        flannel, *later = before = document["plugins"]
         later, taken = chained.merged(later if node.conflist else [], shared, taken)
-        document["plugins"] = [flannel, *later]
+        document["plugins"] = [chained.with_host_ports(flannel, before, later), *later]
     context = Context(target.windows, configs, settings.service_cidrs, settings.node_ip)
     for finding in check_conflist(Field(document), source, context):
         if finding.verdict == "fail":

@@ -24,7 +24,8 @@ class Preset(NamedTuple):
     linux: Layout
     windows: Layout
     runs_daemon: bool = False  # The distribution does, so pyflannel must not.
-    chained: tuple[str, ...] = ("portmap",)  # The plugins after flannel, on Linux.
+    # The plugins after flannel, on Linux. Where Go's flannel may come back, it needs portmap.
+    chained: tuple[str, ...] = ()
 
     @property
     def has_kubernetes(self) -> bool:
@@ -104,7 +105,15 @@ PRESETS = {
             runs_daemon=True,
             chained=("portmap", "bandwidth"),
         ),
-        Preset("rke2", "10.42.0.0/16", "10.43.0.0/16", _RKE2, _RKE2_WINDOWS, runs_daemon=True),
+        Preset(
+            "rke2",
+            "10.42.0.0/16",
+            "10.43.0.0/16",
+            _RKE2,
+            _RKE2_WINDOWS,
+            runs_daemon=True,
+            chained=("portmap",),
+        ),
         Preset("kops", "100.96.0.0/11", "100.64.0.0/13", _KOPS, _on_drive_c(_KOPS)),
         Preset("edge", "10.244.0.0/16", "", _STANDARD, _EDGE_WINDOWS, chained=()),
     )

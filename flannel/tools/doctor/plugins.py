@@ -101,6 +101,8 @@ def _needed(node: NodeSurvey) -> list[str]:
             delegate == "bridge" and bridge.can_serve(first["delegate"])
         )
         started += [] if is_ours else [delegate]
+        if not is_ours and delegate == "bridge" and first["capabilities"]["portMappings"].value:
+            started.append("portmap")
     ipam = first["ipam"]["type"].text("host-local" if name == "flannel" else "")
     started += [ipam] if ipam and not (is_ours and ipam == "host-local") else []
     return list(dict.fromkeys([name, *started, *(each["type"].text() for each in later)]))

@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from cni import files
-from cni.plugins import EXECUTABLES
+from cni.plugins import LAUNCHED
 from flannel.errors import SetupError
 from flannel.tools.install import HOME
 
@@ -202,7 +202,7 @@ class Ledger(msgspec.Struct):
 
 
 def is_launcher(path: str) -> bool:
-    return os.path.basename(path).removesuffix(".exe") in EXECUTABLES
+    return os.path.basename(path).removesuffix(".exe") in LAUNCHED
 
 
 def holds(path: str, content: bytes | None) -> bool:

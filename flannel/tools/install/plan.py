@@ -37,6 +37,7 @@ class Wanted(NamedTuple):
     proxy: kube_proxy.Wanted | None = None
     given: Given | None = None
     cluster_plugins: Sequence[str] | None = None  # None leaves both of these as they are.
+    searched: Sequence[str] = ()  # All of the runtime's plugin directories.
 
 
 def shadowing_defaults(conflist: str) -> list[str]:
@@ -50,6 +51,8 @@ def previous(ledger: Ledger) -> Wanted:
         raise SetupError(f"{ledger.home} has no earlier version to go back to")
     version = Version.installed(ledger.home, ledger.versions[1])
     setup, flags = setups.load(version.directory) or setups.of_node(ledger), None
+    if sys.platform == "linux" and "loopback" not in version.plugins:  # It came with host ports.
+        setup = setups.with_portmap(ledger, setup)
     if ledger.service and version.has_daemon:
         flags = ledger.service.flags if setup.daemon_flags is None else setup.daemon_flags
     version.try_out(flags or ())
@@ -95,6 +98,8 @@ def steps(ledger: Ledger, wanted: Wanted) -> Iterator[Step]:
             elif path in ledger.placed and ledger.placed[path].original:
                 # With no original, the newer launcher stays: a pod may not start without one.
                 yield Step(f"put the earlier {path} back", partial(ledger.restore, path))
+    if sys.platform == "linux" and "loopback" in version.plugins:
+        yield from _loopback(ledger, wanted, bin_dirs)
     # Made here so that `uninstall` knows them for ours.
     for directory, mode in _state_directories(wanted).items():
         if not directory.exists():
@@ -120,6 +125,18 @@ def steps(ledger: Ledger, wanted: Wanted) -> Iterator[Step]:
     in_use += [ledger.kube_proxy.version] if ledger.kube_proxy and not wanted.proxy else []
     for directory in versions.unused(ledger.home, order + in_use):
         yield Step(f"remove {directory}", partial(versions.remove, directory))
+
+
+def _loopback(ledger: Ledger, wanted: Wanted, bin_dirs: set[str]) -> Iterator[Step]:
+    """Renew our loopback, and place one if the runtime would find none."""
+    first = wanted.bin_dir or ledger.bin_dir
+    ours = set(filter(ledger.is_ours, (os.path.join(each, "loopback") for each in bin_dirs)))
+    is_found = any(Path(each, "loopback").exists() for each in (first, *wanted.searched))
+    if not (is_found or wanted.is_rollback):
+        ours.add(os.path.join(first, "loopback"))
+    for path in sorted(ours):
+        content = launchers.render("loopback", wanted.version, wanted.subnet_file)
+        yield from _file(ledger, path, content, 0o755)
 
 
 def _state_directories(wanted: Wanted) -> dict[Path, int]:

@@ -1,13 +1,17 @@
 """What a version was running with when the node left it, so that a rollback brings that back."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from cni import files
+from cni import files, text
+from cni.config import Field
 from flannel.errors import SetupError
+from flannel.inputs.reading import reading
+from flannel.tools.config import chained
 from flannel.tools.install import kube_proxy
 from flannel.tools.install.ledger import Given, Ledger, Service, is_launcher
 
@@ -30,6 +34,24 @@ def of_node(ledger: Ledger) -> Setup:
     flags = service.flags if ledger.service else None
     configs = {path: files.read(path) for path in config_paths(ledger)}
     return Setup(flags, service.net_conf, configs, ledger.given, ledger.cluster_plugins)
+
+
+def with_portmap(ledger: Ledger, setup: Setup) -> Setup:
+    """For a version whose bridge maps no ports, in case it gets a later version's conflist."""
+    configs = setup.configs or of_node(ledger).configs
+    for path, content in configs.items():
+        if not (content and path.endswith(".conflist")):
+            continue
+        with reading(path):
+            conflist = chained.with_portmap(Field(text.parse_json(content, path)))
+        if conflist:
+            bin_dirs = {Path(each).parent for each in ledger.placed if is_launcher(each)}
+            if not any((each / "portmap").exists() for each in bin_dirs):
+                problem = f"the earlier version needs portmap in {ledger.bin_dir} for host ports"
+                raise SetupError(f"{problem}; it is in containernetworking/plugins")
+            changed = {path: f"{json.dumps(conflist, indent=2)}\n".encode()}
+            return msgspec.structs.replace(setup, configs=configs | changed)
+    return setup
 
 
 def config_paths(ledger: Ledger) -> list[str]:

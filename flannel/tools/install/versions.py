@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from cni import files, text
 from cni.config import Field
-from cni.plugins import EXECUTABLES
+from cni.plugins import LAUNCHED
 from flannel import build
 from flannel.errors import SetupError
 from flannel.inputs.reading import reading
@@ -72,7 +72,7 @@ class Version(NamedTuple):
     build: str
     python: str
     has_daemon: bool
-    plugins: Sequence[str] = EXECUTABLES
+    plugins: Sequence[str] = LAUNCHED
 
     @classmethod
     def of_this_program(cls, home: Path, *, with_python: bool, with_daemon: bool) -> "Version":

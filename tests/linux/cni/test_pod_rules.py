@@ -456,7 +456,7 @@ def test_over_1024_pods_have_rules(node, outside):
     pod = node.attach("pod1", config(v2("OutBoundNAT"), ports=[{}]))
     assert reaches(outside, pod, node.address)
     assert source_seen(pod, outside) == node.address
-    assert node.rules().count(" hook ") == 4
+    assert node.rules().count(" hook ") == 5
     with node.entered():
         linux_rules.remove_network("net")
     assert "8080" not in node.rules()

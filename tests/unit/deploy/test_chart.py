@@ -94,7 +94,7 @@ def test_only_a_value_that_needs_a_restart_changes_the_pods():
 
     before = rendered({})
     assert changed({"natExceptions": ["192.0.2.0/24"], "tunnelSources": ["192.0.2.1"]}) == []
-    assert changed({"chainedPlugins": []}) == ["linux"]
+    assert changed({"chainedPlugins": [{"type": "sbr"}]}) == ["linux"]
     assert changed({"backend": {"type": "host-gw"}}) == ["linux", "windows"]
 
 

@@ -47,7 +47,7 @@ def test_from_a_bare_node_to_pods_and_back(make_host, cluster, backend):
     node, other = make_host("n1", 11, SystemdHost).boot(), make_host("n2", 12)
     cluster.add_node("n1", "10.244.1.0/24")
     cluster.add_node("n2", "10.244.2.0/24")
-    node.add_go_plugins("portmap", "host-local", "loopback")
+    node.add_go_plugins("host-local")
     node.run("iptables -P FORWARD DROP")
     node.put(kubeconfig := "/etc/my 100% $kube/config", cluster.kubeconfig.read_text())
     before = node.snapshot()
@@ -185,6 +185,7 @@ def test_an_uninstall_that_failed_leaves_nothing_that_install_trusts(node):
 
 
 def test_a_distributions_newer_plugin_is_the_one_that_comes_back(node):
+    node.put(CONFLIST, json.dumps(calls.stock_conflist()))
     for release in ("old", "new"):
         node.put(f"{node.bin}/flannel", release)
         said = node.pyflannel("install", "--no-discovery").stderr.decode()

@@ -1,0 +1,61 @@
+"""ADD of a whole conflist: flannel alone, beside Go's flannel, bridge, host-local and portmap."""
+
+import json
+import os
+import subprocess
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import pytest
+
+from bench.test_pods import Side
+from tests.support.calls import encode, environment, reservations
+from tests.support.tools import GO_PLUGINS
+
+GOS_FLANNEL = Path(os.environ.get("PYFLANNEL_PEER_BIN", GO_PLUGINS), "flannel")
+HOST_PORT = {"portMappings": [{"hostPort": 8080, "containerPort": 80, "protocol": "tcp"}]}
+
+
+class Chain:
+    """Calls plugins in turn, as a runtime does."""
+
+    def __init__(self, side, plugins):
+        self._side, self._plugins, self._pod = side, plugins, None
+
+    def call(self, command):
+        env, previous = environment(command, *self._pod, CNI_PATH=str(GO_PLUGINS)), {}
+        env["PATH"] = os.environ["PATH"]  # For iptables.
+        for executable, config in self._plugins[:: 1 if command == "ADD" else -1]:
+            with self._side.host.entered():
+                output = subprocess.check_output(
+                    [executable], env=env, input=encode(config | previous)
+                )
+            previous = {"prevResult": json.loads(output)} if output else {}
+
+    def next_add(self):
+        if self._pod:
+            self.call("DEL")
+        self._pod = self._side.new_pod()
+        return partial(self.call, "ADD")
+
+
+@pytest.mark.parametrize(
+    ("what", "runtime", "target"),
+    [("ADD of the whole conflist", {}, 0.65), ("  with a host port", HOST_PORT, 0.35)],
+)
+def test_whole_conflist(make_host, paired, report, what, runtime, target):
+    has_flannel = GOS_FLANNEL.exists()
+    ours, go = Side(make_host("n1", 11), True), Side(make_host("n2", 12), has_flannel)
+    ours.serve()
+    asked = {"runtimeConfig": runtime} if runtime else {}
+    alone = [(ours.host.directory / "flannel", ours.config | asked)]
+    portmap = {"cniVersion": "1.0.0", "name": "cbr0", "type": "portmap"} | asked
+    first = GOS_FLANNEL if has_flannel else GO_PLUGINS / "bridge"
+    chained = [(first, go.config), (GO_PLUGINS / "portmap", portmap)]
+    sides = Chain(ours.fill(10), alone), Chain(go.fill(10), chained)
+    times = paired(*(side.next_add for side in sides), 100)
+    report(what + ("" if has_flannel else ", Go's without flannel"), *map(median, times), target)
+    assert len(reservations(ours.store)) == len(reservations(go.store)) == 11
+    assert ("8080" in ours.host.rules()) == bool(runtime)
+    assert "left a call" not in ours.log.read_text()
