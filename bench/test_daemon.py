@@ -65,6 +65,11 @@ class Starts:
         """Clock ticks in its own code, and in the kernel."""
         return Path(f"/proc/{self._process.pid}/stat").read_text().split()[13:15]
 
+    def processor_seconds(self):
+        """Its own, and that of the programs that it has run."""
+        ticks = Path(f"/proc/{self._process.pid}/stat").read_text().split()[13:17]
+        return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+
     def finish(self):
         if self._process:
             self.settle()

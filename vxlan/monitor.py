@@ -8,7 +8,7 @@ from ipaddress import ip_address
 
 from vxlan import routes
 from vxlan.links import FAMILIES, Prefix
-from vxlan.netlink import Socket
+from vxlan.netlink import Socket, attributes
 from vxlan.peers import Peer
 
 _LINKS, _NEIGHBOURS = 0x1, 0x4
@@ -17,6 +17,7 @@ _NEWLINK, _NEWADDR, _NEWROUTE, _NEWNEIGH = 16, 20, 24, 28  # Each deletion is th
 _INDEXED = struct.Struct("=BxxBi")  # Links, addresses and neighbours all begin so.
 _LINK_FLAGS, _IFF_UP = struct.Struct("=8xI"), 1
 _ROUTE = struct.Struct("=BBxxxB")
+_IFADDR_SIZE, _IFA_ADDRESS, _IFA_LOCAL = 8, 1, 2
 _SCOPE_LINK, _RTPROT_KERNEL = 253, 2
 
 
@@ -27,6 +28,9 @@ class Expected:
         self.underlay = self.vtep = self.bridge = 0
         self.by_subnet: dict[bytes, tuple[Peer, bool]] = {}  # And whether it is tunnelled.
         self.by_mac: dict[bytes, Peer] = {}
+        # The node's own, packed. None while any address on any link may matter.
+        self.addresses: Collection[bytes] | None = None
+        self.are_peers_suspect = True  # Something may have changed them since they were compared.
 
     def replace(
         self, old: Iterable[Peer] | None, direct: Collection[Peer], tunnelled: Collection[Peer]
@@ -51,7 +55,7 @@ class Expected:
 
 
 class Monitor(Socket):
-    """Pods coming and going, and ARP on other links, do not count."""
+    """Pods coming and going, and ARP and Services' addresses on other links, do not count."""
 
     def __init__(self, network: Prefix, expected: Expected) -> None:
         super().__init__(groups=_LINKS | _NEIGHBOURS | _ADDRESSES_AND_ROUTES[network.version])
@@ -62,26 +66,40 @@ class Monitor(Socket):
         deadline = time.monotonic() + seconds
         try:
             while (left := deadline - time.monotonic()) > 0:
-                if any(self._matters(*event) for event in self.events(left)):
+                # Every event is read, since a later one may cast doubt on the peers.
+                if [event for event in self.events(left) if self._matters(*event)]:
                     return True
         except OSError as error:
             if error.errno != errno.ENOBUFS:
                 raise
-            return True  # Events were lost, and any of them might have mattered.
+            return self._suspect_peers()  # Events were lost, and any of them might have mattered.
         return False
 
     def _matters(self, kind: int, body: bytes) -> bool:
         kind, is_deletion = kind & ~1, bool(kind & 1)
         if kind == _NEWROUTE:
-            return self._route_matters(body, is_deletion)
-        if kind == _NEWADDR:  # On any link, since the node's address may return on a new one.
-            return body[3] != _SCOPE_LINK
-        family, _, ifindex = _INDEXED.unpack_from(body)
+            return self._route_matters(body, is_deletion) and self._suspect_peers()
+        expected, (family, scope, ifindex) = self._expected, _INDEXED.unpack_from(body)
         if kind == _NEWNEIGH:
-            return ifindex == self._expected.vtep and self._entry_matters(family, body, is_deletion)
-        if kind == _NEWLINK and ifindex == self._expected.bridge:
-            return not _LINK_FLAGS.unpack_from(body)[0] & _IFF_UP
-        return kind == _NEWLINK and ifindex in (self._expected.underlay, self._expected.vtep)
+            matters = ifindex == expected.vtep and self._entry_matters(family, body, is_deletion)
+            return matters and self._suspect_peers()
+        if kind not in (_NEWLINK, _NEWADDR) or (kind == _NEWADDR and scope == _SCOPE_LINK):
+            return False
+        if ifindex in (expected.underlay, expected.vtep):
+            expected.addresses = None  # The node's address may return on another link.
+            return self._suspect_peers()  # The kernel drops a link's IPv4 routes with no event.
+        if kind == _NEWADDR:
+            return ifindex == expected.bridge or self._address_matters(body)
+        return ifindex == expected.bridge and not _LINK_FLAGS.unpack_from(body)[0] & _IFF_UP
+
+    def _suspect_peers(self) -> bool:
+        self._expected.are_peers_suspect = True
+        return True
+
+    def _address_matters(self, body: bytes) -> bool:
+        own, fields = self._expected.addresses, attributes(body, _IFADDR_SIZE)
+        address = fields.get(_IFA_LOCAL) or fields[_IFA_ADDRESS]
+        return own is None or address in own or ip_address(address) in self._network
 
     def _route_matters(self, body: bytes, is_deletion: bool) -> bool:
         family, length, protocol = _ROUTE.unpack_from(body)

@@ -39,6 +39,9 @@ class Backend(Protocol):
     def sync(self, peers: list[Peer], /) -> Mapping[Peer, Fault]:
         """After `prepare`, make the OS hold exactly these peers. Returns why any cannot work."""
 
+    def needs_sync(self) -> bool:
+        """After `prepare`, whether something else may have changed the peers since `sync`."""
+
     def replace(self, old: list[Peer], new: list[Peer]) -> bool:
         """After `sync`, change only these peers. Returns False if a full `sync` is needed."""
 

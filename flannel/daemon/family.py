@@ -35,6 +35,9 @@ class Family:
         self._has_adopted = False
         self._mtu_warning, self._mac = "", b""
         self._own_addresses: set[bytes] = set()
+        # The table's senders and this node's addresses, as last seen, and the two together.
+        self._senders: tuple[set[bytes], set[bytes], set[bytes]] = set(), set(), set()
+        self._synced_for: tuple[Attachment, Peer] | None = None  # None after a failed write.
 
     def reconfigure(self, config: NetConf) -> None:
         if config != self.config:
@@ -79,23 +82,35 @@ class Family:
         attempt_all([self._admit_senders, partial(self._program_peers, attachment, own)])
 
     def _program_peers(self, attachment: Attachment, own: Peer) -> None:
-        peers, before = self.table.peers(own, attachment.underlay.address), self.backend.writes
-        self.table.note_unreachable(self.backend.sync(peers))
-        self._log_writes(before)
+        is_in_step = self._synced_for == (attachment, own) and not self.backend.needs_sync()
+        if not (is_in_step and self._replace_changed_peers()):
+            self._synced_for = None
+            peers, before = self.table.peers(own, attachment.underlay.address), self.backend.writes
+            self.table.note_unreachable(self.backend.sync(peers))
+            self._log_writes(before)
+            self._synced_for = attachment, own
         self.backend.retire(own.subnet, self.table.awaited())
 
     def sync_changed_peers(self) -> bool:
         """Program only the peers that changed. Return False if a full sync is needed."""
         self._admit_senders()
+        return self._replace_changed_peers()
+
+    def _replace_changed_peers(self) -> bool:
+        synced_for, self._synced_for = self._synced_for, None
         changes, before = self.table.changes(), self.backend.writes
         if changes is None or (any(changes) and not self.backend.replace(*changes)):
             return False
         self._log_writes(before)
+        self._synced_for = synced_for
         return True
 
     def _admit_senders(self) -> None:
         """Before the routes, so that a peer that we can send to can also answer."""
-        self.backend.admit(self.table.senders() | self._own_addresses)
+        others, own = self.table.senders(), self._own_addresses
+        if others is not self._senders[0] or own != self._senders[1]:
+            self._senders = others, own, others | own
+        self.backend.admit(self._senders[2])
 
     def _log_writes(self, before: int) -> None:
         if writes := self.backend.writes - before:

@@ -53,6 +53,7 @@ class PeerTable:
         self._bad_leases: dict[str, Fault] = {}
         self._unusable: dict[str, Prefix | None] = {}  # The subnets of pending and bad leases.
         self._addresses: dict[str, list[bytes]] = {}
+        self._senders: set[bytes] | None = None
         self._index: PeerIndex | None = None
         self._clashes: dict[str, Clash] = {}
         self._dirty: set[str] = set()
@@ -69,7 +70,7 @@ class PeerTable:
     def update(self, leases: Mapping[str, Lease | None]) -> None:
         level = logging.INFO if len(leases) <= _MOST_LOGGED else logging.DEBUG
         for node, lease in leases.items():
-            known = self._wanted.get(node)
+            known, self._senders = self._wanted.get(node), None
             self._bad_leases.pop(node, None)
             self._unusable.pop(node, None)
             self.pending.discard(node)
@@ -98,8 +99,10 @@ class PeerTable:
         return set(filter(None, self._unusable.values()))
 
     def senders(self) -> set[bytes]:
-        """Every address that another node is known by, packed."""
-        return set(chain.from_iterable(self._addresses.values()))
+        """Every address that another node is known by, packed. The same set until a change."""
+        if self._senders is None:
+            self._senders = set(chain.from_iterable(self._addresses.values()))
+        return self._senders
 
     def adopt(self, read_held_peers: Callable[[], Iterable[Peer]]) -> None:
         """After a restart, take the OS's entries as the last good data of unusable leases."""
@@ -112,6 +115,7 @@ class PeerTable:
                 log.warning("peer %s keeps the entries that it had: %s", node, peer)
                 self._wanted[node] = peer
                 self._addresses[node].append(peer.public_ip.packed)
+                self._senders = None
 
     def peers(self, own: Peer, host_address: Address) -> list[Peer]:
         """Work out every clash again, and return the peers to program."""

@@ -161,17 +161,6 @@ class Table(NamedTuple):
         ]
         self.run([*self.deletions(misplaced), *self.definitions(chains, sets or {}), *then])
 
-    def change_elements(
-        self, *, add: Mapping[str, Collection[str]], delete: Mapping[str, Collection[str]]
-    ) -> None:
-        """Delete and then add elements, by set name, in one transaction."""
-        commands = [
-            c for name in delete for c in self.element_commands("delete", name, delete[name])
-        ]
-        commands += [c for name in add for c in self.element_commands("add", name, add[name])]
-        if commands:
-            self.run(commands)
-
     def delete(self, chain_names: Iterable[str], set_names: Iterable[str] = ()) -> None:
         """Delete chains, and then those of the sets that exist."""
         commands = self.deletions(chain_names)

@@ -5,12 +5,16 @@ renewed. So a filter that no daemon keeps up to date, as after a swap to Go's fl
 itself off, and does not cut off the nodes that join later.
 """
 
+import weakref
 from collections.abc import Iterable, Sequence
+from collections.abc import Set as AbstractSet
+from functools import cached_property
 from ipaddress import ip_address
 from typing import NamedTuple
 
 from vxlan.firewall.nftables import Chain, Set, Table
-from vxlan.firewall.nftables_state import Snapshot
+from vxlan.firewall.nftables_elements import ElementWriter
+from vxlan.firewall.nftables_state import Element, Snapshot
 from vxlan.links import Address, Prefix
 
 LIFETIME_SECONDS = 15
@@ -39,6 +43,12 @@ class TunnelFilter:
     def __init__(self, device: str) -> None:
         self._table = Table(_TABLE_STEM + device)
 
+    @cached_property
+    def _writer(self) -> ElementWriter:
+        writer = ElementWriter(self._table.name)
+        weakref.finalize(self, writer.__exit__)
+        return writer
+
     def write(self, policy: Policy, nodes: Iterable[bytes]) -> None:
         address = f"type ipv{policy.subnet.version}_addr;"
         remembered = f"flags dynamic,timeout; timeout {REMEMBERED_MINUTES}m; size {_MOST_REFUSED};"
@@ -50,16 +60,19 @@ class TunnelFilter:
         self._table.write(_chains(policy), sets)
 
     def change_nodes(self, *, add: Iterable[bytes], delete: Iterable[bytes]) -> None:
-        self._table.change_elements(
-            add={"nodes": _spelled(add)}, delete={"nodes": _spelled(delete)}
-        )
+        added, deleted = ([Element(each) for each in nodes] for nodes in (add, delete))
+        if added or deleted:
+            self._writer.change(add={"nodes": added}, delete={"nodes": deleted})
 
     def renew(self) -> None:
         """A filter that has expired stays off until it is written again: its nodes may be old."""
         if ports := self._table.elements("port"):
-            renewed = [_expiring(int.from_bytes(port.key)) for port in ports]
-            flush = f"flush set inet {self._table.name} port"
-            self._table.run([flush, *self._table.element_commands("add", "port", renewed)])
+            self._writer.change(
+                delete={"port": ports}, add={"port": ports}, seconds=LIFETIME_SECONDS
+            )
+
+    def has_expired(self) -> bool:
+        return not self._table.elements("port")
 
     def is_on(self) -> bool:
         held = self.rules()
@@ -71,10 +84,13 @@ class TunnelFilter:
     def nodes(self) -> set[bytes]:
         return {element.key for element in self._table.elements("nodes")}
 
-    def refused(self) -> list[Address]:
-        """The latest senders. A node whose packets came before its lease did is left out."""
+    def refused(self, nodes: AbstractSet[bytes] | None = None) -> list[Address]:
+        """The latest senders. A node whose packets came before its lease did is left out.
+
+        A caller that knows the `nodes` saves a listing of them.
+        """
         senders = {element.key for element in self._table.elements("refused")}
-        return [ip_address(each) for each in sorted(senders and senders - self.nodes())]
+        return [ip_address(each) for each in sorted(senders and senders - (nodes or self.nodes()))]
 
     def remove(self) -> None:
         if self._table.exists():

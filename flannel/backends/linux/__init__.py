@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import Iterator, Mapping, Set
 from functools import partial
 from typing import Any
@@ -27,6 +28,8 @@ from vxlan.peers import Peer
 from vxlan.routes import ensure_blackhole
 
 log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_COMPARISONS = 600  # In case the kernel has changed a peer and not said so.
 
 
 def held_peers(config: NetConf) -> set[Peer]:
@@ -57,6 +60,7 @@ class LinuxBackend:
         self._leftovers = Leftovers(config, previous, self._datapath)
         self._sweeper = Sweeper(options, None)
         self._writes = 0
+        self._is_listening, self._comparison_due = False, 0.0
 
     @property
     def writes(self) -> int:
@@ -71,16 +75,29 @@ class LinuxBackend:
         self, underlay: Underlay, subnet: Prefix, mac: bytes | None, *, force_mac: bool
     ) -> bytes:
         self._expected.underlay = underlay.ifindex
-        return self._datapath.prepare(
+        self._expected.addresses = {underlay.address.packed, underlay.public_ip.packed}
+        before = self._datapath.writes
+        mac = self._datapath.prepare(
             underlay, subnet, self._earlier_subnets, mac, force_mac=force_mac
         )
+        if self._datapath.writes != before:
+            self._expected.are_peers_suspect = True
+        return mac
 
     def held_peers(self) -> set[Peer]:
         held = self._datapath.peers_in_kernel()
         return {peer for peer in held if peer.mac or self._datapath.has_plain_routes}
 
     def sync(self, wanted: list[Peer]) -> Mapping[Peer, Fault]:
-        return self._write(wanted, None)
+        self._expected.are_peers_suspect = False  # First, so that no event meanwhile is lost.
+        faults = self._write(wanted, None)
+        # A route to an unreachable peer's LAN is not among the events that we hear of.
+        self._comparison_due = 0 if faults else time.monotonic() + _SECONDS_BETWEEN_COMPARISONS
+        return faults
+
+    def needs_sync(self) -> bool:
+        is_quiet = self._is_listening and not self._expected.are_peers_suspect
+        return not is_quiet or time.monotonic() >= self._comparison_due
 
     def replace(self, old: list[Peer], new: list[Peer]) -> bool:
         return not self._write(new, old)
@@ -122,6 +139,7 @@ class LinuxBackend:
 
     def _kernel_events(self) -> Iterator[bool]:
         with Monitor(self._config.network, self._expected) as monitor:
+            self._expected.are_peers_suspect = self._is_listening = True
             yield True  # Anything before this moment went unheard.
             while True:
                 yield monitor.wait(workers.SLICE_SECONDS)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from cni.attach import linux_rules, linux_table
 from cni.attach.linux_records import Record
 from cni.attach.linux_table import PodTable
-from vxlan.firewall import nftables, pod_nat
+from vxlan.firewall import pod_nat
+from vxlan.firewall.nftables_elements import outside_changes
 from vxlan.firewall.pod_nat import Entry
 from vxlan.netlink import Socket
 
@@ -57,7 +58,7 @@ class PodRules:
     def _is_whole(self) -> bool:
         last, pods = self._compared
         with Socket() as socket:
-            basis = nftables.generation(), pod_nat.node_addresses(socket) if pods else None
+            basis = outside_changes(), pod_nat.node_addresses(socket) if pods else None
         if basis == last:
             return not linux_table.dead_among(pods)
         table = PodTable()

@@ -12,6 +12,7 @@ from cni.endpoint import LinuxLink
 from flannel.clients import workers
 from flannel.model.netconf.vxlan import Vxlan
 from vxlan import links, vtep
+from vxlan.firewall.nftables_elements import outside_changes
 from vxlan.firewall.nftables_state import Snapshot
 from vxlan.firewall.tunnel_filter import LIFETIME_SECONDS, Policy, TunnelFilter
 from vxlan.netlink import Socket
@@ -32,6 +33,7 @@ class TunnelGuard:
         self._policy: Policy | None = None
         self._rules: Snapshot | None = None  # As they were written. None if they must be again.
         self._nodes: Set[bytes] = set()
+        self._compared_at: int | None = None  # `outside_changes`, when all was last found in place.
         self._reported: set[Address] = set()
         self._next_report = 0.0
 
@@ -47,7 +49,9 @@ class TunnelGuard:
     def admit(self, nodes: Set[bytes]) -> int:
         """After `prepare`. Returns the number of writes."""
         with self._lock:
-            if self._policy is None or (self._rules and nodes == self._nodes):
+            is_same = nodes is self._nodes or nodes == self._nodes
+            if self._policy is None or (self._rules and is_same):
+                self._nodes = nodes
                 return 0
             rules, self._rules = self._rules, None
             if rules:
@@ -64,12 +68,18 @@ class TunnelGuard:
     def have_drifted(self) -> bool:
         with self._lock:
             with suppress(OSError):  # The pass will meet it too, and report it.
-                if self._rules is None or (
-                    self._filter.rules() == self._rules and self._filter.nodes() == self._nodes
-                ):
+                if self._rules is None or self._is_whole():
                     return False
             self._rules = None
             return True
+
+    def _is_whole(self) -> bool:
+        if (changes := outside_changes()) == self._compared_at:
+            return not self._filter.has_expired()
+        if self._filter.rules() != self._rules or self._filter.nodes() != self._nodes:
+            return False
+        self._compared_at = changes
+        return True
 
     def renewals(self) -> Iterator[bool]:
         """They start before the first listing, so that a restart keeps the filter that it finds."""
@@ -83,7 +93,7 @@ class TunnelGuard:
     def _report_refused(self) -> None:
         if time.monotonic() < self._next_report:
             return
-        refused = self._filter.refused()
+        refused = self._filter.refused(self._nodes)
         new = [sender for sender in refused if sender not in self._reported][:_MOST_NAMED]
         self._reported = self._reported.intersection(refused).union(new)
         if new:

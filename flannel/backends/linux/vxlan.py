@@ -74,6 +74,8 @@ class Tunnel(Datapath[Vxlan]):
         direct: Collection[Peer] = ()
         if config.direct_routing:
             direct = gateways.on_link(wanted)
+            # Any link may lead to a peer, and no event says when its routes go with it.
+            expected.addresses, expected.are_peers_suspect = None, True
         tunnelled = [peer for peer in wanted if peer.mac and peer not in direct]
         old_direct = old and [peer for peer in old if peer.mac not in expected.by_mac]
         old_tunnelled = old and [peer for peer in old if peer.mac in expected.by_mac]

@@ -91,6 +91,9 @@ class WindowsBackend:
         """HNS removes a policy only as it spells it, so every change reads the network."""
         return False
 
+    def needs_sync(self) -> bool:
+        return True  # HNS announces no change.
+
     def retire(self, subnet: Prefix, awaited: Set[Prefix]) -> None:
         """An earlier HNS network is replaced, or named, when the new one is made."""
 

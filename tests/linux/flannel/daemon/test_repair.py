@@ -172,9 +172,9 @@ def test_a_steady_state_writes_nothing(cluster, node, start, net_conf):
     assert PEER[0] in node.routes()
 
     def one_more_pass():
-        """A new address, on any link, has the daemon look at everything."""
+        """News of the node's address has the daemon look at everything."""
         before = metric(node, "flannel_reconcile_seconds_count")
-        node.run("ip addr change 127.0.0.2/8 dev lo")
+        node.run(f"ip addr change {node.address}/24 dev eth0")
         daemon.until(lambda: metric(node, "flannel_reconcile_seconds_count") > before)
 
     def written():
