@@ -32,7 +32,7 @@ def _paths(plugin: str, call: Request, has_netns: bool) -> list[str]:
     # A GC whose launcher was killed would go on, and take new pods for stale ones.
     if call.command.encode() not in SERVED:
         raise Declined(f"{call.command} is left to the launcher")
-    found = []
+    found: list[str] = []
     if sys.platform == "linux":
         found.append("/proc/self/ns/net")
         if plugin != "host-local" and call.command in ("ADD", "CHECK") and not has_netns:

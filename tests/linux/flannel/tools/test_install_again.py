@@ -107,6 +107,7 @@ def first_release(directory):
 def test_a_rollback_brings_back_that_versions_flags_and_configs(booted, tmp_path):
     node = booted
     node.put("/etc/nodes", NODES)
+    node.put(CONFLIST, json.dumps(stock_conflist("1.0.0")))  # As the first release wrote it.
     flags = ["--", "--nodes-file", "/etc/nodes", "--healthz-port=8081"]
     node.run([*first_release(tmp_path), "install", *flags], env=CLIENT_SIDE)
     node.pyflannel("wait", "--timeout=30")
