@@ -14,7 +14,15 @@ from flannel.daemon import secrets
 from flannel.daemon.flags import SERVICE_LOG
 from flannel.errors import SetupError
 from flannel.model import settings
-from flannel.tools.install import Step, interpreter, kube_proxy, launchers, setups, versions
+from flannel.tools.install import (
+    Step,
+    interpreter,
+    kube_proxy,
+    launchers,
+    network_policy,
+    setups,
+    versions,
+)
 from flannel.tools.install.ledger import Given, Ledger, Service, holds, is_launcher
 from flannel.tools.install.versions import Version
 
@@ -55,6 +63,8 @@ def previous(ledger: Ledger) -> Wanted:
         setup = setups.with_portmap(ledger, setup)
     if ledger.service and version.has_daemon:
         flags = ledger.service.flags if setup.daemon_flags is None else setup.daemon_flags
+    now = ledger.service.flags if ledger.service else ()
+    network_policy.check_rollback(ledger.subnet_file, version, now, flags or ())
     version.try_out(flags or ())
     return Wanted(
         version,
