@@ -24,7 +24,7 @@ _SWITCHES = (
 )
 # These decide how the node's traffic flows. Paths are not among them: they may be a container's.
 KEPT = (*INTERFACE, *PUBLIC_IP, *_SWITCHES, "kube-annotation-prefix")
-_READ = (*KEPT, "kube-subnet-mgr", "net-config-path", "nodes-file", "node-name")
+_READ = (*KEPT, "kube-subnet-mgr", "net-config-path", "nodes-file", "node-name", "kubeconfig-file")
 
 
 class Flanneld(NamedTuple):

@@ -50,7 +50,9 @@ def generate(target: Target, flags: Mapping[str, str]) -> Generated:
     site = _site(target, flags)
     if target.discovers and not site:
         stock = target.preset.on(windows=target.windows)
-        usual = [stock.kubeconfig, stock.kubelet_kubeconfig] if target.host else []
+        usual = (
+            [layout.kubeconfig, stock.kubeconfig, stock.kubelet_kubeconfig] if target.host else []
+        )
         cluster = sources.ask_cluster(target.kubeconfig, usual, notes)
     node = forgetting.node(_existing(target, layout, notes, site), target.forgotten)
     installed = _installed(target, layout, node, flags, notes)
@@ -137,8 +139,10 @@ def _layout(target: Target) -> Layout:
         )
     if target.net_conf:
         layout = layout._replace(net_conf_path=os.path.abspath(target.net_conf))
-    if target.kubeconfig and target.host:  # For another machine, it serves only discovery.
-        layout = layout._replace(kubeconfig=os.path.abspath(target.kubeconfig))
+    daemons = daemon_flags.read(target.service_flags or (), {}).get("kubeconfig-file", [""])[-1]
+    kubeconfig = daemons or target.kubeconfig
+    if kubeconfig and target.host:  # For another machine, it serves only discovery.
+        layout = layout._replace(kubeconfig=os.path.abspath(kubeconfig))
     return layout
 
 

@@ -21,8 +21,9 @@ acl = s.GetKernelObjectSecurity(pipe, s.DACL_SECURITY_INFORMATION).GetSecurityDe
 print(address, *(s.ConvertSidToStringSid(acl.GetAce(n)[2]) for n in range(acl.GetAceCount())))
 """
 STALL = f"""{ADDRESS}
-from cni.resident import launcher, pipe
-stalled = pipe.Pipe.connect(address, 60)
+from cni.pipe import Pipe
+from cni.resident import launcher
+stalled = Pipe.connect(address, 60)
 stalled.sendall(launcher.pack(b'half a frame')[:8])
 print(launcher.receive(stalled))
 """
