@@ -11,7 +11,7 @@ demo: $(VENV)/.run
 
 test: $(VENV)/.dev
 	@scripts/install-tools test
-	$(BIN)/pytest --numprocesses=2 --dist=loadgroup $(ARGS)
+	$(BIN)/pytest --numprocesses=3 --dist=loadgroup $(ARGS)
 
 unit: $(VENV)/.dev
 	$(BIN)/pytest tests/unit $(ARGS)
