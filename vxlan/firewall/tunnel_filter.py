@@ -5,10 +5,8 @@ renewed. So a filter that no daemon keeps up to date, as after a swap to Go's fl
 itself off, and does not cut off the nodes that join later.
 """
 
-import weakref
 from collections.abc import Iterable, Sequence
 from collections.abc import Set as AbstractSet
-from functools import cached_property
 from ipaddress import ip_address
 from typing import NamedTuple
 
@@ -42,12 +40,18 @@ class TunnelFilter:
 
     def __init__(self, device: str) -> None:
         self._table = Table(_TABLE_STEM + device)
+        self._open_writer: ElementWriter | None = None
 
-    @cached_property
+    def close(self) -> None:
+        """Close the socket that changes elements. The next change opens another."""
+        if self._open_writer:
+            self._open_writer.__exit__()
+        self._open_writer = None
+
+    @property
     def _writer(self) -> ElementWriter:
-        writer = ElementWriter(self._table.name)
-        weakref.finalize(self, writer.__exit__)
-        return writer
+        self._open_writer = self._open_writer or ElementWriter(self._table.name)
+        return self._open_writer
 
     def write(self, policy: Policy, nodes: Iterable[bytes]) -> None:
         address = f"type ipv{policy.subnet.version}_addr;"

@@ -83,12 +83,16 @@ class TunnelGuard:
 
     def renewals(self) -> Iterator[bool]:
         """They start before the first listing, so that a restart keeps the filter that it finds."""
-        while True:
-            with self._lock, suppress(OSError):  # If it expires, that is drift.
-                self._filter.renew()
-                self._report_refused()
-            workers.sleep(_RENEW_SECONDS)
-            yield False
+        try:
+            while True:
+                with self._lock, suppress(OSError):  # If it expires, that is drift.
+                    self._filter.renew()
+                    self._report_refused()
+                workers.sleep(_RENEW_SECONDS)
+                yield False
+        finally:
+            with self._lock:
+                self._filter.close()
 
     def _report_refused(self) -> None:
         if time.monotonic() < self._next_report:
