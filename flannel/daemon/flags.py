@@ -184,7 +184,7 @@ def for_status(given: argparse.Namespace) -> dict[str, Any]:
         held = getattr(given, flag.attribute)
         if held is None or flag.parse is _secret:
             continue
-        if flag.parse is _path:
+        if held and flag.parse is _path:
             held = os.path.abspath(in_sandbox(held) if flag.name in _IN_SANDBOX else held)
         elif flag.parse is _urls:
             held = settings.without_credentials(held)

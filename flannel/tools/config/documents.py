@@ -23,14 +23,11 @@ _ROLES = {
 
 
 def for_linux(settings: Settings, chained: Sequence[str]) -> dict[str, Any]:
-    flannel: dict[str, Any] = {
-        "type": "flannel",
-        "delegate": {"hairpinMode": True, "isDefaultGateway": True},
-    }
+    delegate: dict[str, Any] = {"hairpinMode": True, "isDefaultGateway": True}
     if settings.dns:  # With no Kubernetes, nothing else tells a pod.
-        flannel["delegate"]["dns"] = {"nameservers": list(map(str, settings.dns))}
-    if "portmap" not in chained:
-        flannel["capabilities"] = {"portMappings": True}
+        delegate["dns"] = {"nameservers": list(map(str, settings.dns))}
+    capabilities = {} if "portmap" in chained else {"capabilities": {"portMappings": True}}
+    flannel = {"type": "flannel", **capabilities, "delegate": delegate}  # The order of `keeping`.
     later = [{"type": name, "capabilities": {_CAPABILITIES[name]: True}} for name in chained]
     return {"cniVersion": settings.cni_version, "name": LINUX_NETWORK, "plugins": [flannel, *later]}
 

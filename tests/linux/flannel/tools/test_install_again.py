@@ -90,6 +90,7 @@ def test_an_edge_box_uses_ctrs_directories_whatever_containerd_has_for_kubelet(n
     assert (
         b"write /opt/cni/bin/flannel" in node.pyflannel("install", "--nodes-file=/etc/nodes").stdout
     )
+    node.run("rm /opt/cni/bin/loopback")  # So that the doctor says where it looked.
     examined = node.pyflannel("doctor", check=False).stdout
     assert (b"/opt/cni/bin" in examined, b"for-kubelet" in examined) == (True, False)
 

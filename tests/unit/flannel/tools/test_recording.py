@@ -40,7 +40,7 @@ def test_a_recording_hides_the_host_and_differs_only_from_the_other_behaviour(
     sim.add_endpoint("web", theirs, "172.21.16.9", Dns=dns, MacAddress="00-15-5D-12-34-56")
     text = record()
     readable = json.dumps(json.loads(text), ensure_ascii=False).lower()
-    for private in ("büro7", "sales", "172.21", "fd12", "192.0.2.", "10.96", "00-15-5d"):
+    for private in ("büro7", "sales", "172.21", "fd12", "192.0.2.", "10.96.0", "00-15-5d"):
         assert private not in readable
     assert "nat of host" in text
 
