@@ -65,7 +65,7 @@ def test_netlink_messages_of_an_add(node, messages):
         messages.clear()
         with node.entered():
             assert cni.run("flannel", env, config).exit_code == 0
-    assert len(messages) == 23, messages
+    assert len(messages) == 25, messages
 
 
 class Store(flannel.Store):
@@ -105,7 +105,9 @@ def test_netlink_messages_of_a_heartbeat_and_a_new_lease(node, messages, monkeyp
         finally:
             stop.set()
         running.result()
-    assert messages == ["set neighbour entry", "set FDB entry", "set route"]
+    table = "change the nftables table pyflannel-tunnel-flannel.4096"
+    admission = [table, "change the nftables set", table]  # One transaction.
+    assert messages == [*admission, "set neighbour entry", "set FDB entry", "set route"]
 
 
 def test_hns_calls_of_an_add(sim, client, tmp_path, report):
