@@ -1,6 +1,7 @@
 """kube-proxy's files, and the service that runs it."""
 
 import logging
+import logging.handlers
 import os
 import signal
 import subprocess
@@ -28,7 +29,15 @@ users:
 
 
 @pytest.fixture
-def starts(client, tmp_path, monkeypatch, caplog):
+def logged(monkeypatch):
+    """The service's messages. caplog loses those that come between set-up and the test."""
+    handler = logging.handlers.BufferingHandler(1000)
+    monkeypatch.setattr(kube_proxy_service.log, "handlers", [handler])
+    return lambda: [each.getMessage() for each in handler.buffer]
+
+
+@pytest.fixture
+def starts(client, tmp_path, monkeypatch, caplog, logged):
     """Runs the service, and lists the process and the config of each start."""
     caplog.set_level(logging.INFO, "flannel")
     monkeypatch.setattr(kube_proxy_service, "POLL_SECONDS", 0.005)
@@ -55,12 +64,9 @@ def starts(client, tmp_path, monkeypatch, caplog):
     assert not any(os.path.exists(f"/proc/{each['pid']}") for each in listed())
 
 
-def test_it_starts_once_the_network_is_ready_and_follows_it(starts, sim, client, tmp_path, caplog):
+def test_it_starts_once_the_network_is_ready_and_follows_it(starts, sim, client, tmp_path, logged):
     def start(number):
         return eventually(lambda: starts()[number:])[0]
-
-    def logged():  # The service starts in a fixture, so its first line may belong to the set-up.
-        return [each.getMessage() for each in (*caplog.get_records("setup"), *caplog.records)]
 
     eventually(lambda: "waiting: HNS has no network for 10.244.1.0/24" in logged())
     assert starts() == []
@@ -75,7 +81,7 @@ def test_it_starts_once_the_network_is_ready_and_follows_it(starts, sim, client,
     (tmp_path / "edited").replace(tmp_path / "config")
     assert start(3)["winkernel"]["enableDSR"] is True
     (tmp_path / "config").write_text("kind: [")
-    eventually(lambda: "not valid YAML" in caplog.text)
+    eventually(lambda: any("not valid YAML" in each for each in logged()))
     assert (len(starts()), os.path.exists(f"/proc/{start(3)['pid']}")) == (4, True)
 
 
