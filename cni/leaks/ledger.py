@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Literal, Protocol
 
-from cni import files
 from cni.cleanup import attempt_all
 from cni.config import Address
 from cni.ipam import locking, store
@@ -88,16 +87,7 @@ class Ledger:
     def _remove(self, pod: Holder, removed: list[Holder]) -> None:
         """Remove a dead pod. Its files go last, so the next sweep can finish the job."""
         self._system.clear(self.location.network, pod)
-        if os.path.isdir(self.location.store):
-            with store.locked(self.location.store) as held:
-                for address, owner in pod.reservations.items():
-                    if held.owner(address) == owner:
-                        held.release(address)
-                for owner in pod.marked:
-                    held.unmark(owner)
-        if pod.record_path:
-            files.remove(files.draft_of(pod.record_path))
-            files.remove(pod.record_path)
+        traces.remove(self.location, pod)
         removed.append(pod)
 
     def _read_states(self) -> list[tuple[Holder, State]]:

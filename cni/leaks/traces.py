@@ -45,6 +45,20 @@ class Holder(NamedTuple):
         return bool(self.marked or self.cached.has_interface)
 
 
+def remove(location: Location, holder: Holder) -> None:
+    """The saved config goes last, since it is how a second attempt knows the pod."""
+    if os.path.isdir(location.store):
+        with store.locked(location.store) as held:
+            for address, owner in holder.reservations.items():
+                if held.owner(address) == owner:
+                    held.release(address)
+            for owner in holder.marked:
+                held.unmark(owner)
+    if holder.record_path:
+        files.remove(files.draft_of(holder.record_path))
+        files.remove(holder.record_path)
+
+
 def read(location: Location) -> list[Holder]:
     reserved: dict[str, dict[Address, Owner]] = {}
     marked: dict[str, set[Owner]] = {}

@@ -48,21 +48,6 @@ def find(
     return [Pod(each, h) for each in stores for h in traces.read(each) if is_ours(each, h)]
 
 
-def remove_files(pod: Pod) -> None:
-    """The saved config goes last, since it is how a second attempt knows the pod."""
-    location, holder = pod
-    if os.path.isdir(location.store):
-        with store.locked(location.store) as held:
-            for address, owner in holder.reservations.items():
-                if held.owner(address) == owner:
-                    held.release(address)
-            for owner in holder.marked:
-                held.unmark(owner)
-    if holder.record_path:
-        files.remove(files.draft_of(holder.record_path))
-        files.remove(holder.record_path)
-
-
 def remove_store(location: Location, networks: Collection[Prefix]) -> None:
     """Free the source VIP, and remove the store unless it still has a reservation."""
     if os.path.isdir(location.store):

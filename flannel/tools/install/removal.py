@@ -15,6 +15,7 @@ from cni.config import Field
 from cni.errors import CniError
 from cni.ipam import known_stores, source_vip, store
 from cni.ipam.known_stores import Location
+from cni.leaks import traces
 from flannel.daemon import secrets
 from flannel.daemon.flags import SERVICE_LOG
 from flannel.errors import FlannelError
@@ -166,7 +167,7 @@ def _state(
 
     def remove() -> None:
         for pod in found:
-            pods.remove_files(pod)
+            traces.remove(*pod)
         files.remove(copy_path(ipam_dir, subnet_file))
         for location in stores:
             pods.remove_store(location, lease.networks)
