@@ -6,12 +6,13 @@ from contextlib import contextmanager, suppress
 from typing import Any, Literal, TypeVar
 from uuid import UUID
 
-from hns.document import NO_ID, decode, member, require_id, shaped, unreadable
+from hns.document import NO_ID, decode, member, require_id, unreadable
 from hns.errors import NotFoundError
 from hns.iphelper import IpHelper
+from hns.listing import EndpointListing
 from hns.native import DllLoader, Exchange, Native, Timer, Trace, load_system_dll
 from hns.schema import Endpoint, EndpointSummary, LoadBalancer, Namespace, Network, Policy
-from hns.v1 import V1, endpoint_summary
+from hns.v1 import V1
 from hns.version import Version
 
 RequestType = Literal["Add", "Remove", "Update", "Refresh"]
@@ -94,8 +95,7 @@ class Client:
 
     def endpoint_summaries(self) -> list[EndpointSummary]:
         """Every endpoint in one call, where `endpoints` makes three for each."""
-        listed = shaped("HNSCall", self.v1.call("GET", "/endpoints/") or [], list)
-        return [endpoint_summary(each) for each in listed]
+        return EndpointListing(self.v1).every()
 
     def endpoint(self, endpoint_id: UUID) -> Endpoint:
         return self._get(Endpoint, endpoint_id)

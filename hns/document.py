@@ -3,7 +3,8 @@
 import json
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
+from functools import cache
 from typing import Any, Self, TypeVar
 from uuid import UUID
 
@@ -59,8 +60,7 @@ class Document:
 
     @classmethod
     def from_json(cls, document: Mapping[str, Any]) -> Self:
-        known = {f.metadata["key"].lower(): f for f in fields(cls) if f.metadata}
-        values, extra = {}, dict(document)
+        known, values, extra = _fields_by_key(cls), {}, dict(document)
         for key, value in document.items():
             if (declared := known.get(key.lower())) and value is not None:
                 # Other programs' objects show up in listings; an odd one must not fail them all.
@@ -76,6 +76,11 @@ class Document:
             if declared.metadata and (value := getattr(self, declared.name)) and value != NO_ID:
                 document[declared.metadata["key"]] = _encode(value)
         return document
+
+
+@cache
+def _fields_by_key(cls: type[Document]) -> dict[str, Field[Any]]:
+    return {each.metadata["key"].lower(): each for each in fields(cls) if each.metadata}
 
 
 def _encode(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Every native HNS signature, and the one routine that calls them."""
 
+import codecs
 import ctypes
 import sys
 import time
@@ -15,6 +16,7 @@ Trace = Callable[[str], object]
 Timer = Callable[[str, float], object]
 
 _LOAD_LIBRARY_SEARCH_SYSTEM32 = 0x800
+_PAGE = 4096  # Or a multiple of it.
 _COM_DLL = "api-ms-win-core-com-l1-1-0.dll"
 
 
@@ -147,8 +149,12 @@ def read_utf16(pointer: ctypes.c_void_p | None) -> str:
     if sys.platform == "win32":
         return ctypes.wstring_at(pointer.value)
     else:  # noqa: RET505
-        units = ctypes.cast(pointer, ctypes.POINTER(ctypes.c_uint16))
-        length = 0
-        while units[length]:
-            length += 1
-        return ctypes.string_at(pointer, 2 * length).decode("utf-16-le", "surrogatepass")
+        # wchar_t is wider here. Memory can always be read to the end of its page.
+        decode = codecs.getincrementaldecoder("utf-16-le")("surrogatepass").decode
+        address, parts, terminator = pointer.value, [], ""
+        while not terminator:
+            page = ctypes.string_at(address, _PAGE - address % _PAGE)
+            text, terminator, _ = decode(page).partition("\0")
+            parts.append(text)
+            address += len(page)
+        return "".join(parts)

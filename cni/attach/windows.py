@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 
 import hns
 from cni.attach import Site, windows_check, windows_nat, windows_plan, windows_sandbox
@@ -13,6 +13,7 @@ from cni.endpoint import Endpoint, covers
 from cni.errors import CniError, Code, ConfigError
 from cni.request import Owner, Request
 from cni.result import Result
+from hns.listing import EndpointListing
 
 DEBUG_VARIABLE = "PYFLANNEL_HNS_DEBUG"
 
@@ -39,7 +40,7 @@ class WindowsAttacher:
 
     def addresses_in_use(self, reserved: Collection[Owner]) -> set[Address]:
         with hns_errors():
-            return {a for found in self._client.endpoint_summaries() for a in found.addresses}
+            return EndpointListing(self._client.v1).addresses()
 
     def detach(self) -> None:
         with hns_errors():
@@ -50,13 +51,11 @@ class WindowsAttacher:
         kept = {owner.container_id + suffix for owner in keep}
         with hns_errors():
             networks = {network.id for network in self._client.networks(self._request.network)}
-            attempt_all(
-                partial(self._remove, found)
-                for found in self._client.endpoint_summaries()
-                if found.network_id in networks and not found.is_remote
-                if found.name.endswith(suffix) and found.name not in kept
-            )
-        return self.addresses_in_use(())
+            listing = EndpointListing(self._client.v1)
+            ours = (found for found in listing.local() if found.network_id in networks)
+        stale = [found for found in ours if found.name.endswith(suffix) and found.name not in kept]
+        attempt_all(partial(self._remove, found) for found in stale)
+        return self.addresses_in_use(()) if stale else listing.addresses()
 
     def _remove(self, found: hns.EndpointSummary) -> None:
         with hns_errors():
@@ -99,13 +98,9 @@ class _Site(Site):
         self._request, self._client, self._endpoint = request, client, endpoint
         self._network, self._sandbox = network, sandbox
         self._name = _endpoint_name(request)
-        self._existing: hns.Endpoint | None = None
-        self._in_use = windows_plan.gateways(endpoint, network)
-        for found in client.endpoint_summaries():
-            if found.name == self._name and found.network_id == network.id:
-                self._existing = sandbox.read(found)
-            else:
-                self._in_use.update(found.addresses)
+        self._listing = EndpointListing(client.v1)
+        own = [each for each in self._listing.named(self._name) if each.network_id == network.id]
+        self._existing = sandbox.read(own[-1]) if own else None
         self.is_attached = self._existing is not None
 
     def addresses_of_others(self, reserved: Collection[Owner]) -> set[Address]:
@@ -114,6 +109,11 @@ class _Site(Site):
         One listing is enough: HNS itself refuses an address that another ADD has taken since.
         """
         return self._in_use
+
+    @cached_property
+    def _in_use(self) -> set[Address]:
+        # None of them is the pod's own: a pod that has an endpoint is adopted, and needs no IPAM.
+        return self._listing.addresses() | windows_plan.gateways(self._endpoint, self._network)
 
     def adopt(self) -> Result | None:
         if self._existing is None and self._request.is_workload:

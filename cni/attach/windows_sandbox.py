@@ -9,6 +9,7 @@ from uuid import UUID
 import hns
 from cni.errors import CniError, Code
 from cni.request import Request
+from hns.listing import EndpointListing
 from hns.v1 import endpoint_document
 
 
@@ -61,8 +62,8 @@ def leave(request: Request, client: hns.Client, name: str) -> None:
                 _remove(client, endpoint, request.warn)
         return
     container = request.owner.container_id
-    for found in client.endpoint_summaries():
-        if found.name != name or found.network_id not in networks:
+    for found in EndpointListing(client.v1).named(name):
+        if found.network_id not in networks:
             continue
         if container in found.containers:
             detach = client.v1.detach_container if request.is_workload else client.v1.hot_detach

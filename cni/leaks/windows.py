@@ -5,6 +5,7 @@ from cni.attach.windows import hns_errors
 from cni.leaks.ledger import State
 from cni.leaks.traces import Holder
 from cni.plugin_types import WINDOWS_TYPES
+from hns.listing import EndpointListing
 
 
 class WindowsPods:
@@ -15,7 +16,7 @@ class WindowsPods:
 
     def states(self, network: str, holders: list[Holder]) -> dict[str, State]:
         with hns_errors():
-            endpoints = [each for each in self._client.endpoint_summaries() if not each.is_remote]
+            endpoints = EndpointListing(self._client.v1).local()
         addresses = {address for endpoint in endpoints for address in endpoint.addresses}
         others = (each for each in endpoints if not each.name.endswith(f"_{network}"))
         unnamed = {address for endpoint in others for address in endpoint.addresses}

@@ -14,6 +14,7 @@ from flannel.backends.windows.reservations import Reservations
 from flannel.errors import SetupError, check_writes
 from flannel.model.netconf.host_gw import HostGw
 from flannel.model.options import Options
+from hns.listing import EndpointListing
 from vxlan.peers import Peer
 
 log = logging.getLogger(__name__)
@@ -90,8 +91,8 @@ class Bridge:
 
     def _gateway(self, network: hns.Network, address: Address) -> hns.EndpointSummary:
         name = gateway_name(network.name)
-        for found in self._client.endpoint_summaries():
-            if (found.name, found.network_id) != (name, network.id):
+        for found in EndpointListing(self._client.v1).named(name):
+            if found.network_id != network.id:
                 continue
             if found.ipv4 == address:
                 return found

@@ -20,6 +20,7 @@ from cni.errors import CniError
 from flannel.backends.windows import host_routes
 from flannel.clients import workers
 from flannel.errors import TRANSIENT_ERRORS, FlannelError
+from hns.listing import EndpointListing
 
 log = logging.getLogger(__name__)
 
@@ -180,7 +181,7 @@ class HostLink:
         networks = {each.id for each in self._client.networks(before.network)}
         has_pods = any(
             each.network_id in networks and each.name.endswith(f"_{before.network}")
-            for each in self._client.endpoint_summaries()
+            for each in EndpointListing(self._client.v1).local()
         )
         if has_pods:
             log.error("%s; the network stays, because it has pods", cost)

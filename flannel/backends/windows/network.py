@@ -16,6 +16,7 @@ from cni.endpoint import covers
 from flannel.backends.underlay import Underlay
 from flannel.backends.windows.host_link import HostLink
 from flannel.errors import FlannelError, SetupError
+from hns.listing import EndpointListing
 
 log = logging.getLogger(__name__)
 
@@ -159,9 +160,9 @@ class NodeNetwork:
     def _live_endpoints(self, network: hns.Network) -> int:
         return sum(
             not self._has_lost_its_sandbox(each)
-            for each in self._client.endpoint_summaries()
+            for each in EndpointListing(self._client.v1).local()
             if each.network_id == network.id and each.name != gateway_name(self._name)
-            if not each.is_remote and not self._is_kube_proxys(each)
+            if not self._is_kube_proxys(each)
         )
 
     def _has_lost_its_sandbox(self, endpoint: hns.EndpointSummary) -> bool:

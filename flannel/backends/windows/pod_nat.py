@@ -21,6 +21,7 @@ from cni.saved_config import load_record
 from cni.subnet_env import SubnetEnv
 from flannel.backends import sweep
 from flannel.model.options import Options
+from hns.listing import EndpointListing
 
 log = logging.getLogger(__name__)
 
@@ -91,8 +92,8 @@ class PodNat:
         suffix, problems = f"_{self._name}", {}
         pods = {
             each.id: each
-            for each in self._client.endpoint_summaries()
-            if each.network_id == network.id and each.name.endswith(suffix) and not each.is_remote
+            for each in EndpointListing(self._client.v1).local()
+            if each.network_id == network.id and each.name.endswith(suffix)
         }
         self._up_to_date &= pods.keys()
         waiting = [pod for key, pod in pods.items() if key not in self._up_to_date]
