@@ -35,18 +35,22 @@ def held_peers(
         }
 
 
-def sync(
-    ifindex: int, network: Prefix, peers: Collection[Peer], ended: Collection[Peer] = ()
+def sync(ifindex: int, network: Prefix, peers: Collection[Peer]) -> Outcome:
+    with Socket() as socket:
+        return compare(socket, ifindex, network, peers, ())
+
+
+def compare(
+    socket: Socket, ifindex: int, network: Prefix, peers: Collection[Peer], ended: Collection[Peer]
 ) -> Outcome:
     """Make these our only gateway routes into `network`. `ended` were peers until now."""
     leased = {_place(peer.direct) for peer in (*peers, *ended)}
-    with Socket() as socket:
-        held = {
-            route: protocol
-            for route, protocol in _gateway_routes(socket, network).items()
-            if protocol == OUR_PROTOCOL or _place(route) in leased
-        }
-        return _write(socket, ifindex, held, peers)
+    held = {
+        route: protocol
+        for route, protocol in _gateway_routes(socket, network).items()
+        if protocol == OUR_PROTOCOL or _place(route) in leased
+    }
+    return _write(socket, ifindex, held, peers)
 
 
 def replace(ifindex: int, old: Collection[Peer], new: Collection[Peer]) -> Outcome:

@@ -14,7 +14,7 @@ from vxlan.peers import Peer
 _LINKS, _NEIGHBOURS = 0x1, 0x4
 _ADDRESSES_AND_ROUTES = {4: 0x10 | 0x40, 6: 0x100 | 0x400}
 _NEWLINK, _NEWADDR, _NEWROUTE, _NEWNEIGH = 16, 20, 24, 28  # Each deletion is the next number.
-_INDEXED = struct.Struct("=BxxBi")  # Links, addresses and neighbours all begin so.
+_INDEXED = struct.Struct("=3xBi")  # Links, addresses and neighbours all begin so.
 _LINK_FLAGS, _IFF_UP = struct.Struct("=8xI"), 1
 _ROUTE = struct.Struct("=BBxxxB")
 _IFADDR_SIZE, _IFA_ADDRESS, _IFA_LOCAL = 8, 1, 2
@@ -53,6 +53,31 @@ class Expected:
         self.by_mac |= by_mac
         return []
 
+    def is_drift(self, kind: int, body: bytes) -> bool:
+        """Whether this message about a route, or about an entry of the VTEP, undoes our work."""
+        is_deletion = bool(kind & 1)
+        if kind & ~1 == _NEWROUTE:
+            return self.is_route_drift(*routes.parse_route(body), is_deletion)
+        entry, is_permanent = routes.parse_neighbour(body)
+        if body[0] == routes.FDB.family:
+            peer = self.by_mac.get(entry.mac)
+            is_wanted = peer and peer.public_ip.packed == entry.address
+        else:
+            peer, is_tunnelled = self.by_subnet.get(entry.address, (None, False))
+            peer = peer if is_tunnelled else None
+            is_wanted = peer and peer.mac == entry.mac
+        return not is_wanted if is_permanent and not is_deletion else peer is not None
+
+    def is_route_drift(self, ifindex: int, route: routes.Route, is_deletion: bool) -> bool:
+        is_wanted = False
+        if found := self.by_subnet.get(route.destination):
+            peer, is_tunnelled = found
+            if is_tunnelled:
+                is_wanted = (ifindex, route) == (self.vtep, peer.route)
+            else:
+                is_wanted = route == peer.direct
+        return is_wanted == is_deletion
+
 
 class Monitor(Socket):
     """Pods coming and going, and ARP and Services' addresses on other links, do not count."""
@@ -75,13 +100,13 @@ class Monitor(Socket):
             return self._suspect_peers()  # Events were lost, and any of them might have mattered.
         return False
 
-    def _matters(self, kind: int, body: bytes) -> bool:
-        kind, is_deletion = kind & ~1, bool(kind & 1)
+    def _matters(self, event: int, body: bytes) -> bool:
+        kind, is_deletion = event & ~1, bool(event & 1)
         if kind == _NEWROUTE:
             return self._route_matters(body, is_deletion) and self._suspect_peers()
-        expected, (family, scope, ifindex) = self._expected, _INDEXED.unpack_from(body)
+        expected, (scope, ifindex) = self._expected, _INDEXED.unpack_from(body)
         if kind == _NEWNEIGH:
-            matters = ifindex == expected.vtep and self._entry_matters(family, body, is_deletion)
+            matters = ifindex == expected.vtep and expected.is_drift(event, body)
             return matters and self._suspect_peers()
         if kind not in (_NEWLINK, _NEWADDR) or (kind == _NEWADDR and scope == _SCOPE_LINK):
             return False
@@ -108,24 +133,5 @@ class Monitor(Socket):
         ifindex, route = routes.parse_route(body)
         if ip_address(route.destination) not in self._network:
             return False
-        if not route.gateway:  # Such as the blackhole.
-            return True
-        expected, is_wanted = self._expected, False
-        if found := expected.by_subnet.get(route.destination):
-            peer, is_tunnelled = found
-            if is_tunnelled:
-                is_wanted = (ifindex, route) == (expected.vtep, peer.route)
-            else:
-                is_wanted = route == peer.direct
-        return is_wanted == is_deletion
-
-    def _entry_matters(self, family: int, body: bytes, is_deletion: bool) -> bool:
-        entry, is_permanent = routes.parse_neighbour(body)
-        if family == routes.FDB.family:
-            peer = self._expected.by_mac.get(entry.mac)
-            is_wanted = peer and peer.public_ip.packed == entry.address
-        else:
-            peer, is_tunnelled = self._expected.by_subnet.get(entry.address, (None, False))
-            peer = peer if is_tunnelled else None
-            is_wanted = peer and peer.mac == entry.mac
-        return not is_wanted if is_permanent and not is_deletion else peer is not None
+        # One with no gateway may be the blackhole.
+        return not route.gateway or self._expected.is_route_drift(ifindex, route, is_deletion)

@@ -146,14 +146,26 @@ def changes(ifindex: int, held: Entries, peers: Iterable[Peer], version: int) ->
         )
 
 
-def sync(
-    ifindex: int, network: Prefix, peers: Collection[Peer], old: Collection[Peer] | None = None
-) -> Outcome:
-    """Make the VTEP hold exactly these peers; or, reading nothing, put them in place of `old`."""
+def sync(ifindex: int, network: Prefix, peers: Collection[Peer]) -> Outcome:
     with Socket() as socket:
-        held = held_entries(socket, ifindex, network) if old is None else entries_of(old)
-        messages, writes, failures = changes(ifindex, held, peers, network.version), 0, []
-        while batch := list(islice(messages, _AT_A_TIME)):
-            writes += len(batch)
-            failures += socket.write_all(batch)
-        return Outcome(writes, failures)
+        return compare(socket, ifindex, network, peers)
+
+
+def compare(socket: Socket, ifindex: int, network: Prefix, peers: Collection[Peer]) -> Outcome:
+    """Make the VTEP hold exactly these peers."""
+    held = held_entries(socket, ifindex, network)
+    return _write(socket, changes(ifindex, held, peers, network.version))
+
+
+def replace(ifindex: int, version: int, old: Collection[Peer], new: Collection[Peer]) -> Outcome:
+    """Put `new` in place of `old`, reading nothing."""
+    with Socket() as socket:
+        return _write(socket, changes(ifindex, entries_of(old), new, version))
+
+
+def _write(socket: Socket, messages: Iterator[Message]) -> Outcome:
+    writes, failures = 0, []
+    while batch := list(islice(messages, _AT_A_TIME)):
+        writes += len(batch)
+        failures += socket.write_all(batch)
+    return Outcome(writes, failures)

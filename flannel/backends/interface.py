@@ -1,6 +1,6 @@
 """What the daemon asks of a backend."""
 
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from importlib import import_module
 from types import ModuleType
 from typing import Any, Protocol
@@ -36,8 +36,12 @@ class Backend(Protocol):
     def held_peers(self) -> set[Peer]:
         """After `prepare`, the peers that the OS has a path to, as an earlier daemon left them."""
 
-    def sync(self, peers: list[Peer], /) -> Mapping[Peer, Fault]:
-        """After `prepare`, make the OS hold exactly these peers. Returns why any cannot work."""
+    def sync(self, peers: list[Peer], give_way: Callable[[], bool], /) -> Mapping[Peer, Fault]:
+        """After `prepare`, make the OS hold exactly these peers. Returns why any cannot work.
+
+        It may call `give_way` between its steps. That may call `admit` and `replace`, whose
+        changes stand, and returns whether any lease had changed.
+        """
 
     def needs_sync(self) -> bool:
         """After `prepare`, whether something else may have changed the peers since `sync`."""

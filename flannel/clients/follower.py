@@ -76,6 +76,12 @@ class Inbox(Generic[_T]):
             self._objects, self._is_complete, self._is_woken = {}, False, False
             return changes
 
+    def take_all_but(self, name: str) -> dict[str, _T | None]:
+        """The changes to other objects, without waiting. A complete listing is left for `take`."""
+        with self._arrived:
+            names = [] if self._is_complete else [each for each in self._objects if each != name]
+            return {each: self._objects.pop(each) for each in names}
+
 
 class Follower(Generic[_T]):
     """Runs a watch on a thread, puts what it yields into `inbox`, and restarts it with back-off.

@@ -1,6 +1,7 @@
 """One address family of this node: its own claim, its interface, its backend and its peers."""
 
 import logging
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -75,26 +76,33 @@ class Family:
         self._own_addresses = {address.packed for address in known}
         return own
 
-    def sync_peers(self, attachment: Attachment, own: Peer) -> None:
+    def sync_peers(self, attachment: Attachment, own: Peer, give_way: Callable[[], bool]) -> None:
+        """A comparison of every peer calls `give_way`, which may call `sync_changed_peers`."""
         if not self._has_adopted:
             self.table.adopt(self.backend.held_peers)
             self._has_adopted = True
-        attempt_all([self._admit_senders, partial(self._program_peers, attachment, own)])
+        attempt_all([self._admit_senders, partial(self._program_peers, attachment, own, give_way)])
 
-    def _program_peers(self, attachment: Attachment, own: Peer) -> None:
-        is_in_step = self._synced_for == (attachment, own) and not self.backend.needs_sync()
-        if not (is_in_step and self._replace_changed_peers()):
-            self._synced_for = None
+    def _program_peers(
+        self, attachment: Attachment, own: Peer, give_way: Callable[[], bool]
+    ) -> None:
+        is_in_step = self._synced_for == (attachment, own) and self._replace_changed_peers()
+        if not is_in_step or self.backend.needs_sync():
             peers, before = self.table.peers(own, attachment.underlay.address), self.backend.writes
-            self.table.note_unreachable(self.backend.sync(peers))
-            self._log_writes(before)
             self._synced_for = attachment, own
-        self.backend.retire(own.subnet, self.table.awaited())
+            try:
+                self.table.note_unreachable(self.backend.sync(peers, give_way))
+            except BaseException:
+                self._synced_for = None
+                raise
+            self._log_writes(before)
+        if self._synced_for:
+            self.backend.retire(own.subnet, self.table.awaited())
 
     def sync_changed_peers(self) -> bool:
         """Program only the peers that changed. Return False if a full sync is needed."""
         self._admit_senders()
-        return self._replace_changed_peers()
+        return self._synced_for is not None and self._replace_changed_peers()
 
     def _replace_changed_peers(self) -> bool:
         synced_for, self._synced_for = self._synced_for, None

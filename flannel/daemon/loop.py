@@ -33,7 +33,8 @@ class Stopped(Exception):
 class Agent:
     """Decides when to reconcile: when a lease changes, when the host drifts, and on a timer.
 
-    A full pass compares everything. Where only peers have changed, it programs only those.
+    A full pass compares everything. Where only peers have changed, it programs only those, and
+    it does so also between the steps of a full pass's comparison.
     """
 
     def __init__(
@@ -47,7 +48,8 @@ class Agent:
         self._reconciler, self._health, self._stop = reconciler, health, stop
         self._has_drifted, self._has_ended = threading.Event(), threading.Event()
         self._retries = Retries()
-        self._has_been_ready = self._is_settled = False
+        self._has_been_ready = self._is_settled = self._has_given_way = False
+        self._writes_for_leases = 0  # Made during a full pass, and no repairs.
         reconciler.publisher.on_late_answer = self._ask_for_pass
         self._failures: list[BaseException] = []
         self._workers: list[workers.Worker] = []
@@ -109,7 +111,9 @@ class Agent:
             update = Update(*self._inbox.take(None))
         due = last = 0.0
         while True:
-            needs_full_pass = self._reconciler.observe(update)
+            # A lease that came during a comparison may have needed more than its own writes.
+            needs_full_pass = self._reconciler.observe(update) or self._has_given_way
+            self._has_given_way = False
             if self._has_drifted.is_set():
                 due = min(due, last + _SECONDS_BETWEEN_REPAIRS)
             if needs_full_pass and self._is_settled:
@@ -125,7 +129,7 @@ class Agent:
                     log.info("ready")
                     self._has_been_ready = True
                     on_ready()
-            update = Update(*self._inbox.take(due - time.monotonic()))
+            update = Update(*self._inbox.take(0 if self._has_given_way else due - time.monotonic()))
 
     def _watch_for_drift(self) -> None:
         for family in self._reconciler.families:
@@ -144,13 +148,25 @@ class Agent:
                 return True
         return False
 
+    def _give_way(self) -> bool:
+        """Program the peers that changed during a comparison. Return whether there were any."""
+        reconciler, writes = self._reconciler, self._reconciler.writes
+        # The pass goes on with this node's lease as it was, so a change to that must wait.
+        if not reconciler.observe(Update(self._inbox.take_all_but(reconciler.node))):
+            return False
+        self._has_given_way = True
+        with suppress(*TRANSIENT_ERRORS):  # The next pass will meet it again.
+            reconciler.reconcile_changes()
+        self._writes_for_leases += reconciler.writes - writes
+        return True
+
     def _full_pass(self, *, is_repair: bool) -> float:
         """Reconcile everything, and return the seconds until the next full pass is due."""
         writes, delay = self._reconciler.writes, RESYNC_SECONDS
         self._health.begin_pass()
-        self._is_settled, waiting = False, ""
+        self._is_settled, self._writes_for_leases, waiting = False, 0, ""
         try:
-            self._reconciler.reconcile()
+            self._reconciler.reconcile(self._give_way)
         except Pending as error:
             waiting = str(error)
         except TRANSIENT_ERRORS as error:
@@ -160,7 +176,7 @@ class Agent:
         else:
             self._retries.succeeded()
             self._is_settled = True
-        repairs = self._reconciler.writes - writes if is_repair else 0
+        repairs = self._reconciler.writes - writes - self._writes_for_leases if is_repair else 0
         if waiting:
             self._health.defer_pass(waiting, self._reconciler.status(), repairs)
         else:

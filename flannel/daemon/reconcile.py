@@ -38,7 +38,7 @@ class Reconciler:
         live: LiveConfig | None = None,
     ) -> None:
         self.live = live
-        self._node, self._store, self.families, self._options = node, store, families, options
+        self.node, self._store, self.families, self._options = node, store, families, options
         self.publisher = Publisher(store, node)
         self.on_own_lease: Callable[[], None] = lambda: None  # Called before anything is written.
         self._last_own: Lease | None = None
@@ -53,22 +53,26 @@ class Reconciler:
     def observe(self, update: Update) -> bool:
         """Returns whether any lease changed."""
         changed = self._known.apply(update)
-        if update.is_complete or self._node in update.leases:
+        if update.is_complete or self.node in update.leases:
             self.publisher.note_update()
-        self._is_own_lease_new |= self._node in changed
+        self._is_own_lease_new |= self.node in changed
         for family in self.families:
-            family.table.update({n: lease for n, lease in changed.items() if n != self._node})
+            family.table.update({n: lease for n, lease in changed.items() if n != self.node})
         return bool(changed)
 
     def reconcile_changes(self) -> bool:
-        """After a pass that succeeded, program the leases that have changed since, and no others.
+        """Program the leases that have changed since the last comparison began, and no others.
 
         Returns False if a full pass is needed.
         """
         return not self._is_own_lease_new and all(f.sync_changed_peers() for f in self.families)
 
-    def reconcile(self) -> None:
-        """Call only after a complete listing, since it prunes whatever no lease explains."""
+    def reconcile(self, give_way: Callable[[], bool] = lambda: False) -> None:
+        """Call only after a complete listing, since it prunes whatever no lease explains.
+
+        A comparison of every peer calls `give_way` between its steps. That may `observe` other
+        nodes' leases and `reconcile_changes`, and returns whether any lease had changed.
+        """
         if self.live:
             for family, config in zip(self.families, self.live.configs, strict=True):
                 family.reconfigure(config)
@@ -76,14 +80,14 @@ class Reconciler:
         prepared: dict[Family, tuple[Attachment, Peer]] = {}
 
         def program(family: Family) -> None:
-            attachment = family.attachment(self._node, lease)
+            attachment = family.attachment(self.node, lease)
             if family is self.families[0]:
                 self._underlay = attachment.underlay
             prepared[family] = (
                 attachment,
                 family.set_up(attachment, lease, is_fixed=self._store.is_read_only),
             )
-            family.sync_peers(*prepared[family])
+            family.sync_peers(*prepared[family], give_way)
 
         def publish_and_admit_pods() -> None:
             steps = [
@@ -110,7 +114,7 @@ class Reconciler:
         faults = {node: each for table in reversed(tables) for node, each in table.faults.items()}
         named = sorted(faults)[:_MOST_NAMED]
         return {
-            "node": self._node,
+            "node": self.node,
             "backend": config.backend,
             "network": config.name,
             "subnets": [str(subnet) for subnet in subnets if subnet],
@@ -161,20 +165,20 @@ class Reconciler:
 
     def _note_accepted(self) -> None:
         if lease := self.publisher.accepted():
-            self._known.leases[self._node] = lease
+            self._known.leases[self.node] = lease
 
     def _own_lease(self) -> tuple[Lease, FlannelError | None]:
         """The lease to program. If the store has lost it, the last one and what is wrong."""
         self._note_accepted()
-        lease, self._is_own_lease_new = self._known.leases.get(self._node), False
+        lease, self._is_own_lease_new = self._known.leases.get(self.node), False
         if lease and any(lease.claim(family.version).subnet for family in self.families):
             self.on_own_lease()
             self._last_own = lease
             return lease, None
         if self._last_own:
             lack = "has no podCIDR" if lease else "has been deleted"
-            problem = f"the node {self._node!r} {lack}; its running pods keep their network"
+            problem = f"the node {self.node!r} {lack}; its running pods keep their network"
             return self._last_own, FlannelError(problem)
         if lease is None:
-            raise FlannelError(f"waiting for the node {self._node!r} to exist; is NODE_NAME right?")
+            raise FlannelError(f"waiting for the node {self.node!r} to exist; is NODE_NAME right?")
         return lease, None

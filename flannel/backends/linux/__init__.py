@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from functools import partial
 from typing import Any
 
@@ -22,9 +22,10 @@ from flannel.errors import check_writes
 from flannel.model.faults import Fault, FaultKind
 from flannel.model.netconf import NetConf
 from flannel.model.options import Options
+from vxlan.comparison import Comparison
 from vxlan.monitor import Expected, Monitor
 from vxlan.netlink import Socket
-from vxlan.peers import Peer
+from vxlan.peers import Outcome, Peer
 from vxlan.routes import ensure_blackhole
 
 log = logging.getLogger(__name__)
@@ -88,9 +89,14 @@ class LinuxBackend:
         held = self._datapath.peers_in_kernel()
         return {peer for peer in held if peer.mac or self._datapath.has_plain_routes}
 
-    def sync(self, wanted: list[Peer]) -> Mapping[Peer, Fault]:
+    def sync(
+        self, wanted: list[Peer], give_way: Callable[[], bool] = lambda: False
+    ) -> Mapping[Peer, Fault]:
         self._expected.are_peers_suspect = False  # First, so that no event meanwhile is lost.
-        faults = self._write(wanted, None)
+        with Comparison(self._expected, give_way) as socket:
+            outcomes = self._datapath.compare(socket, wanted)
+        self._writes -= socket.dropped
+        faults = self._note(outcomes)
         # A route to an unreachable peer's LAN is not among the events that we hear of.
         self._comparison_due = 0 if faults else time.monotonic() + _SECONDS_BETWEEN_COMPARISONS
         return faults
@@ -100,10 +106,9 @@ class LinuxBackend:
         return not is_quiet or time.monotonic() >= self._comparison_due
 
     def replace(self, old: list[Peer], new: list[Peer]) -> bool:
-        return not self._write(new, old)
+        return not self._note(self._datapath.replace(old, new))
 
-    def _write(self, wanted: list[Peer], old: list[Peer] | None) -> Mapping[Peer, Fault]:
-        outcomes = self._datapath.write(wanted, old)
+    def _note(self, outcomes: list[Outcome]) -> Mapping[Peer, Fault]:
         writes = sum(each.writes for each in outcomes)
         self._writes += writes
         check_writes(writes, [failure for each in outcomes for failure in each.failures])

@@ -8,6 +8,7 @@ from cni.config import Prefix
 from flannel.backends.underlay import Underlay
 from flannel.model.netconf import NetConf
 from vxlan.monitor import Expected
+from vxlan.netlink import Socket
 from vxlan.peers import Outcome, Peer
 
 _Config = TypeVar("_Config", bound=NetConf)
@@ -18,7 +19,7 @@ class Datapath(ABC, Generic[_Config]):
 
     def __init__(self, config: _Config, expected: Expected) -> None:
         self._config, self._expected = config, expected
-        self.writes = 0  # Except those that `write` returns.
+        self.writes = 0  # Except those that `compare` and `replace` return.
 
     @property
     @abstractmethod
@@ -30,11 +31,12 @@ class Datapath(ABC, Generic[_Config]):
         """The peers that the kernel has a whole path to. A peer with a plain route has no MAC."""
 
     @abstractmethod
-    def write(self, wanted: list[Peer], old: list[Peer] | None) -> list[Outcome]:
-        """Put `wanted` in place of `old`, or of every peer if `old` is None.
+    def compare(self, socket: Socket, wanted: list[Peer]) -> list[Outcome]:
+        """Make the kernel hold exactly these peers. The outcome of the plain routes comes first."""
 
-        The outcome of the plain routes comes first.
-        """
+    @abstractmethod
+    def replace(self, old: list[Peer], new: list[Peer]) -> list[Outcome]:
+        """Like `compare`, but only put `new` in place of `old`."""
 
     def reconfigure(self, config: _Config) -> None:
         self._config = config

@@ -3,6 +3,7 @@
 from flannel.backends.linux.datapath import Datapath
 from flannel.model.netconf.host_gw import HostGw
 from vxlan import gateways
+from vxlan.netlink import Socket
 from vxlan.peers import Outcome, Peer
 
 
@@ -12,11 +13,13 @@ class PlainRoutes(Datapath[HostGw]):
     def peers_in_kernel(self) -> set[Peer]:
         return gateways.held_peers(self._config.network)
 
-    def write(self, wanted: list[Peer], old: list[Peer] | None) -> list[Outcome]:
-        ended = self._expected.replace(old, wanted, [])
-        if old is not None:
-            return [gateways.replace(self._expected.underlay, old, wanted)]
-        return [gateways.sync(self._expected.underlay, self._config.network, wanted, ended)]
+    def compare(self, socket: Socket, wanted: list[Peer]) -> list[Outcome]:
+        ended, underlay = self._expected.replace(None, wanted, []), self._expected.underlay
+        return [gateways.compare(socket, underlay, self._config.network, wanted, ended)]
+
+    def replace(self, old: list[Peer], new: list[Peer]) -> list[Outcome]:
+        self._expected.replace(old, new, [])
+        return [gateways.replace(self._expected.underlay, old, new)]
 
 
 DATAPATH = PlainRoutes

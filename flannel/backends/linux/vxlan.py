@@ -69,23 +69,32 @@ class Tunnel(Datapath[Vxlan]):
         self.writes += len(changes)
         return mac
 
-    def write(self, wanted: list[Peer], old: list[Peer] | None) -> list[Outcome]:
-        config, expected, outcomes = self._config, self._expected, []
+    def compare(self, socket: Socket, wanted: list[Peer]) -> list[Outcome]:
+        network, expected, outcomes = self._config.network, self._expected, []
+        direct, tunnelled = self._by_path(wanted)
+        ended = expected.replace(None, direct, tunnelled)
+        if self._config.direct_routing:
+            outcomes.append(gateways.compare(socket, ANY_LINK, network, direct, ended))
+        return [*outcomes, peers.compare(socket, expected.vtep, network, tunnelled)]
+
+    def replace(self, old: list[Peer], new: list[Peer]) -> list[Outcome]:
+        expected, (direct, tunnelled) = self._expected, self._by_path(new)
+        old_direct = [peer for peer in old if peer.mac not in expected.by_mac]
+        old_tunnelled = [peer for peer in old if peer.mac in expected.by_mac]
+        expected.replace(old, direct, tunnelled)
+        return [
+            gateways.replace(ANY_LINK, old_direct, direct),
+            peers.replace(expected.vtep, self._config.network.version, old_tunnelled, tunnelled),
+        ]
+
+    def _by_path(self, wanted: list[Peer]) -> tuple[Collection[Peer], list[Peer]]:
+        """The peers that get a plain route, and those that get the tunnel."""
         direct: Collection[Peer] = ()
-        if config.direct_routing:
+        if self._config.direct_routing:
             direct = gateways.on_link(wanted)
             # Any link may lead to a peer, and no event says when its routes go with it.
-            expected.addresses, expected.are_peers_suspect = None, True
-        tunnelled = [peer for peer in wanted if peer.mac and peer not in direct]
-        old_direct = old and [peer for peer in old if peer.mac not in expected.by_mac]
-        old_tunnelled = old and [peer for peer in old if peer.mac in expected.by_mac]
-        ended = expected.replace(old, direct, tunnelled)
-        if old_direct is not None:
-            outcomes.append(gateways.replace(ANY_LINK, old_direct, direct))
-        elif config.direct_routing:
-            outcomes.append(gateways.sync(ANY_LINK, config.network, direct, ended))
-        outcomes.append(peers.sync(expected.vtep, config.network, tunnelled, old_tunnelled))
-        return outcomes
+            self._expected.addresses, self._expected.are_peers_suspect = None, True
+        return direct, [peer for peer in wanted if peer.mac and peer not in direct]
 
     def admit(self, senders: Set[bytes]) -> None:
         self.writes += self._guard.admit(senders)

@@ -80,7 +80,7 @@ class WindowsBackend:
     def held_peers(self) -> set[Peer]:
         return held_peers(self._config, self._client)
 
-    def sync(self, peers: list[Peer]) -> dict[Peer, Fault]:
+    def sync(self, peers: list[Peer], give_way: object = None) -> dict[Peer, Fault]:
         subnets = {self._subnet, *(peer.subnet for peer in peers)}
         self._leased.add(subnets)
         self._datapath.sync(peers)

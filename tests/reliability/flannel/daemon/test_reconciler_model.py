@@ -43,6 +43,12 @@ class LockstepInbox(Inbox):
     def __init__(self):
         super().__init__()
         self.is_idle, self.may_go = threading.Semaphore(0), threading.Semaphore(0)
+        self.arrivals = []  # One for each step of a comparison.
+
+    def take_all_but(self, name):
+        if self.arrivals:
+            self.put(self.arrivals.pop(0))
+        return super().take_all_but(name)
 
     def take(self, timeout):
         self.is_idle.release()
@@ -97,6 +103,20 @@ class Machine(RuleBasedStateMachine):
     @rule(name=NAMES, is_heard=st.booleans())
     def leave(self, name, is_heard):
         self._change(name, None, is_heard)
+
+    @rule(name=NAMES, peer=st.none() | PEERS, step=st.integers(0, 3))
+    def change_during_a_comparison(self, name, peer, step):
+        self._turn()
+        self.current.pop(name, None) if peer is None else self.current.update({name: (peer, True)})
+        self.inbox.arrivals = [*[Update({})] * step, Update({name: self._lease(name)})]
+        self.world.now += 31
+        self.has_drifted = True  # Until the pass after it: the lease may clash with another.
+        self._turn()
+        self.world.counts["changes during a comparison"] += not self.inbox.arrivals
+        while self.inbox.arrivals:
+            self.inbox.put(self.inbox.arrivals.pop())
+        self.has_drifted = bool(self.health.problems())
+        self._turn()
 
     @rule(missed=NAMES)
     def relist(self, missed):
@@ -277,7 +297,9 @@ def test_it_ends_in_the_wanted_state(
     run_state_machine_as_test(seed(1)(lambda: Machine(node, world)), settings=limits)
     record_property("counts", dict(world.counts))
     # HNS has no way to change a peer without reading them all.
-    covered = ["checks", "errors", "changes-only passes", *["of them with writes"] * (not node.sim)]
+    covered = ["checks", "errors", "changes-only passes"]
+    if not node.sim:
+        covered += ["of them with writes", "changes during a comparison"]
     assert all(world.counts[each] for each in covered), world.counts
 
 
