@@ -10,7 +10,7 @@ from cni.attach.linux_pod import Liveness
 from cni.attach.linux_records import Record, Records
 from cni.config import Address
 from vxlan import sysctl
-from vxlan.firewall import pod_base_chains, pod_nat
+from vxlan.firewall import pod_base_chains, pod_nat, portmap
 from vxlan.firewall.nftables import Chain
 from vxlan.firewall.pod_nat import POD_TABLE, Entry, PodNat
 from vxlan.netlink import Socket
@@ -98,7 +98,7 @@ class PodTable:
         if not write and keys <= set(remove):
             self._close_localnet()
             if self._table.exists():  # Its chains would keep connection tracking busy.
-                self._table.run(f"{verb} table inet {POD_TABLE.name}" for verb in ("add", "delete"))
+                self.replace({})
             return
         pods = [record.nat for record in write]
         commands = self._removals({*remove, *(pod.key for pod in pods)}, pods, strays)
@@ -107,6 +107,13 @@ class PodTable:
         elif commands:
             self._table.run(commands)
 
+    def replace(self, chains: Mapping[str, Chain], *, is_guarded: bool = False) -> None:
+        """Leave only these chains, or no table. The guard stays while we keep route_localnet on."""
+        if is_guarded or self.records.localnet_links():
+            chains = {**chains, "loopback-guard": pod_nat.shared_chains(None)["loopback-guard"]}
+        removal = [f"{verb} table {self._table}" for verb in ("add", "delete")]
+        self._table.run(removal + self._table.definitions(chains, {}) if chains else removal)
+
     def open_localnet(self, bridge: str) -> None:
         """Let clients on localhost reach the bridge's pods. Call it once the guard is written."""
         if not sysctl.routes_localnet(bridge):
@@ -114,8 +121,11 @@ class PodTable:
             sysctl.set_route_localnet(bridge, is_on=True)
 
     def _close_localnet(self) -> None:
-        """Undo `open_localnet`, before the guard goes with the table."""
-        for bridge in self.records.localnet_links():
+        """Undo `open_localnet`, unless portmap's host ports have come to rely on it."""
+        bridges = self.records.localnet_links()
+        if not bridges or portmap.has_ipv4_host_ports():
+            return
+        for bridge in bridges:
             with suppress(FileNotFoundError):
                 sysctl.set_route_localnet(bridge, is_on=False)
             self.records.forget_localnet(bridge)

@@ -59,6 +59,13 @@ def remove_leading_to(address: Address) -> None:
             _remove_chain(system, chain)
 
 
+def has_ipv4_host_ports() -> bool:
+    if _raw(Table("nat", family="ip"), _JUMPS) or _raw(Table(_NFT_TABLE, family="ip"), "hostports"):
+        return True
+    legacy = (s for s in _systems(4) if s.is_legacy) if is_legacy_table_loaded(4, "nat") else ()
+    return any(" -j CNI-DN-" in rule for s in legacy for rule in s.listing("nat", _JUMPS) or [])
+
+
 def _systems(version: int) -> list["System"]:
     from vxlan.firewall import iptables  # Slow to import, and ADD seldom needs it.
 

@@ -29,6 +29,7 @@ from flannel.tools.install.versions import Version
 if sys.platform == "win32":
     from flannel.tools.install import windows as manager
 else:
+    from flannel.tools.install import pod_rules
     from flannel.tools.install import systemd as manager
 
 
@@ -59,7 +60,8 @@ def previous(ledger: Ledger) -> Wanted:
         raise SetupError(f"{ledger.home} has no earlier version to go back to")
     version = Version.installed(ledger.home, ledger.versions[1])
     setup, flags = setups.load(version.directory) or setups.of_node(ledger), None
-    if sys.platform == "linux" and "loopback" not in version.plugins:  # It came with host ports.
+    setup = setups.without_gaps(ledger, setup)
+    if sys.platform == "linux" and version.is_first_release:
         setup = setups.with_portmap(ledger, setup)
     if ledger.service and version.has_daemon:
         flags = ledger.service.flags if setup.daemon_flags is None else setup.daemon_flags
@@ -126,6 +128,9 @@ def steps(ledger: Ledger, wanted: Wanted) -> Iterator[Step]:
         yield from _service(ledger, wanted, wanted.daemon_flags)
     if sys.platform == "win32" and wanted.proxy:
         yield from kube_proxy.steps(ledger, wanted.proxy, version)
+    if sys.platform == "linux" and version.is_first_release:
+        restarts = wanted.daemon_flags is not None
+        yield from pod_rules.steps(wanted.subnet_file, restarts_flanneld=restarts)
     if wanted.is_rollback:  # Last, so that one which failed can be repeated.
         yield switch
     plugins = wanted.cluster_plugins

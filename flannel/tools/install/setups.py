@@ -36,6 +36,13 @@ def of_node(ledger: Ledger) -> Setup:
     return Setup(flags, service.net_conf, configs, ledger.given, ledger.cluster_plugins)
 
 
+def without_gaps(ledger: Ledger, setup: Setup) -> Setup:
+    """Keep today's config where the version had none, as when its conflist was moved away."""
+    gaps = (path for path, content in setup.configs.items() if content is None)
+    kept = {path: files.read(path) for path in gaps if ledger.is_ours(path)}
+    return msgspec.structs.replace(setup, configs=setup.configs | kept)
+
+
 def with_portmap(ledger: Ledger, setup: Setup) -> Setup:
     """For a version whose bridge maps no ports, in case it gets a later version's conflist."""
     configs = setup.configs or of_node(ledger).configs

@@ -105,6 +105,11 @@ class Version(NamedTuple):
         return Path(self.python).is_relative_to(self.directory)
 
     @property
+    def is_first_release(self) -> bool:
+        """Its bridge maps no ports, and each of its pods has base chains of its own."""
+        return self.plugins == _FIRST_PLUGINS
+
+    @property
     def is_staged(self) -> bool:
         return (self.directory / _MARK).exists()
 
