@@ -56,6 +56,7 @@ class Windows:
         self._boot()
         (prefix / "dosdevices/z:").unlink()  # Or /run/flannel would mean the Linux host's.
         self.run("winecfg", "-v", "win10")
+        self._give_services_time()
         server.build_dlls(self.compiler, self.drive / "windows/system32")
         self._install(python, wheel)
 
@@ -134,6 +135,14 @@ class Windows:
         # Any first program boots the prefix. `wineboot -i` would start a second service manager.
         boot = start([*self.host.prefix, self._wine, "cmd", "/c", "exit"], self.env, **quiet)
         assert boot.wait(300) == 0
+
+    def _give_services_time(self):
+        """Wine gives a service 10 s to start, and on a busy machine Python can need more."""
+        key = r"HKLM\System\CurrentControlSet\Control"
+        self.run("reg", "add", key, "/v", "ServicesPipeTimeout", "/d", "120000", "/f")
+        for option in ("-k", "-w"):  # The service manager reads that only when it starts.
+            self.host.run([self._server, option], env=self.env)
+        self._boot()
 
     def _install(self, python, wheel):
         home = self.drive / "py"

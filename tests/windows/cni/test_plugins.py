@@ -3,10 +3,12 @@
 import json
 import re
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from cni.files import LOCK_SECONDS
 from tests.simulator import model
 from tests.support.calls import (
     SUBNET_ENV,
@@ -125,8 +127,11 @@ def test_ipv6_file_names_have_no_colons(windows):
 def test_host_local_waits_for_upstreams_lock(windows):
     with windows.holding(f"{STORE}/lock") as release, ThreadPoolExecutor() as pool:
         blocked = [pool.submit(windows.plugin, HOST_LOCAL, environment("ADD", c)) for c in "abcd"]
+        deadline = time.monotonic() + LOCK_SECONDS / 4  # Well before a blocked call gives up.
         for _ in range(3):  # Calls that start later, on a store that is free, finish first.
             windows.plugin(HOST_LOCAL | {"name": "free"}, environment("ADD")).ok()
+            if time.monotonic() > deadline:
+                break
         assert [call.result() for call in blocked if call.done()] == []
         release()
         assert len({call.result().address() for call in blocked}) == 4
