@@ -60,7 +60,8 @@ class Document:
 
     @classmethod
     def from_json(cls, document: Mapping[str, Any]) -> Self:
-        known, values, extra = _fields_by_key(cls), {}, dict(document)
+        known = _fields_by_key(cls)  # type: ignore[arg-type]  # A class can always be hashed.
+        values, extra = {}, dict(document)
         for key, value in document.items():
             if (declared := known.get(key.lower())) and value is not None:
                 # Other programs' objects show up in listings; an odd one must not fail them all.

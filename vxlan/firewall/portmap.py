@@ -60,7 +60,8 @@ def remove_leading_to(address: Address) -> None:
 
 
 def has_ipv4_host_ports() -> bool:
-    if _raw(Table("nat", family="ip"), _JUMPS) or _raw(Table(_NFT_TABLE, family="ip"), "hostports"):
+    places = (("nat", _JUMPS), (_NFT_TABLE, "hostports"), (_NFT_TABLE, "hostip_hostports"))
+    if any(_raw(Table(name, family="ip"), chain) for name, chain in places):
         return True
     legacy = (s for s in _systems(4) if s.is_legacy) if is_legacy_table_loaded(4, "nat") else ()
     return any(" -j CNI-DN-" in rule for s in legacy for rule in s.listing("nat", _JUMPS) or [])
