@@ -2,21 +2,24 @@
 
 from collections.abc import Iterator
 
-from pyroute2 import IPRoute
+from vxlan import links, vxlan_links
+from vxlan.netlink import Socket
 
 REMEDY = "delete it if an earlier CNI left it, or choose another VNI or Port"
 
 
 def of(name: str, vni: int, port: int, version: int) -> Iterator[str]:
     """A sentence for each. Devices share a port only if they differ in VNI and agree in kind."""
-    with IPRoute(groups=0) as ip:
-        listed = [link for link in ip.get_links() if link.get(("linkinfo", "kind")) == "vxlan"]
-    for link in listed:
-        other, held = link.get("ifname"), link.get(("linkinfo", "data"))
-        if other == name or held.get("vxlan_port") != port:
+    with Socket() as socket:
+        others = (
+            link for link in links.every(socket) if link.kind == "vxlan" and link.name != name
+        )
+        listed = {link.name: vxlan_links.settings(socket, link) for link in others}
+    for other, held in listed.items():
+        if held is None or held.port != port:
             continue
-        its_version = 6 if held.get("vxlan_local6") or held.get("vxlan_group6") else 4
-        if held.get("vxlan_collect_metadata"):
+        address = held.local or held.remote
+        if held.takes_every_vni:
             yield f"the VXLAN device {other} takes every VNI on UDP port {port}"
-        elif held.get("vxlan_id") == vni and its_version == version:
+        elif held.vni == vni and (address.version if address else 4) == version:
             yield f"the VXLAN device {other} has our VNI {vni} and port {port}"

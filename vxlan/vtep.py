@@ -4,15 +4,14 @@ import errno
 import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from ipaddress import ip_address, ip_interface
-from typing import Any, NamedTuple
+from ipaddress import ip_interface
+from typing import NamedTuple
 
-from pyroute2 import IPRoute, NetlinkError
-
-from vxlan import addresses, links, rivals, sysctl
+from vxlan import addresses, links, rivals, sysctl, vxlan_links
 from vxlan.addresses import Held
 from vxlan.links import Address, Link, Prefix
 from vxlan.netlink import Socket
+from vxlan.vxlan_links import Settings
 
 
 class Vtep(NamedTuple):
@@ -45,15 +44,12 @@ class Found(NamedTuple):
 
 
 def find(name: str) -> Found | None:
-    with _netlink(f"read {name}") as ip, Socket() as socket:
-        link = _find(ip, name)
-        if link is None or link.get(("linkinfo", "kind")) != "vxlan":
-            return None
-        held = link.get(("linkinfo", "data"))
-        parent = links.find(socket, held.get("vxlan_link")) if held.get("vxlan_link") else None
-    local = held.get("vxlan_local") or held.get("vxlan_local6")
-    mac = _as_bytes(link.get("address"))
-    return Found(parent.name, ip_address(local) if local else None, mac) if parent else None
+    with Socket() as socket:
+        link = links.find(socket, name)
+        held = link and vxlan_links.settings(socket, link)
+        if link and held and held.parent and (parent := links.find(socket, held.parent)):
+            return Found(parent.name, held.local, _as_bytes(link.mac))
+    return None
 
 
 def ensure(vtep: Vtep, mac: bytes | None, *, force_mac: bool) -> Device:
@@ -62,26 +58,27 @@ def ensure(vtep: Vtep, mac: bytes | None, *, force_mac: bool) -> Device:
     A new device gets `mac`. One that exists keeps its own unless `force_mac` is set.
     """
     changes, carried = [], []
-    with _naming_rivals(vtep), _netlink(f"set up {vtep.name}") as ip, Socket() as socket:
-        found = _find(ip, vtep.name)
-        if found is not None and not _matches(found, vtep):
-            mac = mac if force_mac else _as_bytes(found.get("address"))
-            held = addresses.held(socket, links.get(socket, vtep.name))
+    with _naming_rivals(vtep), Socket() as socket:
+        found = links.find(socket, vtep.name)
+        if found is not None and not _matches(vxlan_links.settings(socket, found), vtep):
+            mac = mac if force_mac else _as_bytes(found.mac)
+            held = addresses.held(socket, found)
             carried = [each for each in held if not _is_ours(each, vtep)]
-            ip.link("del", index=found["index"])
+            socket.write(links.delete(vtep.name))
             changes.append("deleted, as its settings differed")
         if found is None or changes:
             # Always explicit: systemd-udevd replaces a MAC that the kernel made up.
-            _create(ip, vtep, mac or b"\x02" + os.urandom(5))
+            new_mac = mac or b"\x02" + os.urandom(5)
+            socket.write(vxlan_links.add(vtep.name, new_mac, vtep.mtu, _settings(vtep)))
             changes.append("created")
         link = links.get(socket, vtep.name)
         if mac is None or not force_mac:
             mac = _as_bytes(link.mac)
         if mac != _as_bytes(link.mac):
-            ip.link("set", index=link.ifindex, address=mac.hex(":"))
+            socket.write(links.set_mac(link, mac))
             changes.append(f"given the MAC {mac.hex(':')}")
         if link.mtu != vtep.mtu:
-            ip.link("set", index=link.ifindex, mtu=vtep.mtu)
+            socket.write(vxlan_links.set_mtu(link, vtep.mtu))
             changes.append(f"given the MTU {vtep.mtu}")
         changes += _ensure_address(socket, link, vtep)
         socket.write(*(addresses.copy(each, link) for each in carried))
@@ -94,18 +91,9 @@ def ensure(vtep: Vtep, mac: bytes | None, *, force_mac: bool) -> Device:
 
 def is_flannels(name: str, vni: int) -> bool:
     """Whether there is a link of this name that we or Go's flanneld made."""
-    with _netlink(f"read {name}") as ip:
-        found = _find(ip, name)
-    return found is not None and not _unlike_flannels(found, vni)
-
-
-@contextmanager
-def _netlink(purpose: str) -> Iterator[Any]:
-    try:
-        with IPRoute(groups=0) as ip:
-            yield ip
-    except NetlinkError as error:
-        raise OSError(error.code, f"cannot {purpose}: {error.args[-1]}") from error
+    with Socket() as socket:
+        link = links.find(socket, name)
+        return link is not None and not _unlike_flannels(vxlan_links.settings(socket, link), vni)
 
 
 @contextmanager
@@ -123,27 +111,13 @@ def _naming_rivals(vtep: Vtep) -> Iterator[None]:
         raise
 
 
-def _find(ip: Any, name: str) -> Any:
-    try:
-        return ip.link("get", ifname=name)[0]
-    except NetlinkError as error:
-        if error.code != errno.ENODEV:
-            raise
-        return None
-
-
 def _as_bytes(mac: str) -> bytes:
     return bytes.fromhex(mac.replace(":", ""))
 
 
-def _settings(vtep: Vtep) -> dict[str, Any]:
-    return {
-        "vxlan_id": vtep.vni,
-        "vxlan_port": vtep.port or kernel_port(),
-        "vxlan_link": vtep.parent,
-        "vxlan_local" if vtep.local.version == 4 else "vxlan_local6": str(vtep.local),
-        "vxlan_learning": int(vtep.learning),
-    }
+def _settings(vtep: Vtep) -> Settings:
+    port = vtep.port or kernel_port()
+    return Settings(vtep.vni, port, vtep.parent, vtep.local, vtep.learning, vtep.gbp)
 
 
 def kernel_port() -> int:
@@ -152,33 +126,23 @@ def kernel_port() -> int:
     return 8472  # The module is not loaded yet.
 
 
-def _unlike_flannels(link: Any, vni: int) -> str | None:
+def _unlike_flannels(held: Settings | None, vni: int) -> str | None:
     """What shows that neither we nor Go's flanneld made this link, though it has the name."""
-    if link.get(("linkinfo", "kind")) != "vxlan":
+    if held is None:
         return "is not a VXLAN device"
-    held = link.get(("linkinfo", "data"))
-    if held.get("vxlan_id") != vni:
-        return f"has the VNI {held.get('vxlan_id')}"
-    if remote := held.get("vxlan_group") or held.get("vxlan_group6"):
-        return f"is a tunnel to {remote}"
+    if held.vni != vni:
+        return f"has the VNI {held.vni}"
+    if held.remote:
+        return f"is a tunnel to {held.remote}"
     return None
 
 
-def _matches(link: Any, vtep: Vtep) -> bool:
-    if difference := _unlike_flannels(link, vtep.vni):
+def _matches(held: Settings | None, vtep: Vtep) -> bool:
+    if difference := _unlike_flannels(held, vtep.vni):
         remedy = "rename or delete it, or choose another VNI"
         raise OSError(errno.EEXIST, f"link {vtep.name} exists and {difference}; {remedy}")
-    held = link.get(("linkinfo", "data"))
-    has_gbp = any(name == "IFLA_VXLAN_GBP" for name, _ in held["attrs"])
-    return has_gbp == vtep.gbp and any(
-        all(held.get(key) == value for key, value in _settings(vtep._replace(local=local)).items())
-        for local in (vtep.local, vtep.other_local or vtep.local)
-    )
-
-
-def _create(ip: Any, vtep: Vtep, mac: bytes) -> None:
-    settings = _settings(vtep) | ({"vxlan_gbp": True} if vtep.gbp else {})
-    ip.link("add", ifname=vtep.name, kind="vxlan", address=mac.hex(":"), mtu=vtep.mtu, **settings)
+    wanted = _settings(vtep)
+    return held in (wanted, wanted._replace(local=vtep.other_local or vtep.local))
 
 
 def _is_ours(entry: Held, vtep: Vtep) -> bool:

@@ -1,6 +1,7 @@
 """The flanneld command."""
 
 import argparse
+import gc
 import logging
 import os
 import socket
@@ -29,6 +30,7 @@ log = logging.getLogger("flannel")
 
 def main(argv: Sequence[str] | None = None) -> int:
     use_utf8()
+    gc.set_threshold(10_000)  # Leases are many and long-lived, and hold no cycles.
     given = flags.parse(argv)
     try:
         logs.start(None if given.register_service else given.log_file, given.log_format)

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 import httpx2
 import msgspec
 
-from cni.limits import MOST_ITEMS
+from cni.limits import MOST_ITEMS, too_large
 from flannel.clients import http, workers
 from flannel.clients.follower import Changes
 from flannel.clients.kubernetes_types import Event, Failure, Object, Page, Resource
@@ -24,6 +24,8 @@ _PAGED = {"limit": "500"}
 _WATCH_SECONDS = (300, 600)  # Spread, so that a cluster's nodes do not all reconnect together.
 _GONE, _TOO_LARGE, _TOO_MANY_REQUESTS, _VERSION_UNKNOWN = 410, 413, 429, 504
 _MOST_WAITS, _LONGEST_WAIT_SECONDS = 5, 10
+_PART_BYTES = 1 << 18
+_BETWEEN_ITEMS = b'},{"metadata":'
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
@@ -114,11 +116,12 @@ class KubernetesClient:
         page_type = Page[resource.struct]  # type: ignore[name-defined]  # Known only at run time.
         while True:
             with self._request(f"list {plural}", "GET", resource.path(), params=query) as response:
-                page = msgspec.json.decode(_listed(response), type=page_type)
-            count += len(page.items)
-            if count > MOST_ITEMS:
-                raise ApiError(f"the cluster has more {plural} than the limit of {MOST_ITEMS:,}")
-            yield page
+                for page in _in_parts(response, page_type):
+                    count += len(page.items)
+                    if count > MOST_ITEMS:
+                        limit = f"the limit of {MOST_ITEMS:,}"
+                        raise ApiError(f"the cluster has more {plural} than {limit}")
+                    yield page
             if not page.metadata.next_page:
                 return
             query = {**query, "continue": page.metadata.next_page}
@@ -191,12 +194,28 @@ class KubernetesClient:
         return response
 
 
-def _listed(response: httpx2.Response) -> bytearray:
-    """The server's cache may ignore the page size, and send every object at once."""
-    try:
-        return http.body(response)
-    except FlannelError as error:
-        raise ApiError(str(error), _TOO_LARGE) from error
+def _in_parts(response: httpx2.Response, page_type: type[Page[_O]]) -> Iterator[Page[_O]]:
+    """Decode a page as it arrives: the server's cache may send every object in one page.
+
+    The text is cut where an item seems to end. It is valid JSON only if one does end there.
+    """
+    held, due = bytearray(), _PART_BYTES
+    for chunk in response.iter_bytes():
+        held += chunk
+        if len(held) > http.LARGEST_REPLY:
+            raise ApiError(too_large("its reply", http.LARGEST_REPLY), _TOO_LARGE)
+        if len(held) < due:
+            continue
+        cut = held.rfind(_BETWEEN_ITEMS) + 1
+        try:
+            part = msgspec.json.decode(held[:cut] + b"]}", type=page_type)
+        except _UNREADABLE:  # If the fault is the server's, the last part has it too.
+            due = 2 * len(held)
+            continue
+        held[: cut + 1] = b'{"metadata":%b,"items":[' % msgspec.json.encode(part.metadata)
+        due = _PART_BYTES
+        yield part
+    yield msgspec.json.decode(held, type=page_type)
 
 
 def _reason(response: httpx2.Response) -> str:

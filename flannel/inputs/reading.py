@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from ipaddress import IPv4Address, ip_address
 from typing import Any
 
@@ -100,9 +101,14 @@ def ipv4_address(field: Field) -> IPv4Address:
 
 
 def address_or_none(text: str, version: int) -> Address | None:
+    address = _address_or_none(text) if text else None
+    return address if address and address.version == version else None
+
+
+@lru_cache(maxsize=8)  # A Node names each of its addresses several times.
+def _address_or_none(text: str) -> Address | None:
     with suppress(ValueError):
-        if text and "%" not in text and (address := ip_address(text.strip())).version == version:
-            return address
+        return None if "%" in text else ip_address(text.strip())
     return None
 
 

@@ -9,7 +9,8 @@ _USUAL_MAC = re.compile("[0-9a-fA-F]{2}(?:[:-][0-9a-fA-F]{2}){5}")
 
 def parse_mac(field: Field) -> bytes:
     text = field.text().strip()
-    mac = bytes.fromhex(re.sub("[:-]", "", text)) if _USUAL_MAC.fullmatch(text) else _odd_mac(text)
+    is_usual = _USUAL_MAC.fullmatch(text)
+    mac = bytes.fromhex(text.replace(":", "").replace("-", "")) if is_usual else _odd_mac(text)
     if not any(mac) or mac[0] & 1:
         raise field.error(f"{text!r:.100} is not a unicast MAC address")
     return mac

@@ -1,6 +1,7 @@
 """The vxlan backend: a UDP tunnel to each peer."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ WINDOWS_VNIS = range(4096, 65536)
 WINDOWS_PORT = 4789
 KERNEL_PORT = 8472
 _SET_IT_EVERYWHERE = 'give every node, Linux too, "VNI": 4096 and "Port": 4789'
+# As every flanneld writes it. Any other spelling costs five times as much to read.
+_USUAL_DATA = re.compile(r'\{"VNI":([1-9][0-9]{0,6}),"VtepMAC":"([0-9a-f:]{17})"\}')
 
 
 class VtepData(NamedTuple):
@@ -29,6 +32,8 @@ class VtepData(NamedTuple):
 
     @classmethod
     def parse(cls, backend_data: str) -> "VtepData":
+        if usual := _USUAL_DATA.fullmatch(backend_data):
+            return cls(int(usual[1]), parse_mac(Field(usual[2], "VtepMAC")))
         written = backend_data.encode(errors="replace")
         data = Field(parse_json(written, "its backend data", LARGEST_BACKEND_DATA))
         vni = data["VNI"].number(0, MAX_VNI) if data["VNI"] else None

@@ -56,3 +56,11 @@ def test_only_a_change_from_outside_causes_a_comparison(cluster, node):
     assert "sync" in work_during_passes(lambda: node.run(f"ip route del {PEERS[0][0]}"))
     assert node.peers() == entries(*PEERS)
     assert "nodes" in work_during_passes(lambda: node.run("nft add table inet other"))
+
+
+def test_flanneld_does_not_load_pyroute2(cluster, node):
+    cluster.add_node("n1", "10.244.1.0/24")
+    store = ["--kube-subnet-mgr", f"--kubeconfig-file={cluster.kubeconfig}"]
+    log = node.flanneld(*store, PYTHONPROFILEIMPORTTIME="1").ready().log()
+    assert "vxlan.vtep" in log
+    assert "pyroute2" not in log

@@ -1,12 +1,13 @@
-"""What the Kubernetes client asks for while watches fail, on a clock that only sleeping moves."""
+"""How the Kubernetes client reads a listing, and what it asks for while watches fail."""
 
+import json
 from itertools import pairwise
 from types import SimpleNamespace
 
 import httpx2
 import pytest
 
-from flannel.clients import retries
+from flannel.clients import kubernetes, retries
 from flannel.clients.kubernetes import ApiError, KubernetesClient
 from flannel.clients.kubernetes_types import NODES
 
@@ -67,3 +68,46 @@ def test_it_lists_from_the_cache_and_never_from_an_older_one(world, refusal):
         {"resourceVersion": "7"},
         {"limit": "500"},
     ]
+
+
+def client_of(chunks):
+    transport = httpx2.MockTransport(lambda request: httpx2.Response(200, content=chunks(request)))
+    return KubernetesClient(httpx2.Client(base_url="http://api.test", transport=transport))
+
+
+def compact(document):
+    return json.dumps(document, separators=(",", ":")).encode()
+
+
+@pytest.mark.parametrize("size", [1, 7, 100, 10**6])
+@pytest.mark.parametrize("is_metadata_first", [True, False])
+def test_a_listing_is_the_same_wherever_it_is_cut(monkeypatch, size, is_metadata_first):
+    monkeypatch.setattr(kubernetes, "_PART_BYTES", 1)
+    lookalikes = {"list": [{}, {"metadata": {"name": "ghost"}}], "text": '},{"metadata":'}
+
+    def chunks(request):
+        is_first = "continue" not in request.url.params
+        names = "abc" if is_first else "déf"
+        items = {"items": [{"metadata": {"name": name}, "other": lookalikes} for name in names]}
+        metadata = {"metadata": {"resourceVersion": "7", "continue": "more" if is_first else ""}}
+        text = compact(metadata | items if is_metadata_first else items | metadata)
+        return (text[at : at + size] for at in range(0, len(text), size))
+
+    objects, is_complete = next(client_of(chunks).watch(NODES, lambda node: node.metadata.name))
+    assert (list(objects), is_complete) == (list("abcdéf"), True)
+
+
+def test_a_long_listing_is_decoded_as_it_arrives_and_refused_if_it_is_cut_off():
+    sent = []
+
+    def chunks(request):
+        yield b'{"metadata":{},"items":['
+        for number in range(1000):
+            sent.append(number)
+            yield compact({"metadata": {"name": f"n{number}"}, "other": " " * 7000}) + b","
+
+    ahead = []
+    with pytest.raises(ApiError, match="truncated"):
+        next(client_of(chunks).watch(NODES, lambda node: ahead.append(len(sent) - len(ahead))))
+    assert len(ahead) > 900
+    assert max(ahead) < 100
