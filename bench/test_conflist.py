@@ -13,7 +13,9 @@ from bench.test_pods import Side
 from tests.support.calls import encode, environment, reservations
 from tests.support.tools import GO_PLUGINS
 
-GOS_FLANNEL = Path(os.environ.get("PYFLANNEL_PEER_BIN", GO_PLUGINS), "flannel")
+PEER = Path(os.environ.get("PYFLANNEL_PEER_BIN", GO_PLUGINS))
+HAS_CHAIN = all((PEER / name).exists() for name in ("flannel", "bridge", "host-local", "portmap"))
+GO = PEER if HAS_CHAIN else GO_PLUGINS
 HOST_PORT = {"portMappings": [{"hostPort": 8080, "containerPort": 80, "protocol": "tcp"}]}
 
 
@@ -24,12 +26,12 @@ class Chain:
         self._side, self._plugins, self._pod = side, plugins, None
 
     def call(self, command):
-        env, previous = environment(command, *self._pod, CNI_PATH=str(GO_PLUGINS)), {}
+        env, previous = environment(command, *self._pod, CNI_PATH=str(GO)), {}
         env["PATH"] = os.environ["PATH"]  # For iptables.
         for executable, config in self._plugins[:: 1 if command == "ADD" else -1]:
             with self._side.host.entered():
                 output = subprocess.check_output(
-                    [executable], env=env, input=encode(config | previous)
+                    [executable], env=env, input=encode(config | previous), stderr=subprocess.PIPE
                 )
             previous = {"prevResult": json.loads(output)} if output else {}
 

@@ -6,8 +6,6 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 import hns  # noqa: E402
-from cni.attach import linux_records  # noqa: E402
-from cni.ipam import claims  # noqa: E402
 from hns.testing.dll import loader  # noqa: E402
 from tests.simulator.model import Hns  # noqa: E402
 from tests.support import hosts, kubernetes, tools  # noqa: E402
@@ -36,11 +34,8 @@ def client(sim):
 
 
 @pytest.fixture(scope="session")
-def lan(tmp_path_factory):
+def lan():
     hosts.enter_private_lan()
-    # A plugin that runs in this process sees the machine's own /run and /var/lib.
-    linux_records.DIRECTORY = str(tmp_path_factory.mktemp("pod-records"))
-    claims.SHARED_DIRECTORY = str(tmp_path_factory.mktemp("claims"))
 
 
 @pytest.fixture

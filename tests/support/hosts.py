@@ -19,7 +19,7 @@ from tests.support.tools import GO_PLUGINS, OUR_BIN, PATH, ROOT, eventually, lac
 from vxlan import netns
 
 LAN_ADDRESS = "192.0.2.1"
-CLONE_NEWNET = 0x40000000
+CLONE_NEWNET, CLONE_NEWNS = 0x40000000, 0x20000
 MIXED_NET_CONF = {
     "Network": "10.244.0.0/16",
     "Backend": {"Type": "vxlan", "VNI": 4096, "Port": 4789},
@@ -35,13 +35,16 @@ sys.exit(flanneld.main())
 
 
 def enter_private_lan():
-    """Move this process into a new network namespace, so that no test can reach the real one."""
+    """Move this process into new namespaces, away from the machine's network and node files."""
     for name in ("ip", "nft", "ping", "nsenter", "setpriv", "sysctl"):
         program(name)
     if ROOT.resolve().is_relative_to("/run") or ROOT.resolve().is_relative_to("/var/lib"):
         lacking("a checkout outside /run and /var/lib, which each test host covers with its own")
-    if ctypes.CDLL(None).unshare(CLONE_NEWNET):
+    if ctypes.CDLL(None).unshare(CLONE_NEWNET | CLONE_NEWNS):
         lacking("root, to make network namespaces")
+    run("mount --make-rprivate /")
+    for directory in ("/run", "/var/lib"):
+        run(f"mount -t tmpfs -o mode=755 none {directory}")
     run("ip link set lo up")
     run("ip link add lan address 02:00:00:00:00:01 up type bridge")
     run(f"ip addr add {LAN_ADDRESS}/24 dev lan")
