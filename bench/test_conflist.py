@@ -47,17 +47,16 @@ class Chain:
     [("ADD of the whole conflist", {}, 0.65), ("  with a host port", HOST_PORT, 0.35)],
 )
 def test_whole_conflist(make_host, paired, report, what, runtime, target):
-    has_flannel = GOS_FLANNEL.exists()
-    ours, go = Side(make_host("n1", 11), True), Side(make_host("n2", 12), has_flannel)
+    ours, go = Side(make_host("n1", 11), True), Side(make_host("n2", 12), HAS_CHAIN)
     ours.serve()
     asked = {"runtimeConfig": runtime} if runtime else {}
     alone = [(ours.host.directory / "flannel", ours.config | asked)]
     portmap = {"cniVersion": "1.0.0", "name": "cbr0", "type": "portmap"} | asked
-    first = GOS_FLANNEL if has_flannel else GO_PLUGINS / "bridge"
-    chained = [(first, go.config), (GO_PLUGINS / "portmap", portmap)]
+    chained = [(GO / ("flannel" if HAS_CHAIN else "bridge"), go.config), (GO / "portmap", portmap)]
     sides = Chain(ours.fill(10), alone), Chain(go.fill(10), chained)
     times = paired(*(side.next_add for side in sides), 100)
-    report(what + ("" if has_flannel else ", Go's without flannel"), *map(median, times), target)
+    beside = "" if HAS_CHAIN else ", beside Debian's plugins, which lack flannel"
+    report(what + beside, *map(median, times), target)
     assert len(reservations(ours.store)) == len(reservations(go.store)) == 11
     assert ("8080" in ours.host.rules()) == bool(runtime)
     assert "left a call" not in ours.log.read_text()

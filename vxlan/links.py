@@ -4,6 +4,7 @@ import errno
 import os
 import struct
 from collections.abc import Iterator
+from functools import lru_cache
 from ipaddress import (
     IPv4Address,
     IPv4Interface,
@@ -54,6 +55,7 @@ _IFA_F_NODAD, _IFA_F_DEPRECATED, _IFA_F_PERMANENT = 0x02, 0x20, 0x80
 _IFA_F_TEMPORARY, _IFA_F_TENTATIVE = 0x01, 0x40  # In IPv4 the first marks a secondary address.
 _SCOPE_GLOBAL, SCOPE_HOST = 0, 254
 _WITHOUT_STATISTICS = u32_attribute(29, 8)  # IFLA_EXT_MASK
+_interface = lru_cache(maxsize=64)(ip_interface)  # Slow, and each ADD reads the bridge's again.
 
 
 class Link(NamedTuple):
@@ -81,7 +83,7 @@ class AddressEntry(NamedTuple):
 
     @property
     def address(self) -> InterfaceAddress:
-        return ip_interface((self.packed, self.prefix_length))
+        return _interface((self.packed, self.prefix_length))
 
 
 def find(socket: Socket, name_or_index: str | int) -> Link | None:

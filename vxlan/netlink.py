@@ -4,9 +4,9 @@ pyroute2 does the general work, but it takes longer to import than a pod takes t
 writes one message at a time. The two hot paths use this instead; docs/performance.md has figures.
 """
 
+import _socket  # `socket` takes as long to import as a pod takes to attach.
 import errno
 import os
-import socket
 import struct
 import sys
 from collections.abc import Iterator, Sequence
@@ -32,6 +32,7 @@ _ATTRIBUTE = struct.Struct("=HH")
 _ERROR_CODE = struct.Struct("=i")
 _BATCH = 128  # Even if every message fails, the replies fit the default receive buffer.
 _DUMP_ATTEMPTS = 20
+_SO_SNDBUFFORCE, _ROOM = 32, 64 << 10  # Any socket can send that much at once.
 
 
 class Message(NamedTuple):
@@ -56,6 +57,10 @@ def attribute(kind: int, payload: bytes) -> bytes:
 
 def u32_attribute(kind: int, value: int) -> bytes:
     return attribute(kind, struct.pack("=I", value))
+
+
+def be32_attribute(kind: int, value: int) -> bytes:
+    return attribute(kind, struct.pack("!I", value))
 
 
 def text_attribute(kind: int, value: str) -> bytes:
@@ -94,7 +99,7 @@ class Socket:
     """Talks to the network namespace that the thread was in when the socket was opened."""
 
     def __init__(self, protocol: int = ROUTE, *, groups: int = 0) -> None:
-        self._socket = socket.socket(_AF_NETLINK, socket.SOCK_RAW, protocol)
+        self._socket = _socket.socket(_AF_NETLINK, _socket.SOCK_RAW, protocol)
         self._sequence = 0
         if groups:
             self._socket.bind((0, groups))
@@ -136,6 +141,8 @@ class Socket:
 
     def write_transaction(self, begin: Message, messages: Sequence[Message], end: Message) -> None:
         """Send an nfnetlink batch, which takes effect whole or not at all."""
+        if (size := sum(len(each.body) + _HEADER.size for each in messages)) > _ROOM:
+            self._socket.setsockopt(_socket.SOL_SOCKET, _SO_SNDBUFFORCE, size + _ROOM)
         # Older kernels never acknowledge `end`.
         batch = [begin, *messages[:-1], messages[-1]._replace(flags=messages[-1].flags | _ACK), end]
         for position, _, flags, body in self._exchange(batch, 0):

@@ -2,8 +2,8 @@
 
 import errno
 import struct
+from _socket import AF_INET, AF_INET6, inet_ntop
 from ipaddress import ip_address, ip_network
-from socket import AF_INET, AF_INET6, inet_ntop
 from typing import NamedTuple
 
 from vxlan.links import FAMILIES, Address, Prefix

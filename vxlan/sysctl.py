@@ -77,5 +77,5 @@ def _read(setting: str) -> str:
 
 
 def _write(setting: str, value: str) -> None:
-    with open(f"/proc/sys/net/{setting}", "w") as file:
-        file.write(value)
+    with open(f"/proc/sys/net/{setting}", "wb", buffering=0) as file:
+        file.write(value.encode())

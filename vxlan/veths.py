@@ -13,6 +13,11 @@ _LINK_NAMES = "/proc/sys/net/ipv4/conf"
 _NEVER_VETHS = {"all", "default", "lo"}
 
 
+def link_names() -> set[str]:
+    """The names of the links that may be veths."""
+    return set(os.listdir(_LINK_NAMES)) - _NEVER_VETHS
+
+
 def addresses_in_use(skipped: Container[str] = ()) -> set[Address]:
     """The addresses of this node and of the pods behind its veths.
 
@@ -20,7 +25,7 @@ def addresses_in_use(skipped: Container[str] = ()) -> set[Address]:
     """
     with Socket() as socket:
         found = links.held_addresses(socket)
-        for name in set(os.listdir(_LINK_NAMES)) - _NEVER_VETHS:
+        for name in link_names():
             if name not in skipped and (link := links.find(socket, name)):
                 found |= addresses_behind(socket, link) or _from_peers_mac(socket, link)
     return found

@@ -1,6 +1,6 @@
 """Attachments on Linux: a veth pair on a bridge, with policies as routes and nftables rules."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -14,7 +14,6 @@ from cni.errors import CniError, Code, ConfigError
 from cni.request import Owner, Request
 from cni.result import Interface, Result
 from vxlan import bridge, links, routes, sysctl, veths
-from vxlan.firewall.executables import find_nft
 from vxlan.firewall.pod_nat import POD_TABLE, PodNat
 from vxlan.links import Link
 from vxlan.netlink import Socket
@@ -23,24 +22,22 @@ from vxlan.netlink import Socket
 class LinuxAttacher:
     """Attaches pods to a Linux bridge and detaches them, for one CNI call."""
 
-    def __init__(self, request: Request, locks: Sequence[int]) -> None:
-        self._request, self._locks = request, locks
+    def __init__(self, request: Request) -> None:
+        self._request = request
 
     @contextmanager
     def site(self, endpoint: Endpoint) -> Iterator["_Site"]:
         self.status(endpoint)
         with Socket() as host, pod_namespace(self._request) as (namespace, pod):
-            yield _Site(self._request, endpoint, host, pod, namespace, self._locks)
+            yield _Site(self._request, endpoint, host, pod, namespace)
 
     def status(self, endpoint: Endpoint) -> set[Address]:
         linux_plan.refuse_what_linux_cannot_do(self._request, endpoint)
-        if endpoint.nat or endpoint.port_mappings:
-            find_nft()
         return set()
 
     def detach(self) -> None:
         names = Names(self._request.network, self._request.owner)
-        linux_rules.delete(names.key, self._locks)
+        linux_rules.delete(names.key)
         with Socket() as host:
             link = links.find(host, names.veth)
             if link is None:  # Go's bridge plugin may have added this pod.
@@ -101,15 +98,9 @@ class _Site(Site):
     """One attachment during ADD or CHECK, with netlink sockets on the node and in the pod."""
 
     def __init__(
-        self,
-        request: Request,
-        endpoint: Endpoint,
-        host: Socket,
-        pod: Socket,
-        namespace: int,
-        locks: Sequence[int],
+        self, request: Request, endpoint: Endpoint, host: Socket, pod: Socket, namespace: int
     ) -> None:
-        self._request, self._endpoint, self._locks = request, endpoint, locks
+        self._request, self._endpoint = request, endpoint
         self._host, self._pod, self._namespace = host, pod, namespace
         self._names = Names(request.network, request.owner)
         self._inner = links.find(pod, request.owner.ifname)
@@ -193,7 +184,7 @@ class _Site(Site):
         return outer, links.get(self._pod, ifname)
 
     def _remove_stale_state(self, switch: Link, addresses: list[Address]) -> None:
-        linux_rules.remove_stale_rules(self._names.key, addresses, self._locks)
+        linux_rules.remove_stale_rules(self._names.key, addresses)
         try:
             linux_rules.forget_inherited_flows(addresses)
         except OSError as error:
@@ -206,10 +197,10 @@ class _Site(Site):
     def _write_rules(self, nat: PodNat, undo: list[Step]) -> None:
         request = self._request
         if not self.is_attached:
-            undo.append(partial(linux_rules.delete, nat.key, self._locks))
+            undo.append(partial(linux_rules.delete, nat.key))
         holder = f"container {request.owner.container_id} on {request.network}"
         holder += f", at {nat.addresses[0].ip}"
-        linux_rules.add(nat, holder, self._locks, self._endpoint.link.bridge)
+        linux_rules.add(nat, holder, self._endpoint.link.bridge)
         try:
             linux_rules.forget_host_port_flows([nat], [linux_rules.UDP])
         except OSError as error:

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from cni import files
 from cni.errors import CniError, Code
@@ -22,9 +22,8 @@ class Names:
     """Derived from the attachment's identity, so that DEL needs no record and no namespace."""
 
     def __init__(self, network: str, owner: Owner) -> None:
-        digest = _digest(network, *owner)
         self.mark = f"net{_digest(network)}"  # The veth's alias, by which GC knows its network.
-        self.key = f"{self.mark}-{digest}"  # In the names of its nftables chains and record.
+        self.key = f"{self.mark}-{_digest(network, *owner)}"  # Names its chains and its record.
         self.veth = veth_of(self.key)
 
 
@@ -39,11 +38,11 @@ class Liveness:
     """
 
     def __init__(self, socket: Socket) -> None:
-        self._socket = socket
+        self._socket, self._link_names = socket, veths.link_names()
 
     def is_live(self, key: str, addresses: Callable[[], Iterable[Address]]) -> bool:
         """`addresses` is called only if the pod's veth may have been renamed."""
-        if links.find(self._socket, veth_of(key)):
+        if veth_of(key) in self._link_names or links.find(self._socket, veth_of(key)):
             return True
         return bool(self._behind_renamed) and not self._behind_renamed.isdisjoint(addresses())
 
@@ -80,5 +79,6 @@ def other_end(host: Socket, inner: Link | None) -> Link | None:
     return outer if outer and outer.peer == inner.ifindex else None
 
 
+@lru_cache(maxsize=1024)  # Each ADD names every other pod.
 def _digest(*parts: str) -> str:
     return hashlib.sha256(os.fsencode("/".join(parts))).hexdigest()[:11]

@@ -1,7 +1,7 @@
 """Adding and removing a pod's nftables rules, and flushing its tracked flows."""
 
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from ipaddress import ip_address
 
@@ -23,9 +23,9 @@ UDP = 17
 _LOCALHOST = ip_address("127.0.0.1")
 
 
-def add(pod: PodNat, holder: str, locks: Sequence[int], bridge: str = "") -> None:
+def add(pod: PodNat, holder: str, bridge: str = "") -> None:
     """Write the pod's rules. A host port is taken from a dead pod, but not from a live one."""
-    with linux_table.locked(locks) as table:
+    with linux_table.locked() as table:
         sharers = _port_sharers(table, pod)
         dead = linux_table.dead_among(sharers)
         for key in sorted(sharers.keys() - dead - _siblings(pod.key, sharers)):
@@ -39,13 +39,13 @@ def add(pod: PodNat, holder: str, locks: Sequence[int], bridge: str = "") -> Non
             table.open_localnet(bridge)
 
 
-def remove_stale_rules(key: str, addresses: Collection[Address], locks: Sequence[int]) -> None:
+def remove_stale_rules(key: str, addresses: Collection[Address]) -> None:
     """Remove the rules of pods that had a new pod's addresses or key, and its network's dead."""
     if POD_TABLE.exists() or Records().pods():
-        with linux_table.locked(locks, is_removal=True) as table:
+        with linux_table.locked(is_removal=True) as table:
             pods, mark = table.pods(), key.partition("-")[0]
-            dead = linux_table.dead_among(each for each in pods if each.startswith(mark))
-            if earlier := (_holders(table, addresses) | {key} | dead) & pods:
+            dead = linux_table.dead_among([each for each in pods if each.startswith(mark)])
+            if earlier := (table.holders(addresses) | {key} | dead) & pods:
                 table.change(remove=earlier)
 
 
@@ -94,10 +94,10 @@ def forget_host_port_flows(pods: Collection[PodNat], protocols: Iterable[int]) -
             conntrack.forget_ports(hosts, protocol, {forward.host_port for _, forward in served})
 
 
-def delete(key: str, locks: Sequence[int] = ()) -> None:
+def delete(key: str) -> None:
     """Remove one pod's rules and record."""
     if key in PodTable().pods():
-        with linux_table.locked(locks, is_removal=True) as table:
+        with linux_table.locked(is_removal=True) as table:
             # The container's other interface may have asked for the same host ports.
             record = table.records.load(key)
             table.change(remove=[key], write=_sharing_siblings(table, record.nat) if record else [])
@@ -146,7 +146,7 @@ def are_in_place(pod: PodNat) -> bool:
     if not _forwarded(pod) <= _forwarded(record.nat):
         return False
     if pod.key in table.unconverted:  # Then the record was read from the rules.
-        return POD_TABLE.snapshot(()).is_active
+        return not POD_TABLE.is_dormant()
     damaged = table.damaged([record, *_sharing_siblings(table, record.nat)])
     return record not in damaged and not table.stale_shared_chains()
 
@@ -155,28 +155,20 @@ def _forwarded(pod: PodNat) -> set[tuple[Address, PortMapping]]:
     return {(address.ip, each._replace(host_ip=each.bound_to)) for address, each in pod.served()}
 
 
-def _holders(table: PodTable, addresses: Collection[Address]) -> set[str]:
-    wanted = [pod_nat.address_entry(address) for address in addresses]
-    entries = pod_nat.entries_in(POD_TABLE, {entry.map for entry in wanted})
-    keys = {key for entry in wanted if (key := pod_nat.key_of(entries.get(entry, "")))}
-    for key, record in table.unconverted.items():
-        if any(address.ip in addresses for address in record.nat.addresses):
-            keys.add(key)
-    return keys
-
-
 def _port_sharers(table: PodTable, pod: PodNat) -> dict[str, Record]:
     """The other attachments that have one of this pod's host ports."""
     ports = {forward.host_port for forward in pod.forwards}
     if not ports:
         return {}
-    recorded = (table.records.load(key, with_any_port=ports) for key in table.records.pods())
+    recorded = (table.records.load(key, with_any_port=ports) for key in table.recorded)
     every = (*filter(None, recorded), *table.unconverted.values(), *table.unrecorded.values())
     return {each.nat.key: each for each in every if each.nat.key != pod.key and pod.clash(each.nat)}
 
 
 def _siblings(key: str, others: Collection[str]) -> set[str]:
     """Those of `others` that are interfaces of the same container."""
+    if not others:
+        return set()
     with Socket() as socket:
         found = {each: links.find(socket, veth_of(each)) for each in (key, *others)}
     namespaces = {each: link.peer_namespace for each, link in found.items() if link}

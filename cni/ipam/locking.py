@@ -19,18 +19,17 @@ class Layer(IntEnum):
 
 
 @contextmanager
-def attachment_locked(request: Request, layer: Layer) -> Iterator[list[int]]:
-    """Lock the request's attachment, and yield the lock's descriptor in a list.
+def attachment_locked(request: Request, layer: Layer) -> Iterator[None]:
+    """Lock the request's attachment.
 
     The lock is beside host-local's stores. With another IPAM there is no lock.
     """
-    held = []
     with ExitStack() as stack:
         if uses_host_local(request, layer):
             directory = request.config["ipam"]["dataDir"].text(store.DEFAULT_DIRECTORY)
             where = (directory, request.network, request.sandbox_id)
             try:
-                held.append(stack.enter_context(store.attachment_lock(*where, layer=layer)))
+                stack.enter_context(store.attachment_lock(*where, layer=layer))
             except OSError as error:
                 # A full or read-only disk must not keep an endpoint alive.
                 if request.command != "DEL" or error.errno in files.SHORTAGES:
@@ -38,7 +37,7 @@ def attachment_locked(request: Request, layer: Layer) -> Iterator[list[int]]:
         # The runtime may have killed the launcher, and made its next call, before we got here.
         if request.caller and not request.caller.is_waiting():
             raise CniError(Code.TRY_AGAIN_LATER, "the launcher has gone")
-        yield held
+        yield
 
 
 def uses_host_local(request: Request, layer: Layer) -> bool:

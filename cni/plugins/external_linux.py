@@ -33,7 +33,7 @@ def keep_hearing_routers(call: Request) -> None:
 
 def clear_past(call: Request, addresses: Collection[Address]) -> None:
     """Remove the rules and flows of the earlier pods that had a new interface's addresses."""
-    linux_rules.remove_stale_rules(Names(call.network, call.owner).key, addresses, ())
+    linux_rules.remove_stale_rules(Names(call.network, call.owner).key, addresses)
     try:
         linux_rules.forget_inherited_flows(addresses)
     except OSError as error:

@@ -1,6 +1,6 @@
 """ADD, DEL, CHECK, GC and STATUS, the same for every interface plugin on both systems."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 
 from cni import ipam, policy_gate
 from cni.attach import Attacher
@@ -31,8 +31,8 @@ class InterfacePlugin:
             closed = [*endpoint.hns_policies, *policy_gate.closed_acls()]
             endpoint = endpoint._replace(hns_policies=closed)
         with (
-            locking.attachment_locked(request, locking.Layer.INTERFACE) as locks,
-            _attacher(request, locks).site(endpoint) as site,
+            locking.attachment_locked(request, locking.Layer.INTERFACE),
+            _attacher(request).site(endpoint) as site,
             Claims.for_request(request) as claimed,
             undo_on_failure(request) as undo,
         ):
@@ -55,8 +55,8 @@ class InterfacePlugin:
 
     def delete(self, request: Request) -> None:
         # DEL follows a failed ADD too, so it reads no more of the config than it must.
-        with locking.attachment_locked(request, locking.Layer.INTERFACE) as locks:
-            _attacher(request, locks).detach()
+        with locking.attachment_locked(request, locking.Layer.INTERFACE):
+            _attacher(request).detach()
             policy_gate.Gate(request).release()
             if allocator := _own_allocator(request):
                 allocator.delete(request)
@@ -125,7 +125,7 @@ def _own_allocator(request: Request) -> ipam.Ipam | None:
     return None if request.is_workload else ipam.for_request(request)
 
 
-def _attacher(request: Request, locks: Sequence[int] = ()) -> Attacher:
+def _attacher(request: Request) -> Attacher:
     # A call may be a new process, so it imports only its own system's code.
     if request.on_windows:
         from cni.attach.windows import WindowsAttacher
@@ -133,4 +133,4 @@ def _attacher(request: Request, locks: Sequence[int] = ()) -> Attacher:
         return WindowsAttacher(request)
     from cni.attach.linux import LinuxAttacher
 
-    return LinuxAttacher(request, locks)
+    return LinuxAttacher(request)

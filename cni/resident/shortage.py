@@ -6,7 +6,7 @@ import sys
 
 from cni import files
 
-_DESCRIPTORS_FOR_A_CALL = 24  # Locks, sockets, namespaces, and the pipes to `nft`.
+_DESCRIPTORS_FOR_A_CALL = 24  # Locks, sockets, namespaces, and pipes.
 
 
 def has_room_for(calls: int) -> bool:

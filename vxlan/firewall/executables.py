@@ -24,6 +24,6 @@ def find_nft() -> str:
 def is_legacy_table_loaded(version: int, table: str) -> bool:
     """Whether iptables-legacy has this table. This reads /proc, since iptables would load it."""
     path = f"/proc/thread-self/net/{'ip' if version == 4 else 'ip6'}_tables_names"
-    with suppress(FileNotFoundError, PermissionError), open(path) as names:
-        return table in names.read().split()
+    with suppress(FileNotFoundError, PermissionError), open(path, "rb", buffering=0) as names:
+        return table.encode() in names.readall().split()
     return False

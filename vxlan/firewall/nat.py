@@ -11,7 +11,8 @@ NODE_TABLE = Table("pyflannel")
 DSTNAT, SRCNAT = -100, 100  # Where kube-proxy's rules are in every mode, and all of iptables'.
 IP = {4: "ip", 6: "ip6"}
 MULTICAST = {4: "224.0.0.0/4", 6: "ff00::/8"}
-LEAVE_TO_KUBE_PROXY = "meta mark & 0x4000 == 0x4000 return"  # It masquerades what it has marked.
+KUBE_PROXY_MARK = 0x4000  # It masquerades what it has marked.
+LEAVE_TO_KUBE_PROXY = f"meta mark & {KUBE_PROXY_MARK:#x} == {KUBE_PROXY_MARK:#x} return"
 
 
 def node_chain_names(network: Prefix) -> tuple[str, str, str]:

@@ -1,9 +1,10 @@
-"""nftables: written through `nft` in one transaction, and read by netlink, which is far cheaper."""
+"""An nftables table: read by netlink, and written as text, through `nft`, in one transaction."""
 
 import errno
 import re
 import struct
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from vxlan.firewall.executables import find_nft
@@ -11,9 +12,11 @@ from vxlan.firewall.nftables_state import (
     ChainState,
     Element,
     Expression,
+    Hook,
     Snapshot,
     parse_element,
     parse_hook,
+    parse_policy,
 )
 from vxlan.netlink import (
     NETFILTER,
@@ -30,7 +33,7 @@ _GETGEN = 0x0A10
 _FAMILIES = {"inet": 1, "ip": 2, "ip6": 10}
 _NFGENMSG = struct.Struct("=B3x")
 _TABLE, _TABLE_FLAGS, _DORMANT = 1, 2, 1
-_CHAIN_NAME, _CHAIN_POLICY = 3, 5
+_CHAIN_NAME = 3
 _RULE_CHAIN, _RULE_EXPRESSIONS = 2, 4
 _EXPRESSION_NAME, _EXPRESSION_DATA, _LOOKUP_SET = 1, 2, 1
 _SET_NAME, _SET_ELEMENTS = 2, 3
@@ -49,6 +52,10 @@ class Chain(NamedTuple):
     @classmethod
     def regular(cls, rules: Sequence[str]) -> "Chain":
         return cls("", 0, rules, "")
+
+    @property
+    def place(self) -> Hook | None:
+        return Hook(self.hook, self.priority, self.kind) if self.hook else None
 
 
 class Set(NamedTuple):
@@ -78,17 +85,27 @@ class Table(NamedTuple):
     """One table. Names and rules must be the program's own text."""
 
     name: str
-    locks: Sequence[int] = ()  # Descriptors for `nft` to hold, since it can outlive its caller.
     family: str = "inet"
+    socket: Socket | None = None  # Without it, each request opens one.
 
     def __str__(self) -> str:
         return f"{self.family} {self.name}"
 
+    def connected(self) -> AbstractContextManager[Socket]:
+        return nullcontext(self.socket) if self.socket else Socket(NETFILTER)
+
     def exists(self) -> bool:
         return self._flags() is not None
 
+    def is_dormant(self) -> bool:
+        return bool((self._flags() or 0) & _DORMANT)
+
     def chain_names(self) -> set[str]:
-        return {as_text(chain[_CHAIN_NAME]) for chain in self._dump(_GETCHAIN)}
+        return set(self.raw_chains())
+
+    def raw_chains(self) -> dict[str, dict[int, bytes]]:
+        """Each chain's attributes, for `parse_hook` and `parse_policy`."""
+        return {as_text(chain[_CHAIN_NAME]): chain for chain in self._dump(_GETCHAIN)}
 
     def set_names(self) -> set[str]:
         names = (as_text(row[_SET_NAME]) for row in self._dump(_GETSET))
@@ -134,9 +151,7 @@ class Table(NamedTuple):
         """Read these chains and sets, to compare with a later reading. Omits a missing chain."""
         flags = self._flags()
         chains = {
-            name: ChainState(
-                parse_hook(chain), int.from_bytes(chain.get(_CHAIN_POLICY, b"")), self.rules(name)
-            )
+            name: ChainState(parse_hook(chain), parse_policy(chain), self.rules(name))
             for name, chain in self._chains(chain_names).items()
         }
         sets = {name: frozenset(self.elements(name)) for name in set_names}
@@ -150,14 +165,14 @@ class Table(NamedTuple):
         then: Iterable[str] = (),
     ) -> None:
         """Make these chains and sets as given, and run the commands `then`, in one transaction."""
-        if (self._flags() or 0) & _DORMANT:
+        if self.is_dormant():
             # The kernel will not wake a table and add a base chain in one transaction.
             self.run([f"add table {self}"])
         # A chain's hook, priority and type cannot be changed.
         misplaced = [
             name
             for name, found in self._chains(chains).items()
-            if parse_hook(found) != (chains[name].hook, chains[name].priority, chains[name].kind)
+            if parse_hook(found) != chains[name].place
         ]
         self.run([*self.deletions(misplaced), *self.definitions(chains, sets or {}), *then])
 
@@ -208,15 +223,13 @@ class Table(NamedTuple):
         import subprocess
 
         command = [find_nft(), *arguments]
-        done = subprocess.run(
-            command, input=script, capture_output=True, text=True, pass_fds=self.locks
-        )
+        done = subprocess.run(command, input=script, capture_output=True, text=True)
         if done.returncode:
             raise OSError(errno.EIO, f"nft refused the rules: {done.stderr.strip()}")
         return done.stdout
 
     def _flags(self) -> int | None:
-        tables = self._dump(_GETTABLE)
+        tables = self._ask(_GETTABLE, b"", dump=False)
         return int.from_bytes(tables[0][_TABLE_FLAGS]) if tables else None
 
     def _chains(self, names: Iterable[str]) -> dict[str, dict[int, bytes]]:
@@ -244,7 +257,7 @@ class Table(NamedTuple):
         body = _NFGENMSG.pack(_FAMILIES[self.family]) + text_attribute(_TABLE, self.name) + selector
         request = Message(kind, 0, body, f"list nftables table {self.name}", (errno.ENOENT,))
         try:
-            with Socket(NETFILTER) as socket:
+            with self.connected() as socket:
                 rows = socket.dump(request) if dump else [socket.get(request) or b""]
         except OSError as error:
             if error.errno in _NO_NFTABLES:

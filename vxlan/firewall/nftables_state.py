@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from vxlan.netlink import as_text, attributes
 
-_CHAIN_HOOK, _CHAIN_TYPE = 4, 7
+_CHAIN_HOOK, _CHAIN_POLICY, _CHAIN_TYPE = 4, 5, 7
 _HOOK_NUMBER, _HOOK_PRIORITY = 1, 2
 _ELEMENT_KEY, _ELEMENT_DATA, _ELEMENT_FLAGS, _INTERVAL_END = 1, 2, 3, 1
 _DATA_VALUE, _DATA_VERDICT, _VERDICT_CHAIN = 1, 2, 2
-_HOOKS = ("prerouting", "input", "forward", "output", "postrouting")
+ACCEPT = 1
+HOOK_NAMES = ("prerouting", "input", "forward", "output", "postrouting")
 
 Expression = tuple[str, object]
 
@@ -23,8 +24,16 @@ class Element(NamedTuple):
     ends_interval: bool = False  # The key is the first one after an interval.
 
 
+class Hook(NamedTuple):
+    """Where a base chain sees packets."""
+
+    name: str
+    priority: int
+    kind: str = "nat"
+
+
 class ChainState(NamedTuple):
-    hook: tuple[str, int, str]  # A Chain's hook, priority and kind.
+    hook: Hook | None
     policy: int
     rules: list[tuple[Expression, ...]]
 
@@ -37,13 +46,17 @@ class Snapshot(NamedTuple):
     sets: dict[str, frozenset[Element]]
 
 
-def parse_hook(chain: Mapping[int, bytes]) -> tuple[str, int, str]:
+def parse_hook(chain: Mapping[int, bytes]) -> Hook | None:
     if _CHAIN_HOOK not in chain:
-        return "", 0, ""
+        return None
     hook = attributes(chain[_CHAIN_HOOK])
     number, priority = int.from_bytes(hook[_HOOK_NUMBER]), hook[_HOOK_PRIORITY]
-    name = _HOOKS[number] if number < len(_HOOKS) else "ingress"
-    return name, int.from_bytes(priority, signed=True), as_text(chain[_CHAIN_TYPE])
+    name = HOOK_NAMES[number] if number < len(HOOK_NAMES) else "ingress"
+    return Hook(name, int.from_bytes(priority, signed=True), as_text(chain[_CHAIN_TYPE]))
+
+
+def parse_policy(chain: Mapping[int, bytes]) -> int:
+    return int.from_bytes(chain.get(_CHAIN_POLICY, b""))
 
 
 def parse_element(raw: bytes) -> Element:

@@ -5,43 +5,61 @@ chains. So a new flow costs the same beside any number of pods, and the maps say
 address or a port has.
 """
 
+import struct
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from ipaddress import ip_address, ip_interface
+from functools import lru_cache
+from ipaddress import ip_address, ip_interface, ip_network
 from typing import NamedTuple
 
 from vxlan import links
-from vxlan.firewall.nat import DSTNAT, IP, LEAVE_TO_KUBE_PROXY, MULTICAST, SRCNAT
-from vxlan.firewall.nftables import Chain, Set, Table
-from vxlan.firewall.nftables_state import Element
+from vxlan.firewall import expressions as nft
+from vxlan.firewall.expressions import DADDR, DPORT, L4PROTO, SADDR, Rule, ip
+from vxlan.firewall.nat import DSTNAT, IP, KUBE_PROXY_MARK, MULTICAST, SRCNAT
+from vxlan.firewall.nftables import Table
+from vxlan.firewall.nftables_state import Hook
 from vxlan.links import Address, InterfaceAddress, Prefix
 from vxlan.netlink import Socket
 from vxlan.port_mapping import PortMapping
 
 POD_TABLE = Table("pyflannel-pods")
 PROTOCOLS = {6: "tcp", 17: "udp", 132: "sctp"}
+GUARD = "loopback-guard"
 
-_LOOPBACK = {4: "127.0.0.0/8", 6: "::1"}
+_LOOPBACK = ip_network("127.0.0.0/8")
 _BEFORE_CONNTRACK = -300
 _SERVICE_LINK = "kube-ipvs0"  # In IPVS mode, kube-proxy puts Services' addresses on it.
+_PORT_KEY = struct.Struct("!B3xH2x")
 _PREFIX, _ROLES = "pod-", ("dnat", "snat", "masquerade")
-_MAP_KEYS = {
-    "pods": "{address}",
-    "masqueraded": "{address}",
-    "ports": "inet_proto . inet_service",
-    "bound-ports": "{address} . inet_proto . inet_service",
-}
+
+# The verdict maps, each with the fields of its key.
 MAPS = {
-    f"{name}{version}": Set(f"type {key.format(address=f'ipv{version}_addr')} : verdict;")
-    for name, key in _MAP_KEYS.items()
+    f"{name}{version}": key
     for version in IP
+    for name, key in {
+        "pods": [DADDR[version]],
+        "masqueraded": [SADDR[version]],
+        "ports": [L4PROTO, DPORT],
+        "bound-ports": [DADDR[version], L4PROTO, DPORT],
+    }.items()
 }
+# The first NAT decision stands. So a Service wins over a host port, a pod's exception wins
+# over the node's masquerade, and an operator's SNAT wins over the pod's masquerade.
+HOOKS = {
+    GUARD: Hook("prerouting", _BEFORE_CONNTRACK, "filter"),
+    "prerouting": Hook("prerouting", DSTNAT + 10),
+    "output": Hook("output", DSTNAT + 10),
+    "postrouting": Hook("postrouting", SRCNAT - 10),
+    "postrouting-last": Hook("postrouting", SRCNAT + 10),
+}
+
+Chains = dict[str, list[Rule]]
 
 
 class Entry(NamedTuple):
     """A key in one of the maps."""
 
     map: str
-    key: str
+    key: bytes  # Each field is padded to four bytes.
 
 
 class PodNat(NamedTuple):
@@ -87,37 +105,37 @@ class PodNat(NamedTuple):
         entries = {address_entry(address.ip): snat for address in self.addresses}
         if self.exceptions is not None:
             for address in self.addresses:
-                entries[Entry(f"masqueraded{address.version}", str(address.ip))] = masquerade
+                entries[Entry(f"masqueraded{address.version}", address.ip.packed)] = masquerade
         for address, forward in self.served():
-            name, key = "ports", f"{forward.protocol} . {forward.host_port}"
+            name, key = "ports", _PORT_KEY.pack(forward.protocol, forward.host_port)
             if forward.bound_to:
-                name, key = "bound-ports", f"{forward.bound_to} . {key}"
+                name, key = "bound-ports", forward.bound_to.packed + key
             entries[Entry(f"{name}{address.version}", key)] = dnat
         return entries
 
-    def chains(self) -> dict[str, Chain]:
+    def chains(self) -> Chains:
         dnat = [_forward(*each) for each in self.served()]
         snat = [_hairpin(*each) for each in self.served()]
         if self.serves_localhost:
-            snat += [_hairpin(*each, _LOOPBACK[4]) for each in self.served_on_localhost()]
+            snat += [_hairpin(*each, _LOOPBACK) for each in self.served_on_localhost()]
         elif dnat:
-            dnat.insert(0, f"ip daddr {_LOOPBACK[4]} return")
+            dnat.insert(0, ip(4, daddr=_LOOPBACK) + nft.RETURN)
         masquerade = []
         if self.exceptions is not None:
             if spared := [rule for a in self.addresses for rule in _spare(a, self.exceptions)]:
-                snat += [LEAVE_TO_KUBE_PROXY, *spared]
+                snat += [nft.has_mark(KUBE_PROXY_MARK) + nft.RETURN, *spared]
             # Another MAC is this pod's after a change, or a later pod's if Go's plugins deleted
             # this one. Either needs the masquerade to leave the cluster, and neither inside it.
             masquerade += [
-                f"{IP[network.version]} daddr {network} @ll,48,48 != 0x{self.mac.hex()} return"
+                ip(network.version, daddr=network) + nft.not_from_mac(self.mac) + nft.RETURN
                 for network in self.networks
             ]
             for address in self.addresses:
-                from_pod = f"{IP[address.version]} saddr {address.ip}"
-                masquerade += [*_stay_local(address), f"{from_pod} masquerade fully-random"]
-        rules = map(Chain.regular, (dnat, snat, masquerade))
+                from_pod = ip(address.version, saddr=address.ip)
+                masquerade += [*_stay_local(address), from_pod + nft.MASQUERADE_FULLY_RANDOM]
+        every = zip(chain_names(self.key), (dnat, snat, masquerade), strict=True)
         used = set(self.entries().values())
-        return {n: c for n, c in zip(chain_names(self.key), rules, strict=True) if n in used}
+        return {name: rules for name, rules in every if name in used}
 
 
 def chain_names(key: str) -> list[str]:
@@ -131,12 +149,12 @@ def key_of(chain_name: str) -> str | None:
 
 
 def address_entry(address: Address) -> Entry:
-    return Entry(f"pods{address.version}", str(address))
+    return Entry(f"pods{address.version}", address.packed)
 
 
 def entries_in(table: Table, maps: Collection[str] = MAPS) -> dict[Entry, str]:
     """As `PodNat.entries`, for all that the kernel holds."""
-    return {_entry(name, each): each.chain for name in maps for each in table.elements(name)}
+    return {Entry(name, each.key): each.chain for name in maps for each in table.elements(name)}
 
 
 def from_entries(key: str, entries: Iterable[Entry]) -> PodNat:
@@ -146,94 +164,78 @@ def from_entries(key: str, entries: Iterable[Entry]) -> PodNat:
         if entry.map.startswith("pods"):
             addresses.append(ip_interface(entry.key))
         elif "ports" in entry.map:
-            *bound_to, protocol, port = entry.key.split(" . ")
+            bound_to, port_key = entry.key[: -_PORT_KEY.size], entry.key[-_PORT_KEY.size :]
+            protocol, port = _PORT_KEY.unpack(port_key)
             anywhere = "0.0.0.0" if entry.map.endswith("4") else "::"
-            host = ip_address(bound_to[0] if bound_to else anywhere)
-            forwards.append(PortMapping(int(protocol), int(port), 0, host))
+            forwards.append(PortMapping(protocol, port, 0, ip_address(bound_to or anywhere)))
     return PodNat(key, addresses, None, forwards)
 
 
-def node_addresses(socket: Socket) -> list[Address] | None:
+def node_addresses(socket: Socket) -> tuple[Address, ...] | None:
     """Where host ports are open. None for any local address, as it is if no Service's is local."""
     if not links.find(socket, _SERVICE_LINK):
         return None
     own = (link for link in links.every(socket) if link.name != _SERVICE_LINK)
     found = {address.ip for link in own for address in links.addresses(socket, link)}
-    return sorted(found, key=lambda address: address.packed)
+    return tuple(sorted(found, key=lambda address: address.packed))
 
 
-def shared_chains(own_addresses: Collection[Address] | None) -> dict[str, Chain]:
-    inbound = local = ["fib daddr type local jump host-ports"]
+@lru_cache(maxsize=1)
+def shared_chains(own_addresses: tuple[Address, ...] | None) -> Chains:
+    to_ports = nft.jump("host-ports")
+    inbound = local = [nft.to_local_address() + to_ports]
     if own_addresses is not None:
         # IPVS takes a Service's packets only after NAT, so coming after kube-proxy is not enough.
-        local = [f"{IP[each.version]} daddr {each} jump host-ports" for each in own_addresses]
-        inbound = ["fib daddr . iif type local jump host-ports", *local]
-        local.append(f"ip daddr {_LOOPBACK[4]} jump host-ports")
+        local = [ip(each.version, daddr=each) + to_ports for each in own_addresses]
+        inbound = [nft.to_local_address(of_incoming_link=True) + to_ports, *local]
+        local.append(ip(4, daddr=_LOOPBACK) + to_ports)
     ports, snat, masquerade = [], [], []
-    for version, ip in IP.items():
-        port = "meta l4proto . th dport"
-        ports.append(f"{ip} daddr . {port} vmap @bound-ports{version}")
-        ports.append(f"meta nfproto ipv{version} {port} vmap @ports{version}")
-        snat.append(f"ct status dnat {ip} daddr vmap @pods{version}")
-        snat.append(f"{ip} saddr vmap @pods{version}")
-        masquerade.append(f"{ip} saddr vmap @masqueraded{version}")
+    for version in IP:
+        for name in (f"bound-ports{version}", f"ports{version}"):
+            ports.append(ip(version) + nft.vmap(name, MAPS[name]))
+        snat.append(nft.was_dnated() + ip(version) + nft.vmap(f"pods{version}", [DADDR[version]]))
+        snat.append(ip(version) + nft.vmap(f"pods{version}", [SADDR[version]]))
+        masquerade.append(ip(version) + nft.vmap(f"masqueraded{version}", [SADDR[version]]))
     # With route_localnet, a bridge would let pods reach the node's loopback, or pose as it. This
     # comes before NAT, where a pod's reply to a client on localhost still goes to the gateway.
-    guard = [f'ip {end} {_LOOPBACK[4]} meta iifkind "bridge" drop' for end in ("daddr", "saddr")]
-    inbound = [f"ip daddr {_LOOPBACK[4]} return", *inbound]  # No neighbour is on localhost.
-    # The first NAT decision stands. So a Service wins over a host port, a pod's exception wins
-    # over the node's masquerade, and an operator's SNAT wins over the pod's masquerade.
+    to_loopback, from_loopback = ip(4, daddr=_LOOPBACK), ip(4, saddr=_LOOPBACK)
     return {
-        "host-ports": Chain.regular(ports),
-        "loopback-guard": Chain("prerouting", _BEFORE_CONNTRACK, guard, "filter"),
-        "prerouting": Chain("prerouting", DSTNAT + 10, inbound),
-        "output": Chain("output", DSTNAT + 10, [f"ip6 daddr {_LOOPBACK[6]} return", *local]),
-        "postrouting": Chain("postrouting", SRCNAT - 10, snat),
-        "postrouting-last": Chain("postrouting", SRCNAT + 10, masquerade),
+        "host-ports": ports,
+        GUARD: [each + nft.from_a_bridge() + nft.DROP for each in (to_loopback, from_loopback)],
+        "prerouting": [to_loopback + nft.RETURN, *inbound],  # No neighbour is on localhost.
+        "output": [ip(6, daddr=ip_address("::1")) + nft.RETURN, *local],
+        "postrouting": snat,
+        "postrouting-last": masquerade,
     }
 
 
-def _entry(map_name: str, element: Element) -> Entry:
-    address, fields = element.key, []
-    if "ports" in map_name:
-        address, protocol, port = address[:-8], address[-8], address[-4:-2]
-        fields = [str(protocol), str(int.from_bytes(port))]
-    if address:
-        fields.insert(0, str(ip_address(address)))
-    return Entry(map_name, " . ".join(fields))
+def _forward(address: InterfaceAddress, forward: PortMapping) -> Rule:
+    host = ip(address.version, daddr=forward.bound_to)
+    port = nft.dport(forward.protocol, forward.host_port)
+    return host + port + nft.dnat(address.ip, forward.pod_port)
 
 
-def _forward(address: InterfaceAddress, forward: PortMapping) -> str:
-    ip = IP[address.version]
-    host = f"meta nfproto ipv{address.version}"
-    if forward.bound_to:
-        host = f"{ip} daddr {forward.bound_to}"
-    pod = address.ip if address.version == 4 else f"[{address.ip}]"
-    port = f"meta l4proto {forward.protocol} th dport {forward.host_port}"
-    return f"{host} {port} dnat {ip} to {pod}:{forward.pod_port}"
-
-
-def _hairpin(address: InterfaceAddress, forward: PortMapping, clients: str = "") -> str:
+def _hairpin(
+    address: InterfaceAddress, forward: PortMapping, clients: Prefix | None = None
+) -> Rule:
     """The rule that masquerades a host port's clients, by default those on the pod's own bridge.
 
     Without it the pod's answer would not pass through the node's NAT.
     """
-    ip = IP[address.version]
-    port = f"meta l4proto {forward.protocol} ct original proto-dst {forward.host_port}"
-    clients = clients or str(address.network)
-    return f"{ip} saddr {clients} {ip} daddr {address.ip} {port} ct status dnat masquerade"
+    flow = ip(address.version, saddr=clients or address.network, daddr=address.ip)
+    port = nft.dport(forward.protocol, forward.host_port, before_nat=True)
+    return flow + port + nft.was_dnated() + nft.MASQUERADE
 
 
-def _stay_local(address: InterfaceAddress) -> list[str]:
-    ip, near = IP[address.version], (address.network, MULTICAST[address.version])
-    return [f"{ip} saddr {address.ip} {ip} daddr {each} return" for each in near]
+def _stay_local(address: InterfaceAddress) -> list[Rule]:
+    near = address.network, ip_network(MULTICAST[address.version])
+    return [ip(address.version, saddr=address.ip, daddr=each) + nft.RETURN for each in near]
 
 
-def _spare(address: InterfaceAddress, exceptions: Collection[Prefix]) -> list[str]:
-    ip = IP[address.version]
+def _spare(address: InterfaceAddress, exceptions: Collection[Prefix]) -> list[Rule]:
     # An accept would not stop a later masquerade; a NAT decision does.
     rules = [
-        f"{ip} saddr {address.ip} {ip} daddr {exception} snat {ip} to {address.ip}"
+        ip(address.version, saddr=address.ip, daddr=exception) + nft.snat(address.ip)
         for exception in exceptions
         if exception.version == address.version and exception != address.network
     ]

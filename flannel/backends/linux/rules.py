@@ -146,8 +146,8 @@ def masquerades(network: Prefix, subnet: Prefix) -> bool:
     held = NODE_TABLE.snapshot([name])
     if not held.is_active or name not in held.chains:
         return False
-    hook, priority, kind = held.chains[name].hook
-    return Chain(hook, priority, NODE_TABLE.listed_rules(name), kind) in wanted
+    found = held.chains[name].hook, NODE_TABLE.listed_rules(name)
+    return any(found == (chain.place, chain.rules) for chain in wanted)
 
 
 def remove(network: Prefix) -> None:

@@ -4,7 +4,6 @@ import io
 import os
 import posix
 import shutil
-import signal
 import sys
 from contextlib import suppress
 from functools import partial
@@ -17,9 +16,8 @@ from cni.resident import launcher, server
 from cni.resident.channel import address_beside
 from tests.support import pods as systems
 from tests.support.calls import Answer
-from tests.support.locks import is_awaited
 from tests.support.steps import Fault, Process, at_every_step
-from tests.support.tools import PATH, eventually, program
+from tests.support.tools import program
 
 LEFT_TO_THE_LAUNCHER = 99
 
@@ -198,22 +196,3 @@ def test_the_del_after_a_killed_launcher_leaves_nothing(pods, record_property):
         return step
 
     assert len(at_every_step(attempt, record_property)) > 5
-
-
-@on_linux
-def test_del_waits_for_the_nft_that_a_killed_add_had_started(pods, tmp_path):
-    before, (env, stdin) = pods.everything(), pods.request("ADD", "victim")
-    os.mkfifo(gate := tmp_path / "gate")
-    # It kills its caller, and then is slow.
-    script = f'rules=$(cat); kill -9 $PPID; read _ < {gate}; echo "$rules" | {program("nft")} -f -'
-    (tmp_path / "nft").write_text(f"#!/bin/sh\nPATH={PATH}\n{script}\n")
-    (tmp_path / "nft").chmod(0o755)
-    add = ["env", f"PATH={tmp_path}", pods.node.bin / "flannel"]
-    assert pods.node.run(add, env=env, input=stdin, check=False).returncode == -signal.SIGKILL
-    locks = pods.store.parent / ".attachments.lock"
-    deleting = Process(lambda _: pods.call("DEL", "victim"))
-    eventually(lambda: is_awaited(locks) or deleting.pipe.poll())
-    had_to_wait = is_awaited(locks)
-    gate.write_text("\n")
-    deleting.end().value.ok()
-    assert (had_to_wait, pods.everything()) == (True, before)
