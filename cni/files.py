@@ -1,11 +1,12 @@
 """Whole-file writes, and locks that Go's plugins respect."""
 
+import _thread
 import errno
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from cni.errors import CniError, Code
 
@@ -17,6 +18,8 @@ _BINARY = getattr(os, "O_BINARY", 0)  # Windows would otherwise turn LF into CRL
 # Windows refuses to rename, replace or delete a file that another process has open, such as a
 # plugin or a virus scanner. The codes are access denied and sharing violation.
 _IN_USE, _IN_USE_SECONDS = (5, 32), 2
+# A process's threads queue for a file here, so that only one of them polls its lock.
+_turns: dict[str, _thread.LockType] = {}
 
 if sys.platform == "win32":
     import ctypes
@@ -44,6 +47,8 @@ else:
     import fcntl
     import struct
 
+    os.register_at_fork(after_in_child=_turns.clear)
+
     def _lock(descriptor: int, byte: int | None, *, release: bool = False) -> None:
         if byte is None:
             operation = fcntl.LOCK_UN if release else fcntl.LOCK_EX
@@ -69,30 +74,36 @@ def locked(path: str, byte: int | None = None, *, wait: bool = True) -> Iterator
 
     A wait that runs out is a CniError, so that no caller takes it for a broken disk and goes on.
     """
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o750)
-    try:
+    began = time.monotonic()
+    with ExitStack() as stack:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o750)
+        stack.callback(os.close, descriptor)
+        if wait and byte is None:
+            turn = _turns.setdefault(path, _thread.allocate_lock())
+            if not turn.acquire(timeout=LOCK_SECONDS):
+                raise _not_released(path)
+            stack.callback(turn.release)
         if wait:
-            _lock_in_time(descriptor, byte, path)
+            _lock_in_time(descriptor, byte, path, began)
         else:
             _lock(descriptor, byte)
-        try:
-            yield descriptor
-        finally:
-            _lock(descriptor, byte, release=True)
-    finally:
-        os.close(descriptor)
+        stack.callback(_lock, descriptor, byte, release=True)
+        yield descriptor
 
 
-def _lock_in_time(descriptor: int, byte: int | None, path: str) -> None:
+def _lock_in_time(descriptor: int, byte: int | None, path: str, began: float) -> None:
     """It polls, since the system's own wait has no time limit."""
-    began = time.monotonic()
     while (waited := time.monotonic() - began) < LOCK_SECONDS:
         try:
             return _lock(descriptor, byte)
         except BlockingIOError:
             time.sleep(min(0.0005 + waited / 10, 0.05))
+    raise _not_released(path)
+
+
+def _not_released(path: str) -> CniError:
     message = f"the lock {path} was not released in {LOCK_SECONDS} s"
-    raise CniError(Code.TRY_AGAIN_LATER, message, "the process that holds it may be stopped")
+    return CniError(Code.TRY_AGAIN_LATER, message, "the process that holds it may be stopped")
 
 
 def is_locked(path: str) -> bool:

@@ -10,11 +10,11 @@ from cni.attach.linux_pod import Liveness
 from cni.attach.linux_records import Record, Records
 from cni.config import Address
 from vxlan import sysctl
-from vxlan.firewall import pod_base_chains, pod_nat
+from vxlan.firewall import pod_base_chains, pod_nat, portmap
 from vxlan.firewall.expressions import JUMP
 from vxlan.firewall.nftables_batch import Batch
 from vxlan.firewall.nftables_state import ACCEPT, Element, parse_hook, parse_policy
-from vxlan.firewall.pod_nat import HOOKS, POD_TABLE, Chains, Entry, PodNat
+from vxlan.firewall.pod_nat import GUARD, HOOKS, POD_TABLE, Chains, Entry, PodNat
 from vxlan.netlink import NETFILTER, Socket
 
 
@@ -128,28 +128,31 @@ class PodTable:
     def restore_shared_chains(self) -> None:
         self._write(Batch(self._table), [])
 
-    def replace(self, chains: Mapping[str, Chain], *, is_guarded: bool = False) -> None:
-        """Leave only these chains, or no table. The guard stays while we keep route_localnet on."""
-        if is_guarded or self.records.localnet_links():
-            chains = {**chains, "loopback-guard": pod_nat.shared_chains(None)["loopback-guard"]}
-        removal = [f"{verb} table {self._table}" for verb in ("add", "delete")]
-        self._table.run(removal + self._table.definitions(chains, {}) if chains else removal)
-
     def open_localnet(self, bridge: str) -> None:
         """Let clients on localhost reach the bridge's pods. Call it once the guard is written."""
         if not sysctl.routes_localnet(bridge):
             self.records.note_localnet(bridge)
             sysctl.set_route_localnet(bridge, is_on=True)
 
-    def _remove_table(self) -> None:
-        """Its chains would keep connection tracking busy."""
-        for bridge in self.records.localnet_links():
+    def _close_localnet(self) -> None:
+        """Undo `open_localnet`, unless portmap's host ports have come to rely on it."""
+        bridges = self.records.localnet_links()
+        if not bridges or portmap.has_ipv4_host_ports():
+            return
+        for bridge in bridges:
             with suppress(FileNotFoundError):
                 sysctl.set_route_localnet(bridge, is_on=False)
             self.records.forget_localnet(bridge)
+
+    def _remove_table(self) -> None:
+        """Its chains would keep connection tracking busy. While route_localnet is on, one stays."""
+        self._close_localnet()
         if self._table.exists():
             batch = Batch(self._table)
             batch.delete_table()
+            if self.records.localnet_links():
+                batch.add_table()
+                batch.replace_chains({GUARD: pod_nat.shared_chains(None)[GUARD]}, HOOKS)
             batch.commit()
 
     def _write(self, batch: Batch, records: Collection[Record]) -> None:

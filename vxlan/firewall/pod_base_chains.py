@@ -10,7 +10,7 @@ from ipaddress import ip_address, ip_interface, ip_network
 
 from vxlan.firewall.nat import DSTNAT, IP, LEAVE_TO_KUBE_PROXY, MULTICAST, SRCNAT
 from vxlan.firewall.nftables import Chain, Table
-from vxlan.firewall.pod_nat import PROTOCOLS, PodNat
+from vxlan.firewall.pod_nat import GUARD, HOOKS, PROTOCOLS, PodNat
 from vxlan.links import InterfaceAddress, Prefix
 from vxlan.port_mapping import PortMapping
 
@@ -25,6 +25,12 @@ _EXCEPTION = r"daddr (\S+) snat"
 _LOOPBACK = {4: "127.0.0.0/8", 6: "::1"}
 _AHEAD = 10  # Of the usual priorities for NAT.
 _NUMBERS = {name: number for number, name in PROTOCOLS.items()}
+LOOPBACK_GUARD = Chain(
+    "prerouting",
+    HOOKS[GUARD].priority,
+    [f'ip {end} {_LOOPBACK[4]} meta iifkind "bridge" drop' for end in ("daddr", "saddr")],
+    "filter",
+)
 
 
 def among(chain_names: Iterable[str]) -> dict[str, str]:

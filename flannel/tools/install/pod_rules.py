@@ -12,7 +12,7 @@ from cni.attach.linux_table import PodTable
 from flannel.errors import SetupError
 from flannel.tools.install import Step
 from vxlan.firewall import pod_base_chains
-from vxlan.firewall.pod_nat import POD_TABLE
+from vxlan.firewall.pod_nat import GUARD, POD_TABLE
 
 
 def steps(subnet_file: str, *, restarts_flanneld: bool) -> Iterator[Step]:
@@ -34,4 +34,7 @@ def _rewrite() -> None:
         live = sorted(table.pods() - linux_table.dead_among(table.pods()))
         pods = [record.nat for key in live if (record := table.record(key))]
         chains = {name: c for pod in pods for name, c in pod_base_chains.chains(pod).items()}
-        table.replace(chains, is_guarded=any(any(pod.served_on_localhost()) for pod in pods))
+        if table.records.localnet_links() or any(any(pod.served_on_localhost()) for pod in pods):
+            chains[GUARD] = pod_base_chains.LOOPBACK_GUARD
+        removal = [f"{verb} table {POD_TABLE}" for verb in ("add", "delete")]
+        POD_TABLE.run(removal + POD_TABLE.definitions(chains, {}) if chains else removal)
