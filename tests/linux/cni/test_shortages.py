@@ -51,11 +51,12 @@ def check_a_pod_comes_and_goes(node, pod):
         (NO_THREADS.format("delete"), "DEL pod served"),
         (NO_PROCESSES, "to its launcher: the server ran short"),
     ],
-    ids=["no thread for the call", "no thread to delete with", "no process for nft"],
+    ids=["no thread for the call", "no thread to delete with", "no process for iptables"],
 )
 def test_out_of_threads(node, serve, prelude, logged):
     server = serve(prelude)
-    check_a_pod_comes_and_goes(node, node.pod("pod"))
+    check_a_pod_comes_and_goes(node, pod := node.pod("pod"))
+    node.plugin("DEL", CONFIG, pod).ok()  # With no veth of ours, it looks for Go's iptables rules.
     assert "Traceback" not in server.says(logged).log()
 
 
