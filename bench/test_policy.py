@@ -196,7 +196,7 @@ def test_an_update_that_changes_no_verdict(large, benchmark):
             cluster.request("PATCH", pod.path, patch, headers=MERGE)
         time.sleep(1)  # The bound on enforcing a change.
 
-    time.sleep(1)
+    time.sleep(2)  # The last pod's bridge port is written up to a second after its ADD.
     before = generation()
     benchmark.pedantic(relabel, rounds=1)
     assert generation() == before

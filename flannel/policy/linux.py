@@ -7,11 +7,12 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from cni import files
-from cni.config import Prefix
+from cni.config import Address, Prefix
 from cni.endpoint import LinuxLink
 from flannel.errors import SetupError
 from flannel.policy import linux_plan, linux_rules
 from flannel.policy.linux_plan import Plan
+from flannel.policy.linux_ports import OpenPorts
 from flannel.policy.model import Wanted
 from vxlan import links
 from vxlan.firewall import nftables
@@ -49,6 +50,7 @@ class LinuxEnforcer:
         self._rules: dict[str, list[bytes]] = {}  # As the kernel had them after our write.
         self._hooks: Snapshot | None = None
         self._bridges: set[str] = set()
+        self._ports = OpenPorts()
         self._subnets: Sequence[Prefix] = ()
         self._rules_audit, self._groups_audit = _Audit(share=0.05), _Audit(share=0.005)
 
@@ -66,6 +68,42 @@ class LinuxEnforcer:
                 )
 
     def apply(self, wanted: Wanted) -> None:
+        self._apply_by_address(wanted)
+        if self._ports.apply(wanted):
+            self._count_own_write()
+
+    def admit(self, wanted: Wanted, addresses: Collection[int]) -> bool:
+        self.check()
+        self._bridges = self._bridges or _bridges(wanted.subnets)
+        is_suspect = nftables.generation() != self._rules_audit.generation
+        if self._held and is_suspect and self._table.snapshot(self._held.shared) != self._hooks:
+            self._held = None  # The audit would find it too, but only after the pod has started.
+        self._apply_by_address(wanted)  # The pod has no port yet.
+        return True
+
+    def audit(self) -> None:
+        self._bridges = _bridges(self._subnets) or self._bridges
+        self._ports.is_due = True
+        if (held := self._held) and not (
+            self._rules_audit.passes(lambda: self._has_rules(held))
+            and self._groups_audit.passes(lambda: self._has_elements(held, held.groups))
+        ):
+            log.warning("the NetworkPolicy table was changed by another program; repairing it")
+            self._held = None
+
+    def has_link_moved(self) -> bool:
+        return False
+
+    def remove(self) -> None:
+        self._held = None
+        self._ports.remove()
+        if self._table.exists():
+            self._table.run([f"delete table inet {self._table.name}"])
+
+    def close(self) -> None:
+        self._writer.__exit__()
+
+    def _apply_by_address(self, wanted: Wanted) -> None:
         if wanted.subnets != self._subnets:
             self._subnets, self._bridges = wanted.subnets, _bridges(wanted.subnets)
         plan = linux_plan.make(wanted, {LinuxLink().bridge, *self._bridges})
@@ -79,35 +117,6 @@ class LinuxEnforcer:
         else:
             self._write_whole(plan)
         self._held = plan
-
-    def admit(self, wanted: Wanted, addresses: Collection[int]) -> bool:
-        self.check()
-        self._bridges = self._bridges or _bridges(wanted.subnets)
-        is_suspect = nftables.generation() != self._rules_audit.generation
-        if self._held and is_suspect and self._table.snapshot(self._held.shared) != self._hooks:
-            self._held = None  # The audit would find it too, but only after the pod has started.
-        self.apply(wanted)
-        return True
-
-    def audit(self) -> None:
-        self._bridges = _bridges(self._subnets) or self._bridges
-        if (held := self._held) and not (
-            self._rules_audit.passes(lambda: self._has_rules(held))
-            and self._groups_audit.passes(lambda: self._has_elements(held, held.groups))
-        ):
-            log.warning("the NetworkPolicy table was changed by another program; repairing it")
-            self._held = None
-
-    def has_link_moved(self) -> bool:
-        return False
-
-    def remove(self) -> None:
-        self._held = None
-        if self._table.exists():
-            self._table.run([f"delete table inet {self._table.name}"])
-
-    def close(self) -> None:
-        self._writer.__exit__()
 
     def _change(self, held: Plan, plan: Plan) -> None:
         """Make the new chains and sets, switch over in one transaction, and remove the old."""
@@ -174,7 +183,8 @@ class LinuxEnforcer:
 
     def _has_rules(self, held: Plan) -> bool:
         return (
-            self._table.snapshot(held.shared) == self._hooks
+            self._ports.is_intact()
+            and self._table.snapshot(held.shared) == self._hooks
             and self._table.chain_names() == self._rules.keys()
             and self._table.raw_rules() == self._rules
             and self._has_elements(held, held.lookups)
@@ -185,10 +195,13 @@ class LinuxEnforcer:
 
 
 def _bridges(subnets: Sequence[Prefix]) -> set[str]:
-    """The links that hold the pods' gateway, whatever the CNI config calls them."""
-    gateways = {subnet[1] for subnet in subnets}
+    """The links that hold the pods' gateway, whichever link and address the CNI config names."""
+
+    def is_gateway(ip: Address) -> bool:
+        return any(ip in each and ip != each[0] for each in subnets)  # The VTEP has the first.
+
     with Socket() as socket:
-        held = [ifindex for ifindex, ip in links.lasting_addresses(socket) if ip in gateways]
+        held = [ifindex for ifindex, ip in links.lasting_addresses(socket) if is_gateway(ip)]
         found = filter(None, (links.find(socket, ifindex) for ifindex in held))
         # The name goes into a rule.
         return {link.name for link in found if re.fullmatch(r"[\w.:@+-]+", link.name, re.ASCII)}

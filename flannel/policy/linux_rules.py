@@ -23,6 +23,10 @@ _PEER = {"egress": "daddr", "ingress": "saddr"}
 _AFTER_OTHER_FILTERS = 10  # So kube-proxy still rejects a Service that has no endpoints.
 _AFTER_IPVS = 110  # IPVS takes a Service's packets out of input, and sends them through output.
 _NEIGHBOURS_AND_MULTICAST_LISTENERS = "icmpv6 type { 130-137, 143 }"
+_BRIDGE_FILTER = -200  # Before br_netfilter hands the packet to the other table.
+_BETWEEN_OPEN_PORTS = 0x1017  # A whole mark, with none of kube-proxy's and portmap's bits.
+_FROM_LINK_LOCAL = "ip6 saddr fe80::/10"
+_TO_NO_ONE_POD = ("ip daddr { 224.0.0.0/4, 255.255.255.255 }", "ip6 daddr { fe80::/10, ff00::/8 }")
 
 
 def map_name(direction: Direction, version: int) -> str:
@@ -79,18 +83,29 @@ def shared_chains(
     }
     # These addresses name no pod, and would be a way round every rule.
     unnamed = {
-        "egress": [f"iifname {links} ip6 saddr fe80::/10 drop"],
-        "ingress": [
-            f"oifname {links} ip daddr {{ 224.0.0.0/4, 255.255.255.255 }} drop",
-            f"oifname {links} ip6 daddr {{ fe80::/10, ff00::/8 }} drop",
-        ],
+        "egress": [f"iifname {links} {_FROM_LINK_LOCAL} drop"],
+        "ingress": [f"oifname {links} {match} drop" for match in _TO_NO_ONE_POD],
     }
+    marked = f"meta mark {_BETWEEN_OPEN_PORTS} return"
     for direction in DIRECTIONS:
         own = _OWN[direction]
         known = (f"{_IP[v]} {own} vmap @{map_name(direction, v)}" for v in versions)
         unknown = (f"{_IP[subnet.version]} {own} {subnet} drop" for subnet in subnets)
-        chains[direction] = Chain.regular([*known, *unknown, *unnamed[direction]])
+        chains[direction] = Chain.regular([*known, marked, *unknown, *unnamed[direction]])
     return chains
+
+
+def port_chains(subnets: Sequence[Prefix]) -> dict[str, Chain]:
+    """The bridge's chains, for `linux_ports`."""
+    mark = f"meta mark set {_BETWEEN_OPEN_PORTS}"
+    broadcasts = (f"ip daddr {each.broadcast_address}" for each in subnets if each.version == 4)
+    matches = (_FROM_LINK_LOCAL, *_TO_NO_ONE_POD, *broadcasts)
+    to_pods = [f"{match} iif @open-egress oif @open-ingress {mark}" for match in matches]
+    to_the_node = [f"{_FROM_LINK_LOCAL} iif @open-egress {mark}"]
+    return {
+        "forward": Chain("forward", _BRIDGE_FILTER, to_pods, "filter"),
+        "input": Chain("input", _BRIDGE_FILTER, to_the_node, "filter"),
+    }
 
 
 @lru_cache(maxsize=1024)

@@ -16,6 +16,7 @@ from flannel.errors import FlannelError, check_writes
 from flannel.policy import addresses, windows_acls
 from flannel.policy.model import CLOSED, OPEN, Isolation, Wanted
 from flannel.policy.windows_acls import meaning
+from hns.listing import EndpointListing
 
 AUDIT_SECONDS = 10.0
 ENDPOINTS_LOCK_SUFFIX = ".endpoints.lock"  # Held from reading an endpoint's policies to writing.
@@ -75,10 +76,9 @@ class WindowsEnforcer:
         return has_moved
 
     def remove(self) -> None:
-        for each in self._client.endpoint_summaries():
-            if each.id and not each.is_remote:
-                with suppress(hns.NotFoundError), files.locked(self._lock_path):
-                    windows_acls.strip(self._client, each.id)
+        for each in EndpointListing(self._client.v1).local():
+            with suppress(hns.NotFoundError), files.locked(self._lock_path):
+                windows_acls.strip(self._client, each.id)
 
     def close(self) -> None:
         """The client holds nothing open."""
@@ -108,13 +108,13 @@ class WindowsEnforcer:
         """The addresses of each local endpoint in the node's subnet, less the host's own."""
         subnets, found = [addresses.span(each) for each in wanted.subnets], {}
         names: dict[UUID | None, str] = {each.id: each.name for each in self._client.networks()}
-        for each in self._client.endpoint_summaries():
+        for each in EndpointListing(self._client.v1).local():
             own = [addresses.number(address) for address in each.addresses]
             # A plugin names each endpoint after its network.
             is_pods = each.name.endswith(f"_{names.get(each.network_id)}")
             is_pods = is_pods and any(addresses.holds(subnets, address) for address in own)
             is_known = any(address in wanted.pods for address in own)
-            if not each.is_remote and (is_pods or is_known):
+            if is_pods or is_known:
                 found[each.id] = own
         return found
 

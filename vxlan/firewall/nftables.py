@@ -30,7 +30,7 @@ from vxlan.netlink import (
 
 _GETTABLE, _GETCHAIN, _GETRULE, _GETSET, _GETSETELEM = 0x0A01, 0x0A04, 0x0A07, 0x0A0A, 0x0A0D
 _GETGEN = 0x0A10
-_FAMILIES = {"inet": 1, "ip": 2, "ip6": 10}
+_FAMILIES = {"inet": 1, "ip": 2, "bridge": 7, "ip6": 10}
 _NFGENMSG = struct.Struct("=B3x")
 _TABLE, _TABLE_FLAGS, _DORMANT = 1, 2, 1
 _CHAIN_NAME = 3

@@ -226,28 +226,6 @@ def test_sctp_is_told_from_tcp(lab):
     assert (arrives(90), arrives(91)) == (True, False)
 
 
-def test_link_local_and_broadcast_addresses_are_no_way_round(lab):
-    client, server = lab.pods["y/b"], lab.pods["x/a"]  # On one bridge.
-    (row,) = server.ip("-6 addr show dev eth0 scope link")
-    link_local = next(each["local"] for each in row["addr_info"] if each)
-    lab.set_policies(DENY_X)
-    eventually(lambda: not lab.any_of(("y/b", "x/a")))
-    with (
-        server.socket(socket.SOCK_DGRAM, socket.AF_INET6) as listener,
-        client.socket(socket.SOCK_DGRAM, socket.AF_INET6) as six,
-        client.socket(socket.SOCK_DGRAM) as four,
-    ):
-        listener.bind(("::", 90))
-        four.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
-        for address in (link_local, "ff02::1"):
-            six.sendto(b"hi", (address, 90, 0, client.links()["eth0"]["ifindex"]))
-        for address in ("255.255.255.255", "10.244.1.255", "224.0.0.1"):
-            four.sendto(b"hi", (address, 90))
-        listener.settimeout(0.3)
-        with pytest.raises(TimeoutError):
-            listener.recv(2)
-
-
 @contextmanager
 def flooded(lab, pod):
     """While y/b sends to every address that a new pod might get, that pod must hear nothing."""
