@@ -8,7 +8,6 @@ import sys
 import tomllib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from cni import files, text
@@ -16,6 +15,7 @@ from cni.config import Field
 from cni.errors import ConfigError
 from flannel.errors import SetupError
 from flannel.inputs.reading import reading
+from flannel.tools.config import processes
 from flannel.tools.config.presets import Preset
 
 LINUX_CONFIG = "/etc/containerd/config.toml"
@@ -151,10 +151,7 @@ def _command_lines() -> Iterator[list[str]]:
         if words := service.arguments("containerd"):
             yield words
     else:
-        for process in Path("/proc").glob("[0-9]*"):
-            with suppress(OSError):  # It has ended, or is another user's.
-                if (process / "comm").read_bytes() != b"containerd\n" or process.stat().st_uid:
-                    continue
-                if (process / "ns/mnt").samefile("/proc/self/ns/mnt"):
-                    words = os.fsdecode((process / "cmdline").read_bytes()).split("\0")
-                    yield [str(process / "exe"), *words[1:]]
+        for process in processes.privileged("mnt"):
+            with suppress(OSError):  # It has ended.
+                if (process / "comm").read_bytes() == b"containerd\n":
+                    yield [str(process / "exe"), *processes.strings(process / "cmdline")[1:]]

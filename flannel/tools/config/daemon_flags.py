@@ -6,11 +6,11 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from ipaddress import IPv4Address, ip_address
-from pathlib import Path
 from typing import NamedTuple
 
 from flannel.inputs.go_regex import go_regex
 from flannel.model.options import Options
+from flannel.tools.config import processes
 
 Flags = Mapping[str, Sequence[str]]  # Each flag's values, by its name without dashes.
 
@@ -73,12 +73,12 @@ def interface_options(flags: Flags) -> Options:
 
 def of_linux_process() -> Flanneld | None:
     """The one in this network namespace. A DaemonSet's is, though its files are elsewhere."""
-    for process in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):  # It has ended, or is another user's.
-            words = _strings(process / "cmdline")
-            if _is_flanneld(words) and (process / "ns/net").samefile("/proc/thread-self/ns/net"):
+    for process in processes.privileged("net"):
+        with suppress(OSError):  # It has ended.
+            words = processes.strings(process / "cmdline")
+            if _is_flanneld(words):
                 environment = dict(
-                    each.partition("=")[::2] for each in _strings(process / "environ")
+                    each.partition("=")[::2] for each in processes.strings(process / "environ")
                 )
                 flags = read(words, environment)
                 path = flags.get("net-config-path", ["/etc/kube-flannel/net-conf.json"])[-1]
@@ -103,7 +103,3 @@ def _is_flanneld(words: Sequence[str]) -> bool:
         programs = [each for each in programs[1:3] if each != "run.py"]
     name = r"(flannel\.cli\.)?flanneld(-\w+)?(\.exe)?"
     return bool(programs and re.fullmatch(name, programs[0]))
-
-
-def _strings(path: Path) -> list[str]:
-    return os.fsdecode(path.read_bytes()).split("\0")[:-1]
