@@ -2,7 +2,9 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -26,6 +28,15 @@ def daemon_flags(path: str | None, *, turns_off: bool) -> list[str]:
     if path is None:
         return ["--network-policy=false"] if turns_off else []
     return [_FLAG, *([f"--network-policy-kubeconfig={os.path.abspath(path)}"] if path else [])]
+
+
+def check_host() -> None:
+    """Refuse a host on which flanneld would no longer start. Its service loads br_netfilter."""
+    if sys.platform == "linux" and os.path.exists("/proc/sys/net/bridge"):
+        from flannel.policy.linux import LinuxEnforcer
+
+        with closing(LinuxEnforcer()) as enforcer:
+            enforcer.check()
 
 
 def cautions(daemon: argparse.Namespace) -> Iterator[str]:

@@ -48,10 +48,11 @@ def choosing_the_interface(flags):
     return sorted(each for each in flags if each.startswith(("--iface", "--public-ip")))
 
 
-def like_gos_flanneld(node, *arguments, **env):
+def like_gos_flanneld(node, *arguments, user=0, **env):
     """A process with that name, command line and environment."""
     script = "exec -a /opt/bin/flanneld sh -c 'echo up; while sleep 1; do :; done' \"$@\""
-    return node.daemon([*node.prefix, "bash", "-c", script, "-", *arguments], env).says("up")
+    shell = [*node.prefix, "setpriv", f"--reuid={user}", "bash"]
+    return node.daemon([*shell, "-c", script, "-", *arguments], env).says("up")
 
 
 @pytest.mark.parametrize(
@@ -140,11 +141,20 @@ def test_a_stopped_daemons_public_ip_is_kept_unless_it_is_stale(node, cluster, l
         assert choosing_the_interface(flags) == chosen
 
 
-def test_another_nodes_daemon_is_not_read_and_one_on_etcd_is_not_moved(node, make_host):
+def test_anothers_daemon_is_not_read_and_one_on_etcd_is_not_moved(node, make_host):
+    like_gos_flanneld(node, "--kube-subnet-mgr", "--public-ip=198.51.100.9", user=65534)
     like_gos_flanneld(make_host("n2", 12), "--iface=eth1")
     assert choosing_the_interface(installed(node)[1]) == []
     like_gos_flanneld(node, "--etcd-endpoints=http://192.0.2.1:2379")
     assert b"takes no leases from Kubernetes" in node.pyflannel("install", check=False).stderr
+
+
+def test_policy_is_refused_where_it_would_keep_flanneld_from_starting(node):
+    node.run("sysctl -w net.bridge.bridge-nf-call-iptables=0")
+    before = node.snapshot()
+    refused = node.pyflannel("install", "--network-policy", "--no-discovery", check=False)
+    assert b"bridge-nf-call-iptables=1" in refused.stderr
+    assert (refused.returncode, node.snapshot()) == (1, before)
 
 
 def test_a_working_node_keeps_its_pods_peers_and_chained_plugins(make_host, cluster):
