@@ -16,6 +16,7 @@ from flannel.policy.model import DIRECTIONS, LAST_PORT, Allow, Direction, Ports
 from vxlan.firewall.nftables import Chain, Set
 
 TABLE = "pyflannel-policy"
+OPEN_CHAIN = "open"  # For a pod that no policy isolates in that direction.
 
 _IP = {4: "ip", 6: "ip6"}
 _OWN = {"egress": "saddr", "ingress": "daddr"}
@@ -113,7 +114,7 @@ def pod_chain(
     direction: Direction, allows: tuple[Allow, ...] | None, versions: tuple[int, ...]
 ) -> tuple[str, Chain]:
     if allows is None:
-        return "open", Chain.regular(["return"])
+        return OPEN_CHAIN, Chain.regular(["return"])
     rules = [
         f"{ports}{peers}return"
         for allow in allows

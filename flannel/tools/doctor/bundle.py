@@ -29,8 +29,8 @@ def require_free(path: str) -> None:
 
 def write(path: str, node: NodeSurvey, report: dict[str, Any]) -> None:
     secrets = {node.flags.etcd_password}
-    if node.flags.kubeconfig_file:
-        secrets.update(redaction.in_kubeconfig(node.flags.kubeconfig_file))
+    for each in filter(None, (node.flags.kubeconfig_file, node.flags.network_policy_kubeconfig)):
+        secrets.update(redaction.in_kubeconfig(each))
     redactor, packed = redaction.Redactor(secrets), io.BytesIO()
     with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, part in {"doctor.json": report, **_parts(node)}.items():

@@ -10,7 +10,7 @@ from flannel.clients import echo
 from flannel.errors import FlannelError
 from flannel.model.netconf import NetConf
 from flannel.tools.doctor.check import Problem
-from flannel.tools.doctor.hops.ends import OUTSIDE, attached, together
+from flannel.tools.doctor.hops.ends import OUTSIDE, attached, gateway, together
 from flannel.tools.findings import Verdict
 from flannel.tools.survey import pods
 from flannel.tools.survey.node import NodeSurvey
@@ -129,6 +129,13 @@ def _inside(
     if entry and entry.is_permanent and entry.mac != inner.mac:
         cause = f"a permanent neighbour entry gives {{}} the MAC {entry.mac}, not {inner.mac}"
         return Problem("fail", cause, f"run `ip neigh del {pod.address} dev {bridge.name}`")
+    network, subnet = config.network, node.subnet(config)
+    wanted: dict[str, Address] = {
+        "its own subnet": gateway(subnet, pod.bridge),
+        f"the cluster network {network}": network[2] if network[2] not in subnet else network[-2],
+    }
+    if pod.has_default_route:
+        wanted["the outside"] = OUTSIDE[subnet.version]
     with pod.entered():
         socket = Socket()
     with socket:
@@ -136,20 +143,14 @@ def _inside(
             if echo.exchange([echo.Echo(pod.address, 100)], 0.6):  # As under gVisor.
                 return Problem("not checked", "the network stack of {} is not the kernel's")
             return Problem("fail", f"{inner.name} has lost its address inside {{}}", _NEW_POD)
-        return _routes(socket, config, node.subnet(config), inner, bridge, pod.has_default_route)
+        return _routes(socket, subnet.version, wanted, inner, bridge)
 
 
 def _routes(
-    socket: Socket, config: NetConf, subnet: Prefix, inner: Link, bridge: Link, has_default: bool
+    socket: Socket, version: int, wanted: dict[str, Address], inner: Link, bridge: Link
 ) -> Problem | None:
     """As the pod's own kernel tables have them."""
-    network, known = config.network, lookups.neighbours(socket, subnet.version)
-    wanted: dict[str, Address] = {
-        "its own subnet": subnet[1],
-        f"the cluster network {network}": network[2] if network[2] not in subnet else network[-2],
-    }
-    if has_default:
-        wanted["the outside"] = OUTSIDE[subnet.version]
+    known = lookups.neighbours(socket, version)
     for what, address in wanted.items():
         try:
             way = lookups.route_to(socket, address)

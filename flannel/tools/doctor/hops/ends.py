@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from ipaddress import ip_address
 
-from cni.config import Address
+from cni.config import Address, Prefix
 from flannel.errors import FlannelError
 from flannel.model.netconf import NetConf
 from flannel.tools.doctor.check import Problem, some
@@ -13,7 +13,7 @@ from flannel.tools.survey import peers, pods
 from flannel.tools.survey.node import NodeSurvey
 from flannel.tools.survey.peers import PeerState
 from flannel.tools.survey.pods import Pod
-from vxlan import lookups
+from vxlan import links, lookups
 from vxlan.netlink import Socket
 
 # They stand for the Internet in lookups, and nothing is sent to them. Addresses that are reserved
@@ -27,6 +27,14 @@ def attached(node: NodeSurvey, config: NetConf) -> list[Pod]:
     if not found:
         raise FlannelError("this node has no pod on a bridge")
     return found
+
+
+def gateway(subnet: Prefix, bridge: str) -> Address:
+    """The bridge's address in the pods' subnet. A conflist may name another than the first."""
+    with Socket() as socket:
+        link = links.find(socket, bridge)
+        held = links.addresses(socket, link) if link else []
+    return next((each.ip for each in held if each.ip in subnet), subnet[1])
 
 
 def programmed(node: NodeSurvey, config: NetConf) -> list[PeerState]:

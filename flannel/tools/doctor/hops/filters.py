@@ -99,7 +99,9 @@ def _flows(node: NodeSurvey, config: NetConf, rules: Firewall) -> Iterator[_Flow
     near = [each for each in near if not rules.may_isolate(str(each.address), each.port)]
     chosen = [e for e in near if e in (near[0], near[-1]) or rules.names(str(e.address), e.port)]
     if not near:
-        chosen = near = [End(subnet[-2], pods.bridge_name(node), "veth")]
+        bridge = pods.bridge_name(node)
+        spare = subnet[-3] if ends.gateway(subnet, bridge) == subnet[-2] else subnet[-2]
+        chosen = near = [End(spare, bridge, "veth")]
     for pod in chosen:
         between = f"what is forwarded between pods in {config.network}"
         yield _Flow(between, pod, far, verdict=to_peers, needs_all=True)
@@ -107,7 +109,8 @@ def _flows(node: NodeSurvey, config: NetConf, rules: Firewall) -> Iterator[_Flow
         for other in [each for each in near if each != pod][:1]:
             yield _Flow("what pods on this node send to each other", pod, other, needs_all=True)
         yield _Flow("what pods send to their own node", pod, here, _NODE_PORTS)
-        yield _Flow("what this node sends to its pods", End(subnet[1]), pod, needs_all=True)
+        gateway = End(ends.gateway(subnet, pod.link))
+        yield _Flow("what this node sends to its pods", gateway, pod, needs_all=True)
         for outside in _outside(config):
             yield _Flow("what pods send to the outside", pod, outside)
 

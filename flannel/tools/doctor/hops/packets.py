@@ -63,12 +63,12 @@ def trace_silent(paths: list[probe.Path]) -> None:
 def _follow(
     node: NodeSurvey, config: NetConf, senders: list[Pod], rules: Firewall
 ) -> Iterator[tuple[Pod, Problem]]:
-    own, gateway = node.underlay(config).address, node.subnet(config)[1]
+    own, subnet = node.underlay(config).address, node.subnet(config)
     senders = sorted(senders, key=lambda pod: not pod.has_default_route)
-    plans = {
-        pod: [_Goal("this node", End(own if pod.has_default_route else gateway), [])]
-        for pod in senders
-    }
+    plans: dict[Pod, list[_Goal]] = {}
+    for pod in senders:
+        here = own if pod.has_default_route else ends.gateway(subnet, pod.bridge)
+        plans[pod] = [_Goal("this node", End(here), [])]
     for pod, other in pairwise(senders):
         end = _end(other)
         plans[pod].append(_Goal(str(other), end, [end.port]))

@@ -3,8 +3,11 @@
 import json
 import re
 import subprocess
+from collections.abc import Iterator
+from typing import Any
 
 from flannel.errors import FlannelError
+from flannel.policy import linux_rules
 from flannel.tools.doctor.netfilter.iptables import Filter
 from flannel.tools.doctor.netfilter.nft import POLICY_TABLES, Ruleset
 from flannel.tools.doctor.netfilter.walk import Fate, Packet
@@ -48,8 +51,9 @@ class Firewall:
         marks.update(re.findall(r"^-N (\S+)$", "\n".join(texts.values()), re.MULTILINE))
         self.other_enforcers = {_OTHER_ENFORCERS[each] for each in marks & _OTHER_ENFORCERS.keys()}
         self.has_enforcer = bool(self.other_enforcers or marks.intersection(POLICY_TABLES))
-        enforcers = {*POLICY_TABLES, *_OTHER_ENFORCERS}
+        enforcers = {*POLICY_TABLES, *_OTHER_ENFORCERS} - {linux_rules.TABLE}
         self._isolated = _words(
+            *_isolated_by_us(listing),
             json.dumps([each for each in objects if each.get("table") in enforcers]),
             *(text for text in texts.values() if _words(text) & enforcers),
         )
@@ -73,6 +77,15 @@ class Firewall:
                 if not program.endswith("legacy"):  # nft lists it too, less its matches.
                     native.pop(f"{self._family} {name} {hook}", None)
         return found | {f"nftables {chain}": fate for chain, fate in native.items()}
+
+
+def _isolated_by_us(listing: dict[str, Any]) -> Iterator[str]:
+    """Our enforcer's maps list every pod, also the open ones."""
+    for each in (entry["map"] for entry in listing["nftables"] if "map" in entry):
+        if each["table"] == linux_rules.TABLE:
+            for address, verdict in each.get("elem", ()):
+                if verdict != {"goto": {"target": linux_rules.OPEN_CHAIN}}:
+                    yield str(address)
 
 
 def _words(*texts: str) -> set[str]:

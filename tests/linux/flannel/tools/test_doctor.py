@@ -8,7 +8,8 @@ import signal
 import socket
 import time
 import zipfile
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from ipaddress import ip_network
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,9 @@ from pyroute2.ethtool import Ethtool
 
 from cni.ipam import store
 from cni.ipam.locking import Layer
+from flannel.policy import addresses
+from flannel.policy.linux import LinuxEnforcer
+from flannel.policy.model import CLOSED, OPEN, Wanted
 from tests.support import calls
 from tests.support.doctor import Report
 from tests.support.hosts import DUAL_STACK, MIXED_NET_CONF, Host, end, run
@@ -370,6 +374,33 @@ def test_a_dual_stack_host_gw_pair_on_etcd(lab, etcd, tmp_path):
     assert [len(lab.json("status", on=hosts[0])[key]) for key in ("peerList", "pods")] == [2, 2]
 
 
+def test_the_gateway_need_not_be_the_first_address(lab, spare):
+    alone(lab, spare, "--ip-masq")
+    plugin = PLUGIN | {"delegate": {}, "ipam": {"gateway": "10.244.3.254"}}
+    assert [spare.attach(name, plugin).address for name in "ab"] == ["10.244.3.1", "10.244.3.2"]
+    filtering(lab, spare, "output", "ip saddr 10.244.3.1 drop")  # The node has no such address.
+    assert {"bridge", "pod", "firewall"} <= set((report := lab.doctor(on=spare)).codes("ok"))
+    assert report.codes("fail") == []
+    spare.run("sysctl -w net.ipv4.icmp_echo_ignore_all=1")
+    said = lab.doctor(on=spare).said("not checked", "packet")
+    assert "a (10.244.3.1)" in said.partition("to this node, since this node drops pings")[0]
+
+
+def test_our_enforcer_excuses_a_lost_packet_only_for_an_isolated_pod(lab):
+    def enforce(isolation):
+        with lab.node.entered(), closing(LinuxEnforcer()) as enforcer:
+            pods = {addresses.parse("10.244.1.2"): isolation}
+            enforcer.apply(Wanted([ip_network("10.244.1.0/24")], pods, {}))
+
+    for family in ("inet", "bridge"):
+        lab.undo.callback(lab.node.run, f"nft delete table {family} pyflannel-policy")
+    enforce(CLOSED)
+    assert "a NetworkPolicy may forbid it" in lab.doctor().said("not checked", "packet")
+    enforce(OPEN)
+    filtering(lab, lab.node, "forward", "ip saddr 10.244.1.2 drop")
+    assert "inet wall forward drops" in lab.doctor().only_failure("firewall")
+
+
 def test_a_shadowing_config(lab):
     write(lab, lab.node.directory / "net.d/00-other.conf", '{"name": "x", "type": "bridge"}')
     report = lab.doctor()
@@ -557,11 +588,13 @@ def test_the_bundle_has_the_evidence_and_no_credentials(lab, spare, tmp_path):
     )
     (spare.directory / "net.d/30-torn.json").write_text('{"secret": "t0rn-file')
     (log := spare.directory / "flanneld.log").write_text(
-        f"sent {token}\n{key}\nrefused opaque-t0ken-value and etcd-pa55\n"
+        f"sent {token}\n{key}\nrefused opaque-t0ken-value, policy-t0ken and etcd-pa55\n"
         "at https://me:url-pa55@192.0.2.1, joined by abcdef.0123456789abcdef, token=l00se\n"
     )
     lab.cluster.add_node("n3", "10.244.3.0/24")
     flags = ("--kube-subnet-mgr", f"--kubeconfig-file={path}", f"--log-file={log}")
+    (other := tmp_path / "policy.conf").write_text("users: [{user: {token: policy-t0ken}}]")
+    flags += (f"--network-policy-kubeconfig={other}",)
     daemon = spare.flanneld(*flags, "--etcd-password=etcd-pa55", "--etcd-endpoints=me:url-pa55@a")
     daemon.until(lambda: "INFO ready" in log.read_text())
     bundle = tmp_path / "bundle.zip"
