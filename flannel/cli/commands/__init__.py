@@ -1,6 +1,7 @@
 """pyflannel's commands. Each module's `register` adds its own, importing little until it runs."""
 
 import argparse
+import os
 from collections.abc import Callable
 
 import hns
@@ -45,6 +46,15 @@ def seconds(text: str) -> float:
     if not text.removesuffix("s").replace(".", "", 1).isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
     return float(text.removesuffix("s"))
+
+
+def users_kubeconfig() -> str | None:
+    """The one that kubectl would use. We do not merge several, so none is chosen from them."""
+    listed = [path for path in os.environ.get("KUBECONFIG", "").split(os.pathsep) if path]
+    if len(listed) > 1:
+        raise FlannelError("KUBECONFIG names several files; choose one with --kubeconfig")
+    usual = os.path.expanduser(os.path.join("~", ".kube", "config"))
+    return listed[0] if listed else usual if os.path.exists(usual) else None
 
 
 def on_windows(options: argparse.Namespace, command: str) -> hns.Client:

@@ -2,12 +2,11 @@
 
 import argparse
 import json
-import os
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-from flannel.cli.commands import Commands, add_json
+from flannel.cli.commands import Commands, add_json, users_kubeconfig
 from flannel.cli.terminal import plain
 from flannel.errors import FlannelError
 
@@ -43,7 +42,7 @@ def _explain(options: argparse.Namespace) -> int:
 
     try:
         question = explain.Question.parse(options.source, options.target)
-        with connect(options.kubeconfig or _usual_kubeconfig()) as api:
+        with connect(options.kubeconfig or users_kubeconfig()) as api:
             report = explain.report(api, question)
     except FlannelError as error:
         print(f"pyflannel: {plain(str(error))}", file=sys.stderr)
@@ -53,11 +52,6 @@ def _explain(options: argparse.Namespace) -> int:
     else:
         print("\n".join(plain(line) for each in report["connections"] for line in _lines(each)))
     return int(not report["allowed"])
-
-
-def _usual_kubeconfig() -> str | None:
-    listed = os.environ.get("KUBECONFIG") or os.path.expanduser("~/.kube/config")
-    return next(filter(os.path.exists, listed.split(os.pathsep)), None)
 
 
 def _lines(connection: dict[str, Any]) -> Iterator[str]:

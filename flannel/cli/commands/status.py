@@ -5,7 +5,7 @@ import json
 import os
 from ipaddress import ip_address
 
-from flannel.cli.commands import Commands, surveying
+from flannel.cli.commands import Commands, surveying, users_kubeconfig
 from flannel.errors import FlannelError
 
 _NODE_FLAGS = (
@@ -58,7 +58,7 @@ def _cluster_status(options: argparse.Namespace) -> int:
             flag = f"--{name.replace('_', '-')}"
             raise FlannelError(f"{flag} has no effect with --cluster, which asks Kubernetes")
     daemon = _daemon_flags(options.subnet_file)
-    path, url = options.kubeconfig_file or _users_kubeconfig(), None
+    path, url = options.kubeconfig_file or users_kubeconfig(), None
     if not path:
         path, url = daemon.kubeconfig_file, daemon.kube_api_url
     if not path and not url and "KUBERNETES_SERVICE_HOST" not in os.environ:
@@ -67,14 +67,6 @@ def _cluster_status(options: argparse.Namespace) -> int:
         report = cluster_status.report(api, daemon.kube_annotation_prefix, options.address)
     print(json.dumps(report, indent=1) if options.json else "\n".join(describe(report)))
     return int(report["counts"]["unhealthy"] > 0)
-
-
-def _users_kubeconfig() -> str | None:
-    listed = [path for path in os.environ.get("KUBECONFIG", "").split(os.pathsep) if path]
-    if len(listed) > 1:
-        raise FlannelError("KUBECONFIG names several files; choose one with --kubeconfig")
-    usual = os.path.expanduser(os.path.join("~", ".kube", "config"))
-    return listed[0] if listed else usual if os.path.exists(usual) else None
 
 
 def _daemon_flags(subnet_file: str) -> argparse.Namespace:

@@ -261,3 +261,14 @@ def test_config_check_names_the_file_that_wins(command, tmp_path):
     code, said, _ = command("config", "check", str(tmp_path))
     assert code == 0
     assert f"the runtime uses {tmp_path}/10-flannel.conf\n" in said
+
+
+@pytest.mark.parametrize("words", [("status", "--cluster"), ("explain", "x/a", "x/b:80")])
+def test_a_command_asks_only_the_cluster_that_kubeconfig_names(
+    command, monkeypatch, tmp_path, words
+):
+    (other := tmp_path / "other.conf").touch()
+    monkeypatch.setenv("KUBECONFIG", f"{tmp_path}/misspelt.conf")
+    assert "misspelt.conf" in command(*words)[2]
+    monkeypatch.setenv("KUBECONFIG", f"{tmp_path}/misspelt.conf:{other}")
+    assert "choose one with --kubeconfig" in command(*words)[2]
