@@ -10,6 +10,8 @@ from cni.ipam import store
 from cni.request import Request
 
 SHARED_DIRECTORY = store.DEFAULT_DIRECTORY  # Whatever `dataDir` a config has.
+# On Windows, the daemon holds this from reading an endpoint's policies to writing them.
+ENDPOINTS_LOCK_SUFFIX = ".endpoints.lock"
 
 
 class Claims(ExitStack):

@@ -12,6 +12,7 @@ from uuid import UUID
 import hns
 from cni import files
 from cni.ipam import claims
+from cni.ipam.claims import ENDPOINTS_LOCK_SUFFIX
 from flannel.errors import FlannelError, check_writes
 from flannel.policy import addresses, windows_acls
 from flannel.policy.model import CLOSED, OPEN, Isolation, Wanted
@@ -19,7 +20,6 @@ from flannel.policy.windows_acls import meaning
 from hns.listing import EndpointListing
 
 AUDIT_SECONDS = 10.0
-ENDPOINTS_LOCK_SUFFIX = ".endpoints.lock"  # Held from reading an endpoint's policies to writing.
 
 
 class WindowsEnforcer:

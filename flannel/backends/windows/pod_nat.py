@@ -14,6 +14,7 @@ from cni.config import Field, Prefix
 from cni.endpoint import Endpoint
 from cni.errors import CniError
 from cni.ipam import claims
+from cni.ipam.claims import ENDPOINTS_LOCK_SUFFIX
 from cni.plugin_types import WINDOWS_TYPES
 from cni.plugins import delegate_config, win
 from cni.plugins.policies import sparing
@@ -119,7 +120,7 @@ class PodNat:
             self.writes += 1
             try:
                 # NetworkPolicy's ACLs are written in the same way, under the same lock.
-                with files.locked(claims.beside(self._options.subnet_file, ".endpoints.lock")):
+                with files.locked(claims.beside(self._options.subnet_file, ENDPOINTS_LOCK_SUFFIX)):
                     held = self._client.update_endpoint(
                         pod.id, lambda policies: windows_nat.updated(policies, config, own)
                     )

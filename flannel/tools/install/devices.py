@@ -30,12 +30,14 @@ def bridge_steps(
     """For the bridges that have our pods or their gateway. `names` are those that configs name."""
     every, masters = links.every(socket), {pod.master for pod in pods}
     for bridge in (link for link in every if link.kind == "bridge"):
-        held = links.addresses(socket, bridge)
+        entries = addresses.held(socket, bridge)
+        held = [each.address for each in entries]
+        marked = {each.address for each in entries if each.is_marked}
         is_named = bridge.name in names or bridge.ifindex in masters
         gateways = [
             each
             for each in held
-            if each.ip == each.network.network_address + 1
+            if each in marked or each.ip == each.network.network_address + 1
             if each.network in subnets or (is_named and _is_inside(each, networks))
         ]
         if not gateways and bridge.ifindex not in masters:

@@ -14,6 +14,7 @@ from cni import call_counts, daemon_status, files, subnet_env, text
 from cni.config import Field
 from cni.errors import CniError
 from cni.ipam import known_stores, source_vip, store
+from cni.ipam.claims import ENDPOINTS_LOCK_SUFFIX
 from cni.ipam.known_stores import Location
 from cni.leaks import traces
 from flannel.daemon import secrets
@@ -37,7 +38,7 @@ _MOST_NAMED = 3
 _IN_USE_SECONDS = 10 if sys.platform == "win32" else 0
 _BESIDE_SUBNET_FILE = (
     *(".status.json", ".routes.json", ".link.json", ".nat.json", ".sock", ".serve.lock", ".lock"),
-    *(known_stores.SUFFIX, source_vip.SUFFIX, call_counts.SUFFIX),
+    *(known_stores.SUFFIX, source_vip.SUFFIX, call_counts.SUFFIX, ENDPOINTS_LOCK_SUFFIX),
 )
 
 

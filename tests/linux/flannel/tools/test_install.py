@@ -299,6 +299,8 @@ def test_a_pod_is_known_whatever_its_network_and_bridge_are_called(node, kind):
     # With promiscMode the flannel plugin hands over to Go's bridge.
     delegate = {"bridge": "br-pods", "promiscMode": kind == "gos"}
     config = STOCK | {"name": "pods", "delegate": delegate, "ipam": {"dataDir": "/run/ipam"}}
+    if kind != "gos":
+        config["ipam"]["gateway"] = "10.244.1.254"
     pod = node.pod("pod")
     address = node.plugin("ADD", config, pod, Path(node.bin)).address()
     if kind == "no files":

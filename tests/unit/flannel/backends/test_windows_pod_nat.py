@@ -9,6 +9,8 @@ import pytest
 
 import hns
 from cni import nat_exceptions
+from flannel.tools.install import removal
+from flannel.tools.install.pods import Lease
 from hns.testing import documents
 from tests.support.calls import SUBNET_ENV, policies, v2
 from tests.support.windows_node import BRIDGE, OVERLAY
@@ -200,3 +202,11 @@ def test_a_conflist_without_the_flannel_plugin_is_followed_too(site, on_hns):
     on_hns("ADD", install(LAN), "direct").ok()
     install(VPN)
     assert (site.updates(), site.spared()[2]) == (1, {VPN})
+
+
+def test_uninstall_removes_the_files_that_an_update_leaves(site, tmp_path):
+    site.set_cluster_wide(LAN)
+    assert site.updates() == 2
+    removal._state(f"{tmp_path}/subnet.env", str(tmp_path), [], [], Lease([], [])).do()
+    # The network's own last step forgets the leased subnets.
+    assert {each.name for each in tmp_path.glob("subnet.*")} <= {"subnet.leased.json"}
