@@ -1,6 +1,7 @@
 """A client for the API server, from a kubeconfig or from the pod's service account."""
 
 import base64
+import logging
 import os
 import ssl
 from functools import partial
@@ -17,6 +18,8 @@ from flannel.clients.kubernetes import KubernetesClient
 from flannel.clients.tls import trusting
 from flannel.errors import SetupError
 from flannel.inputs.host_process import in_sandbox
+
+log = logging.getLogger(__name__)
 
 _SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
 _EXEC_EXTENSION = "client.authentication.k8s.io/exec"
@@ -52,8 +55,11 @@ def _session(config: Config, server: str) -> httpx2.Client:
     if name := cluster.tls_server_name:
         session.event_hooks["request"].append(partial(_name_the_server, name))
     session.event_hooks["request"].append(Certificate(tls, partial(_certificate_and_key, config)))
-    if auth := _auth(config, tls, _cluster_info(cluster, server, authority)):
+    auth = _auth(config, tls, _cluster_info(cluster, server, authority))
+    if auth and url.scheme == "https":
         session.auth = auth
+    elif auth:  # As in client-go.
+        log.warning("sending no credentials to %s, since it is not https", url.netloc.decode())
     return session
 
 

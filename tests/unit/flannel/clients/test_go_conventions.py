@@ -219,6 +219,19 @@ def test_requests_go_through_the_proxy_and_a_bad_one_is_named(lan, ask, serve, m
         ask("http://192.0.2.1:1")
 
 
+@pytest.mark.parametrize(
+    "user",
+    [{"token": "t"}, {"username": "u", "password": "p"}, {"exec": EXEC}],
+    ids=lambda u: min(u),
+)
+def test_credentials_are_sent_only_over_tls(serve, connect, caplog, user):
+    for scheme in ("https", "http"):
+        server = serve(scheme)
+        connect(server.url, user).get(NODES, "n")
+        assert ("Authorization" in server.seen[0].headers) == (scheme == "https")
+        assert ("sending no credentials" in caplog.text) == (scheme == "http")
+
+
 def test_impersonation(headers, caplog):
     extra = {"Example.test/Scope": ["a", "b"]}
     sent = headers({"as": "zoë", "as-uid": 7, "as-groups": ["g", "h"], "as-user-extra": extra})
