@@ -17,6 +17,7 @@ from tests.support.tools import OUR_BIN, eventually
 GO = os.environ.get("PYFLANNEL_PEER_BIN")
 PEERS = 4999  # And this node. Go flanneld v0.20.2 does not start with one more.
 ROUTE_EVENTS, SO_RCVBUFFORCE, NEWROUTE, RTPROT_KERNEL = 0x40, 33, 24, 2
+CPUCLOCK_SCHED = 2
 
 
 class Routes:
@@ -66,9 +67,11 @@ class Starts:
         return Path(f"/proc/{self._process.pid}/stat").read_text().split()[13:15]
 
     def processor_seconds(self):
-        """Its own, and that of the programs that it has run."""
-        ticks = Path(f"/proc/{self._process.pid}/stat").read_text().split()[13:17]
-        return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+        """Its own, to the nanosecond, and that of the programs that it has run, to the tick."""
+        pid = self._process.pid
+        own = time.clock_gettime(~pid << 3 | CPUCLOCK_SCHED)  # As clock_getcpuclockid names it.
+        ticks = Path(f"/proc/{pid}/stat").read_text().split()[15:17]
+        return own + sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
     def finish(self):
         if self._process:
@@ -113,8 +116,12 @@ def test_5000_nodes(cluster, make_host, paired, report, benchmark):
         ours.next()()
         ours.settle()
         changes.append(median(changes_to_routes(cluster, host, 60 if benchmark.enabled else 1)))
+        if count == PEERS:
+            rounds = 20 if benchmark.enabled else 1
+            during = changes_to_routes(cluster, host, rounds, start_a_comparison)
         ours.finish()
     report("A new lease to its route: 5,000 peers, beside 50", *reversed(changes), 2)
+    report("  during a comparison of every peer, beside none", median(during), changes[-1])
 
     if GO:
         go = Starts(host, GO, flags, PEERS)
@@ -129,14 +136,21 @@ def test_5000_nodes(cluster, make_host, paired, report, benchmark):
     assert list(map(len, host.peers())) == [PEERS] * 3
     ours.finish()
     beside = "Go flanneld" if GO else "a listing and ip -batch"
-    report(f"Start to last route, 5,000 Nodes, beside {beside}", *map(median, times), GO and 1)
+    report(f"Start to last route, 5,000 Nodes, beside {beside}", *map(median, times), GO and 0.5)
     if GO:
-        report("  its peak memory", median(ours.peaks), median(go.peaks), 0.5, "MiB")
+        report("  its peak memory", median(ours.peaks), median(go.peaks), 0.45, "MiB")
 
 
-def changes_to_routes(cluster, host, rounds):
+def start_a_comparison(host, number):
+    time.sleep(0.6)  # The last one has ended, and so has flanneld's pause between two repairs.
+    host.run(f"ip link set flannel.4096 txqueuelen {1001 + number}")
+    time.sleep(number % 10 / 100)  # So that leases meet each of its steps.
+
+
+def changes_to_routes(cluster, host, rounds, before=lambda host, number: None):
     routes, times = Routes(host), []
     for number in range(rounds):
+        before(host, number)
         began = time.perf_counter()
         cluster.add_peer("new", f"10.255.{number}.0/24", "172.31.0.1", "02:ff:00:00:00:01")
         routes.wait(1)

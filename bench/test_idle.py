@@ -7,13 +7,12 @@ from bench.test_daemon import GO, PEERS, Starts
 from tests.support.tools import OUR_BIN
 
 
-def thousandths_of_a_core(daemon, seconds, each_second=lambda second: None):
+def microseconds_a_second(daemon, seconds, each_second=lambda second: None):
     before, began = daemon.processor_seconds(), time.monotonic()
     for second in range(seconds):
         each_second(second)
         time.sleep(1)
-    used = max(daemon.processor_seconds() - before, 0.01)  # The clock's tick.
-    return 1000 * used / (time.monotonic() - began)
+    return 1e6 * (daemon.processor_seconds() - before) / (time.monotonic() - began)
 
 
 def test_idle(cluster, make_host, report, benchmark):
@@ -27,17 +26,18 @@ def test_idle(cluster, make_host, report, benchmark):
         daemon = Starts(host, directory, flags, PEERS)
         daemon.next()()
         daemon.settle()
+        time.sleep(seconds / 6)  # The first check of the rules is part of the start.
         return daemon
 
     def add_address(second):
         host.run(f"ip addr add 198.18.0.{second + 1}/32 dev other")
 
     ours = started(OUR_BIN)
-    idle = benchmark.pedantic(thousandths_of_a_core, (ours, seconds))
-    busy = thousandths_of_a_core(ours, seconds, add_address)
+    idle = benchmark.pedantic(microseconds_a_second, (ours, seconds))
+    busy = microseconds_a_second(ours, seconds, add_address)
     ours.finish()
     assert list(map(len, host.peers())) == [PEERS] * 3
-    report("Processor time with an address a second, beside idle", busy, idle, 1.5, "‰")
+    report("Processor time with an address a second, beside idle", busy, idle, 1.5, "µs/s")
     if GO:
-        theirs = thousandths_of_a_core(started(GO), seconds)
-        report("Processor time when idle, beside Go flanneld", idle, theirs, 1, "‰")
+        theirs = microseconds_a_second(started(GO), seconds)
+        report("Processor time when idle, beside Go flanneld", idle, theirs, 1, "µs/s")
