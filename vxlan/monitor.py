@@ -2,7 +2,6 @@
 
 import errno
 import struct
-import time
 from collections.abc import Collection, Iterable
 from ipaddress import ip_address
 
@@ -19,6 +18,7 @@ _LINK_FLAGS, _IFF_UP = struct.Struct("=8xI"), 1
 _ROUTE = struct.Struct("=BBxxxB")
 _IFADDR_SIZE, _IFA_ADDRESS, _IFA_LOCAL = 8, 1, 2
 _SCOPE_LINK, _RTPROT_KERNEL = 253, 2
+_PACKETS_AT_A_TIME = 1000
 
 
 class Expected:
@@ -86,14 +86,18 @@ class Monitor(Socket):
         super().__init__(groups=_LINKS | _NEIGHBOURS | _ADDRESSES_AND_ROUTES[network.version])
         self._network, self._expected = network, expected
 
-    def wait(self, seconds: float) -> bool:
-        """Whether anything that matters happened in time."""
-        deadline = time.monotonic() + seconds
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def has_news(self) -> bool:
+        """Whether any of the events that are waiting matters."""
         try:
-            while (left := deadline - time.monotonic()) > 0:
+            for _ in range(_PACKETS_AT_A_TIME):
                 # Every event is read, since a later one may cast doubt on the peers.
-                if [event for event in self.events(left) if self._matters(*event)]:
+                if [event for event in self.events(0) if self._matters(*event)]:
                     return True
+        except BlockingIOError:
+            return False
         except OSError as error:
             if error.errno != errno.ENOBUFS:
                 raise

@@ -51,7 +51,7 @@ class Sweeper:
         while True:
             if self.is_due():
                 self.sweep()
-            workers.sleep(min(self._options.sweep_interval or 1, 1))
+            workers.sleep(self._options.sweep_interval or 3600)
             yield False
 
     def sweep(self) -> list[tuple[Location, Holder]] | None:

@@ -58,10 +58,14 @@ class Inbox(Generic[_T]):
             self._arrived.notify()
 
     def interrupt(self, error: BaseException) -> None:
-        """Make `take` raise this error."""
+        """Make `take` and `check` raise this error."""
         with self._arrived:
             self._interruption = error
             self._arrived.notify()
+
+    def check(self) -> None:
+        if self._interruption:
+            raise self._interruption
 
     def take(self, timeout: float | None) -> Changes[_T]:
         """What has arrived since the last call; nothing if the time runs out."""
@@ -70,8 +74,7 @@ class Inbox(Generic[_T]):
                 lambda: self._objects or self._is_complete or self._is_woken or self._interruption,
                 timeout,
             )
-            if self._interruption:
-                raise self._interruption
+            self.check()
             changes = Changes(self._objects, self._is_complete)
             self._objects, self._is_complete, self._is_woken = {}, False, False
             return changes

@@ -52,7 +52,7 @@ class _Stream(httpcore2.NetworkStream):
         self._stream = stream
 
     def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
-        for part in workers.slices(timeout):
+        for part in workers.slices(timeout, self.get_extra_info("socket").fileno()):
             with suppress(httpcore2.ReadTimeout):
                 return self._stream.read(max_bytes, part)
         raise httpcore2.ReadTimeout("timed out")

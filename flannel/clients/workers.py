@@ -1,6 +1,9 @@
 """Threads that can be told to end, and the waits that notice it."""
 
+import select
+import socket
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -8,6 +11,7 @@ from contextlib import suppress
 
 # A wait that cannot be woken looks this often whether its thread should end.
 SLICE_SECONDS = 0.25
+_LONGEST_POLL_SECONDS = 3600
 
 
 class Cancelled(BaseException):
@@ -15,24 +19,54 @@ class Cancelled(BaseException):
 
 
 class Worker(threading.Thread):
-    """A thread that ends at its next wait in this module, after `cancel` or once `stop` is set."""
+    """A thread that ends at its next wait in this module, after `cancel` or once `stop` is set.
+
+    `on_failure` gets the error that ends the work. Work that its owner relies on needs one.
+    """
 
     def __init__(
-        self, name: str, work: Callable[[], object], stop: threading.Event | None = None
+        self,
+        name: str,
+        work: Callable[[], object],
+        stop: threading.Event | None = None,
+        on_failure: Callable[[BaseException], None] | None = None,
     ) -> None:
         super().__init__(name=name, daemon=True)
-        self._work, self._owners_stop = work, stop
+        self._work, self._owners_stop, self._on_failure = work, stop, on_failure
         self._cancelled = threading.Event()
+        self._alarm: tuple[socket.socket, ...] = ()  # A pair. Closing one end wakes the other.
 
     def run(self) -> None:
         try:
             with suppress(Cancelled):
                 self._work()
+        except BaseException as error:
+            if self._on_failure is None:
+                raise
+            self._on_failure(error)
         finally:
             del self._work  # Closes a generator that it holds, and so that generator's socket.
+            for each in self._alarm:
+                each.close()
 
     def cancel(self) -> None:
         self._cancelled.set()
+        if self._alarm:
+            self._alarm[1].close()
+
+    def wait_for_input(self, descriptor: int, seconds: float) -> None:
+        """Wait until the descriptor has input, or the worker is cancelled. It may end sooner."""
+        if sys.platform == "linux":
+            if not self._alarm and not self._owners_stop:
+                with suppress(OSError):  # Out of descriptors.
+                    self._alarm = socket.socketpair()
+            self.pause(0)
+            poller = select.poll()
+            poller.register(descriptor, select.POLLIN)
+            if self._alarm:
+                poller.register(self._alarm[0], select.POLLIN)
+            longest = _LONGEST_POLL_SECONDS if self._alarm else SLICE_SECONDS
+            poller.poll(1000 * min(max(seconds, 0), longest))
 
     def pause(self, seconds: float) -> None:
         """Sleep, or raise Cancelled. Two events cannot be awaited together, so `stop` is polled."""
@@ -58,14 +92,20 @@ def checkpoint() -> None:
         thread.pause(0)
 
 
-def slices(seconds: float | None) -> Iterator[float]:
-    """Cut a time-out into short ones, at least one, with a checkpoint before each."""
+def slices(seconds: float | None, awaited: int | None = None) -> Iterator[float]:
+    """Cut a time-out into short ones, at least one, with a checkpoint before each.
+
+    With the descriptor that is `awaited`, a worker sleeps between slices until that has input.
+    """
+    thread = threading.current_thread()
     deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
     while True:
         checkpoint()
         yield min(max(deadline - time.monotonic(), 0.001), SLICE_SECONDS)
         if time.monotonic() >= deadline:
             return
+        if awaited is not None and isinstance(thread, Worker):
+            thread.wait_for_input(awaited, deadline - time.monotonic())
 
 
 def sleep(seconds: float) -> None:

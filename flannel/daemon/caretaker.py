@@ -42,7 +42,12 @@ class Caretaker:
     Windows the file outlives both a reboot and the lease, so there nothing is done without a lease.
     """
 
-    def __init__(self, configs: Callable[[], list[NetConf]], options: Options) -> None:
+    def __init__(
+        self,
+        configs: Callable[[], list[NetConf]],
+        options: Options,
+        on_failure: Callable[[BaseException], None],
+    ) -> None:
         self._configs = configs
         self._has_drifted = threading.Event()
         self._repairing = threading.Lock()
@@ -50,10 +55,11 @@ class Caretaker:
         self._watches: list[Iterator[bool]] = []
         with suppress(*TRANSIENT_ERRORS):
             self._inherit(options)
-        self._workers = [workers.Worker("caretaker", self._run)] if self._repairs else []
-        self._workers += [workers.Worker("drift", partial(self._relay, w)) for w in self._watches]
-        for worker in self._workers:
-            worker.start()
+        worker = partial(workers.Worker, on_failure=on_failure)
+        self._workers = [worker("caretaker", self._run)] if self._repairs else []
+        self._workers += [worker("drift", partial(self._relay, each)) for each in self._watches]
+        for each in self._workers:
+            each.start()
 
     def stop(self) -> None:
         """Returns once no repair is under way."""

@@ -33,9 +33,14 @@ class Health:
         self._last_error: dict[str, Any] = {}
         self._pass_began = 0.0
         self._busy_since: float | None = None
-        self._written: bytes | None = None
+        self._written: dict[str, Any] = {}
         self._is_writable = True
         self.tunnel_problem = ""  # It leaves the node ready, since the fault may be the peers'.
+        self.failure: BaseException | None = None  # The loop raises it, and so the daemon ends.
+
+    def fail(self, error: BaseException) -> None:
+        """Take the error that has ended one of the daemon's threads."""
+        self.failure = self.failure or error
 
     def note_tunnel(self, problem: str) -> None:
         self.tunnel_problem = problem
@@ -43,7 +48,7 @@ class Health:
     def describe(self, name: str, setting: object) -> None:
         """Add to the document's settings, which must hold no secret."""
         with self._lock:
-            self._settings[name] = setting
+            self._settings = {**self._settings, name: setting}
             self.publish()
 
     def report(self, source: str, problem: str) -> None:
@@ -84,7 +89,7 @@ class Health:
     @property
     def is_alive(self) -> bool:
         """False only when a restart could help."""
-        return self._busy_seconds() < _STUCK_SECONDS
+        return self.failure is None and self._busy_seconds() < _STUCK_SECONDS
 
     def problems(self) -> list[str]:
         """Root causes first. The node is ready when there are none."""
@@ -105,13 +110,12 @@ class Health:
             error = next(iter(self.problems()), "")
             document = {"format": FORMAT, "ready": not error, "error": error, **self._details}
             document |= {**self._last_error, "settings": self._settings}
-            content = json.dumps(document, indent=1).encode()
-            if content == self._written and os.path.exists(self._path):
+            if document == self._written and os.path.exists(self._path):
                 return
             try:
                 files.make_directories(os.path.dirname(self._path))
-                files.replace(self._path, content, 0o644)
-                self._written, self._is_writable = content, True
+                files.replace(self._path, json.dumps(document, indent=1).encode(), 0o644)
+                self._written, self._is_writable = document, True
             except OSError as failure:
                 if self._is_writable:
                     log.warning("cannot write %s: %s", self._path, failure)

@@ -4,6 +4,7 @@ import socket
 import socketserver
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
@@ -60,7 +61,8 @@ def serving(health: Health, metrics: Metrics, address: str, port: int) -> Iterat
         server = Server((address, port), Handler)
     except OSError as error:
         raise SetupError(f"cannot listen on {address} port {port}: {error}") from error
-    acceptor = workers.Worker("probes", lambda: server.serve_forever(workers.SLICE_SECONDS))
+    accept = partial(server.serve_forever, workers.SLICE_SECONDS)
+    acceptor = workers.Worker("probes", accept, on_failure=health.fail)
     acceptor.start()
     with server:
         try:

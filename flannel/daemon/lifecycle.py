@@ -138,6 +138,10 @@ class Daemon:
         """Set the problem of a part that runs beside the loop; an empty one clears it."""
         self._health.report(source, problem)
 
+    def fail(self, error: BaseException) -> None:
+        """End the daemon, since this error has ended a part that runs beside the loop."""
+        self._health.fail(error)
+
     def take_charge(self, configs: list[NetConf]) -> None:
         """Claim these networks, and keep them in repair until the node has its lease."""
         if configs == self._claimed:
@@ -148,7 +152,7 @@ class Daemon:
         if not self._hns:
             self._claims.enter_context(_alone_with(configs))
             caretaker = Caretaker(
-                lambda: self._live.configs if self._live else configs, self._options
+                lambda: self._live.configs if self._live else configs, self._options, self.fail
             )
             self._caretaker = self._claims.enter_context(closing(caretaker))
 
@@ -172,6 +176,8 @@ class Daemon:
             except TRANSIENT_ERRORS as error:
                 if self._stop.wait(retries.failed(error)):
                     raise Stopped from error
+                if self._health.failure:
+                    raise self._health.failure from None
             else:
                 retries.succeeded()
                 return answer

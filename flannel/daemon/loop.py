@@ -51,7 +51,6 @@ class Agent:
         self._has_been_ready = self._is_settled = self._has_given_way = False
         self._writes_for_leases = 0  # Made during a full pass, and no repairs.
         reconciler.publisher.on_late_answer = self._ask_for_pass
-        self._failures: list[BaseException] = []
         self._workers: list[workers.Worker] = []
 
     def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
@@ -64,7 +63,7 @@ class Agent:
             self._start("net-conf", partial(self._relay, live.edits(self._health)))
         worker = self._start("reconcile", partial(self._reconcile_forever, on_ready))
         try:
-            while not self._failures and not self._stop.wait(_TICK_SECONDS):
+            while not self._health.failure and not self._stop.wait(_TICK_SECONDS):
                 self._health.publish()
         finally:
             self._has_ended.set()
@@ -78,18 +77,15 @@ class Agent:
             self._reconciler.publisher.close()
             if worker.is_alive():
                 log.warning("not waiting for the pass that is still running")
-        if self._failures and not self._stop.is_set():
-            raise self._failures[0]
+        if self._health.failure and not self._stop.is_set():
+            raise self._health.failure
 
     def _start(self, name: str, work: Callable[[], None]) -> threading.Thread:
-        def guarded() -> None:
-            try:
-                with suppress(Stopped, workers.Cancelled):
-                    work()
-            except BaseException as error:
-                self._failures.append(error)
+        def until_stopped() -> None:
+            with suppress(Stopped):
+                work()
 
-        thread = workers.Worker(name, guarded)
+        thread = workers.Worker(name, until_stopped, on_failure=self._health.fail)
         self._workers.append(thread)
         thread.start()
         return thread

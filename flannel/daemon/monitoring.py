@@ -26,7 +26,7 @@ def monitoring(
 
             probe = PeerProbe([family.table for family in families], health.note_tunnel)
             health.metrics.registry.register(Tunnel(probe, configs))
-            stack.enter_context(probe.running())
+            stack.enter_context(probe.running(health.fail))
         if options.report_status and type(store).report is Store.report:
             log.warning("--report-status has no effect: this store has no place for a report")
         elif options.report_status:

@@ -16,7 +16,7 @@ def if_asked(given: argparse.Namespace, node: str, daemon: Daemon) -> AbstractCo
 
     api = connect(given.network_policy_kubeconfig or given.kubeconfig_file, given.kube_api_url)
     report = partial(daemon.report, "policy")
-    return switch.enforcing(switch.FLANNELD, api, node, given.subnet_file, report)
+    return switch.enforcing(switch.FLANNELD, api, node, given.subnet_file, daemon.fail, report)
 
 
 def turn_off(given: argparse.Namespace) -> None:

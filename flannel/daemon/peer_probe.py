@@ -75,8 +75,8 @@ class PeerProbe:
         self.results: dict[tuple[str, int], Result] = {}  # By node and address family.
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        worker = workers.Worker("peer probe", self._probe_forever)
+    def running(self, on_failure: Callable[[BaseException], None]) -> Iterator[None]:
+        worker = workers.Worker("peer probe", self._probe_forever, on_failure=on_failure)
         worker.start()
         try:
             yield

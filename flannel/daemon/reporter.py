@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from flannel.build import VERSION
 from flannel.clients import workers
@@ -29,7 +30,8 @@ def reporting(write: Write, health: Health, configs: list[NetConf]) -> Iterator[
     """Keep the report up to date. On leaving, report why the daemon ends."""
     shared = {"network": configs[0].network, **configs[0].shared_settings()}
     ready = Report.ready(VERSION, shared)
-    worker = workers.Worker("reporter", lambda: _report_forever(write, health, ready))
+    report = partial(_report_forever, write, health, ready)
+    worker = workers.Worker("reporter", report, on_failure=health.fail)
     worker.start()
     last = Report.failing("Stopped", "flanneld was stopped")
     try:

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Annotated, Any
@@ -13,6 +13,7 @@ import msgspec
 
 from cni import policy_gate
 from cni.resident.channel import Connection
+from flannel.clients import workers
 from flannel.errors import TRANSIENT_ERRORS
 from flannel.policy import addresses
 from flannel.policy.controller import Controller
@@ -38,7 +39,9 @@ class _Question(msgspec.Struct):
 
 
 @contextmanager
-def answering(subnet_file: str, controller: Controller) -> Iterator[None]:
+def answering(
+    subnet_file: str, controller: Controller, on_failure: Callable[[BaseException], None]
+) -> Iterator[None]:
     listener, is_stopping = _listen(policy_gate.address(subnet_file)), threading.Event()
 
     def accept() -> None:
@@ -57,7 +60,7 @@ def answering(subnet_file: str, controller: Controller) -> Iterator[None]:
                 if not is_stopping.wait(0.1):
                     log.warning("cannot take an ADD's call: %s", error)
 
-    acceptor = threading.Thread(target=accept, name="admissions", daemon=True)
+    acceptor = workers.Worker("admissions", accept, on_failure=on_failure)
     acceptor.start()
     try:
         yield

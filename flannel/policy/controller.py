@@ -9,6 +9,7 @@ from contextlib import suppress
 from cni import subnet_env
 from cni.config import Prefix
 from cni.errors import CniError
+from flannel.clients import workers
 from flannel.clients.kubernetes import KubernetesClient
 from flannel.clients.retries import Retries
 from flannel.errors import TRANSIENT_ERRORS, FlannelError
@@ -37,6 +38,7 @@ class Controller:
         subnet_file: str,
         enforcer: Enforcer,
         on_problem: Callable[[str], None],
+        on_failure: Callable[[BaseException], None],
     ) -> None:
         self._node, self._subnet_file, self._enforcer = node, subnet_file, enforcer
         self._on_problem = on_problem
@@ -45,7 +47,7 @@ class Controller:
         self._sources = Sources(api, self._has_news.set)
         self._compiler, self._records = Compiler(node), Records(subnet_file)
         self._subnets: Sequence[Prefix] = ()
-        self._thread = threading.Thread(target=self._run, name="policy", daemon=True)
+        self._thread = workers.Worker("policy", self._run, on_failure=on_failure)
 
     def start(self) -> None:
         with suppress(*TRANSIENT_ERRORS):
@@ -112,6 +114,7 @@ class Controller:
         retries, reported, next_tick, has_been_ready = Retries(), None, 0.0, False
         while not self._is_stopped.is_set():
             self._has_news.clear()
+            self._sources.check()  # No retry would bring back a watch's thread.
             if is_tick := time.monotonic() >= next_tick:
                 next_tick = time.monotonic() + _TICK_SECONDS
             pause = _SECONDS_BETWEEN_PASSES

@@ -15,10 +15,9 @@ from flannel.policy.linux_plan import Plan
 from flannel.policy.linux_ports import OpenPorts
 from flannel.policy.model import Wanted
 from vxlan import links
-from vxlan.firewall import nftables
 from vxlan.firewall.executables import find_nft
 from vxlan.firewall.nftables import Chain, Set, Table
-from vxlan.firewall.nftables_elements import ElementWriter
+from vxlan.firewall.nftables_elements import ElementWriter, outside_changes
 from vxlan.firewall.nftables_state import Element, Snapshot
 from vxlan.netlink import Socket
 
@@ -29,14 +28,14 @@ class _Audit:
     """A look that is due after another's write to any table. It takes at most `share` of a core."""
 
     def __init__(self, share: float) -> None:
-        self.generation = 0  # What nftables' own is, unless another program has written.
+        self.changes = 0  # What `outside_changes` returns, unless another program has written.
         self._share, self._next = share, 0.0
 
     def passes(self, is_intact: Callable[[], bool]) -> bool:
-        if time.monotonic() < self._next or (now := nftables.generation()) == self.generation:
+        if time.monotonic() < self._next or (now := outside_changes()) == self.changes:
             return True
         began = time.thread_time()
-        result, self.generation = is_intact(), now
+        result, self.changes = is_intact(), now
         self._next = time.monotonic() + (time.thread_time() - began) / self._share
         return result
 
@@ -75,7 +74,7 @@ class LinuxEnforcer:
     def admit(self, wanted: Wanted, addresses: Collection[int]) -> bool:
         self.check()
         self._bridges = self._bridges or _bridges(wanted.subnets)
-        is_suspect = nftables.generation() != self._rules_audit.generation
+        is_suspect = outside_changes() != self._rules_audit.changes
         if self._held and is_suspect and self._table.snapshot(self._held.shared) != self._hooks:
             self._held = None  # The audit would find it too, but only after the pod has started.
         self._apply_by_address(wanted)  # The pod has no port yet.
@@ -139,7 +138,6 @@ class LinuxEnforcer:
                 delete[name] = linux_plan.members_of(version, before - members)
         if any(add.values()) or any(delete.values()):
             self._writer.change(delete=delete, add=add)
-            self._count_own_write()
         stale = held.chains.keys() - plan.chains.keys()
         if commands := self._deletions(stale, held.groups.keys() - plan.groups.keys()):
             self._table.run(commands)
@@ -156,7 +154,7 @@ class LinuxEnforcer:
         }
         stale_sets = table.set_names() - sets.keys()
         stale = self._deletions(table.chain_names() - chains.keys(), stale_sets)
-        self._rules_audit.generation = self._groups_audit.generation = nftables.generation() + 1
+        self._rules_audit.changes = self._groups_audit.changes = outside_changes() + 1
         try:
             # In place, so that the hooks stay registered throughout.
             table.write(chains, sets, then=stale)
@@ -178,8 +176,9 @@ class LinuxEnforcer:
             self._rules[name] = found[name]
 
     def _count_own_write(self) -> None:
-        self._rules_audit.generation += 1
-        self._groups_audit.generation += 1
+        """One by `nft`, which `outside_changes` cannot tell from another program's."""
+        self._rules_audit.changes += 1
+        self._groups_audit.changes += 1
 
     def _has_rules(self, held: Plan) -> bool:
         return (

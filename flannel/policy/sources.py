@@ -83,6 +83,11 @@ class Sources:
         for each in self._all:
             each.follower.stop()
 
+    def check(self) -> None:
+        """Raise the error that has ended a watch's thread, if any."""
+        for each in self._all:
+            each.follower.inbox.check()
+
     @property
     def are_listed(self) -> bool:
         return all(each.is_listed for each in self._all)

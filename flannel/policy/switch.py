@@ -30,10 +30,14 @@ def enforcing(
     api: "KubernetesClient",
     node: str,
     subnet_file: str,
+    on_failure: Callable[[BaseException], None],
     on_problem: Callable[[str], None] = lambda problem: None,
     client: hns.Client | None = None,
 ) -> Iterator[None]:
-    """Enforce in the background. The rules stay afterwards, and ADD waits for our return."""
+    """Enforce in the background. The rules stay afterwards, and ADD waits for our return.
+
+    `on_failure` gets the error that has ended a thread. Nothing is enforced anew after that.
+    """
     from flannel.policy.admissions import answering
     from flannel.policy.controller import STARTING, Controller
 
@@ -46,8 +50,8 @@ def enforcing(
             for path in policy_gate.markers(subnet_file):
                 files.make_directories(os.path.dirname(path))
                 files.replace(path, program.encode(), 0o644, durable=True)
-            controller = Controller(api, node, subnet_file, enforcer, on_problem)
-            stack.enter_context(answering(subnet_file, controller))
+            controller = Controller(api, node, subnet_file, enforcer, on_problem, on_failure)
+            stack.enter_context(answering(subnet_file, controller, on_failure))
         except SetupError:
             raise
         except TRANSIENT_ERRORS as error:

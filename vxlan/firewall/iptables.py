@@ -13,8 +13,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Self
 
-from vxlan.firewall import iptables_nft, nftables
+from vxlan.firewall import iptables_nft
 from vxlan.firewall.executables import find_program, is_legacy_table_loaded
+from vxlan.firewall.nftables_elements import outside_changes
 
 _WAIT = ["-w", "5"]
 _STEMS = {4: "ip", 6: "ip6"}
@@ -52,7 +53,7 @@ class System:
                 listed = self._list(table, chain) if is_loaded else None
                 self._legacy_listings[table, chain] = listed or []
             return self._legacy_listings[table, chain]
-        generation = nftables.generation()  # While it stands, no process need be started.
+        generation = outside_changes()  # While it stands, no process need be started.
         known = self._listings.get((table, chain))
         if known is None or known[0] != generation:
             exists = iptables_nft.has_chain(self._version, table, chain)

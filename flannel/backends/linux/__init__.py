@@ -146,8 +146,8 @@ class LinuxBackend:
         with Monitor(self._config.network, self._expected) as monitor:
             self._expected.are_peers_suspect = self._is_listening = True
             yield True  # Anything before this moment went unheard.
-            while True:
-                yield monitor.wait(workers.SLICE_SECONDS)
+            for _ in workers.slices(None, monitor.fileno()):
+                yield monitor.has_news()
 
     def _rule_checks(self) -> Iterator[bool]:
         # Twice a period. Listening instead would slow every reload by kube-proxy.

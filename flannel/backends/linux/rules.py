@@ -19,10 +19,12 @@ from flannel.model.netconf import NetConf
 from flannel.model.options import Options
 from vxlan import exclusion
 from vxlan.firewall import flannel_chains, iptables, nat
+from vxlan.firewall.executables import is_legacy_table_loaded
 from vxlan.firewall.flannel_chains import FWD, POSTRTG, SharedChain
 from vxlan.firewall.iptables import System
 from vxlan.firewall.nat import NODE_TABLE
 from vxlan.firewall.nftables import Chain
+from vxlan.firewall.nftables_elements import outside_changes
 from vxlan.firewall.nftables_state import Snapshot
 
 log = logging.getLogger(__name__)
@@ -46,6 +48,7 @@ class Rules:
         self._last_in_nftables: tuple[dict[str, Chain], Snapshot] | None = None
         self._subnet: Prefix | None = None
         self._is_suspect = True
+        self._compared: object = None  # What the last comparison that found no fault depended on.
 
     def reconfigure(self, config: NetConf) -> None:
         self._config, self._is_suspect = config, True
@@ -70,10 +73,19 @@ class Rules:
     def have_drifted(self) -> bool:
         subnet, is_whole = self._subnet, False
         with suppress(OSError):  # The pass will meet it too, and report it.
-            is_whole = subnet is None or not any(self._writes(subnet))
+            is_whole = subnet is None or self._is_whole(subnet)
         if not is_whole:
             self._is_suspect = True
         return not is_whole
+
+    def _is_whole(self, subnet: Prefix) -> bool:
+        basis, version = (outside_changes(), subnet, self._config), self._network.version
+        # The legacy system does not count its changes.
+        has_legacy = any(is_legacy_table_loaded(version, each.table) for each in (POSTRTG, FWD))
+        if (has_legacy or basis != self._compared) and any(self._writes(subnet)):
+            return False
+        self._compared = basis
+        return True
 
     @cached_property
     def _systems(self) -> list[System]:

@@ -2,7 +2,8 @@
 
 import argparse
 import os
-import threading
+import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 
 from flannel.cli import end_on_signals
@@ -30,13 +31,21 @@ def _serve(options: argparse.Namespace) -> int:
 
     logs.start(None, "text")
     end_on_signals()
-    with suppress(KeyboardInterrupt), _policy(options), serving(options.subnet_file, build_id()):
-        while True:  # Windows delivers no signal during a wait.
-            threading.Event().wait(0.5)
+    failures: list[BaseException] = []
+    with (
+        suppress(KeyboardInterrupt),
+        _policy(options, failures.append),
+        serving(options.subnet_file, build_id()),
+    ):
+        while not failures:
+            time.sleep(0.5)
+        raise failures[0]
     return 0
 
 
-def _policy(options: argparse.Namespace) -> AbstractContextManager[None]:
+def _policy(
+    options: argparse.Namespace, on_failure: Callable[[BaseException], None]
+) -> AbstractContextManager[None]:
     from flannel.policy import switch
 
     if not options.network_policy:
@@ -49,4 +58,6 @@ def _policy(options: argparse.Namespace) -> AbstractContextManager[None]:
     if not (node := options.node_name or os.environ.get("NODE_NAME")):
         raise SetupError("--network-policy needs this machine's Node: set --node-name or NODE_NAME")
     api = connect(options.kubeconfig)
-    return switch.enforcing(switch.SERVE, api, node, options.subnet_file, client=options.client)
+    return switch.enforcing(
+        switch.SERVE, api, node, options.subnet_file, on_failure, client=options.client
+    )

@@ -54,12 +54,15 @@ def node(sim, client, on_hns, tmp_path_factory, monkeypatch):
     config = {"name": "cbr0", "type": "flannel", "subnetFile": subnet_file, "ipam": here, **here}
     config["delegate"] = {"type": "win-overlay"}
     monkeypatch.setattr(controller, "WATCH_LAG_SECONDS", 1)
-    with switch.enforcing(switch.FLANNELD, api, "n1", subnet_file, problems.append, client):
+    failures = []
+    listeners = failures.append, problems.append
+    with switch.enforcing(switch.FLANNELD, api, "n1", subnet_file, *listeners, client):
         eventually(lambda: not problems[-1])
         yield SimpleNamespace(
             api=api,
             client=client,
             directory=directory,
+            failures=failures,
             problems=problems,
             subnet_file=subnet_file,
             add=lambda args=WEB: on_hns("ADD", config, CNI_ARGS=args),
@@ -137,3 +140,8 @@ def test_kube_proxy_gets_dsr_and_doctor_sees_whether_it_uses_it(node, client, ca
     theirs = hns.policy("ACL", Id="azure-acl-x-web", Action="Allow", Direction="In", Priority=222)
     client.modify_endpoint(pod.id, "Add", [theirs])
     assert ["Azure's NPM" in each.cause for each in checks.enforcer(node)] == [True]
+
+
+def test_a_bug_that_ends_a_watch_reaches_the_owner(node):
+    node.api.failure = bug = KeyError("a bug")
+    assert eventually(lambda: node.failures) == [bug]
