@@ -16,7 +16,10 @@ from tests.support.tools import GO_PLUGINS
 PEER = Path(os.environ.get("PYFLANNEL_PEER_BIN", GO_PLUGINS))
 HAS_CHAIN = all((PEER / name).exists() for name in ("flannel", "bridge", "host-local", "portmap"))
 GO = PEER if HAS_CHAIN else GO_PLUGINS
-HOST_PORT = {"portMappings": [{"hostPort": 8080, "containerPort": 80, "protocol": "tcp"}]}
+BESIDE = "" if HAS_CHAIN else ", beside Debian's plugins, which lack flannel"
+HOST_PORT = {
+    "runtimeConfig": {"portMappings": [{"hostPort": 8080, "containerPort": 80, "protocol": "tcp"}]}
+}
 
 
 class Chain:
@@ -42,21 +45,41 @@ class Chain:
         return partial(self.call, "ADD")
 
 
-@pytest.mark.parametrize(
-    ("what", "runtime", "target"),
-    [("ADD of the whole conflist", {}, 0.65), ("  with a host port", HOST_PORT, 0.35)],
-)
-def test_whole_conflist(make_host, paired, report, what, runtime, target):
+@pytest.fixture
+def sides(make_host):
     ours, go = Side(make_host("n1", 11), True), Side(make_host("n2", 12), HAS_CHAIN)
     ours.serve()
-    asked = {"runtimeConfig": runtime} if runtime else {}
-    alone = [(ours.host.directory / "flannel", ours.config | asked)]
-    portmap = {"cniVersion": "1.0.0", "name": "cbr0", "type": "portmap"} | asked
-    chained = [(GO / ("flannel" if HAS_CHAIN else "bridge"), go.config), (GO / "portmap", portmap)]
-    sides = Chain(ours.fill(10), alone), Chain(go.fill(10), chained)
-    times = paired(*(side.next_add for side in sides), 100)
-    beside = "" if HAS_CHAIN else ", beside Debian's plugins, which lack flannel"
-    report(what + beside, *map(median, times), target)
-    assert len(reservations(ours.store)) == len(reservations(go.store)) == 11
-    assert ("8080" in ours.host.rules()) == bool(runtime)
+    yield ours.fill(10), go.fill(10)
     assert "left a call" not in ours.log.read_text()
+
+
+def gos_chain(go, asked):
+    portmap = {"cniVersion": "1.0.0", "name": "cbr0", "type": "portmap"} | asked
+    first = GO / ("flannel" if HAS_CHAIN else "bridge")
+    return Chain(go, [(first, go.config), (GO / "portmap", portmap)])
+
+
+@pytest.mark.parametrize(
+    ("what", "asked", "target"),
+    [("ADD of the whole conflist", {}, 0.65), ("  with a host port", HOST_PORT, 0.35)],
+)
+def test_whole_conflist(sides, paired, report, what, asked, target):
+    ours, go = sides
+    alone = Chain(ours, [(ours.executable, ours.config | asked)])
+    times = paired(alone.next_add, gos_chain(go, asked).next_add, 200)
+    report(what + BESIDE, *map(median, times), target)
+    assert len(reservations(ours.store)) == len(reservations(go.store)) == 11
+    assert ("8080" in ours.host.rules()) == bool(asked)
+
+
+def test_the_start_of_python_alone(sides, paired, report):
+    """The floor: a launcher that does nothing."""
+    ours, go = sides
+    first_line = ours.executable.read_text().partition("\n")[0]
+    (empty := ours.host.directory / "empty").write_text(
+        f"{first_line}\nimport posix; posix._exit(0)"
+    )
+    empty.chmod(0o755)
+    times = paired(Chain(ours, [(empty, {})]).next_add, gos_chain(go, {}).next_add, 60)
+    report("  the start of Python alone" + BESIDE, *map(median, times))
+    assert (len(reservations(ours.store)), len(reservations(go.store))) == (10, 11)

@@ -42,7 +42,7 @@ class Side:
         else:
             config |= stock["delegate"] | {"type": "bridge", "mtu": 1450}
             ipam |= {"subnet": str(SUBNET), "routes": [{"dst": "10.244.0.0/16"}]}
-        self._executable = state / "flannel" if is_ours else GO_PLUGINS / "bridge"
+        self.executable = state / "flannel" if is_ours else GO_PLUGINS / "bridge"
         self.config, self._config = config, encode(config)
 
     def serve(self):
@@ -63,7 +63,7 @@ class Side:
         env = environment(command, *pod, CNI_PATH=str(GO_PLUGINS))
         with self.host.entered():
             subprocess.run(
-                [self._executable], env=env, input=self._config, capture_output=True, check=True
+                [self.executable], env=env, input=self._config, capture_output=True, check=True
             )
 
     def call_library(self, pod):
@@ -138,9 +138,13 @@ def test_add_with_2500_addresses_in_use(sides, paired, report):
     assert len(reservations(ours.store)) == 2501
 
 
-def test_add_with_no_server(sides, paired, report):
+@pytest.mark.parametrize(("by", "target"), [("a launcher", 4), ("pip's script", 6)])
+def test_add_with_no_server(sides, paired, report, by, target):
     ours, go = sides(server=False)
-    report("ADD, no server", *map(median, paired(ours.next_add, go.next_add, 60)), 6)
+    if by == "pip's script":
+        ours.executable = OUR_BIN / "flannel"
+    times = paired(ours.next_add, go.next_add, 60)
+    report(f"ADD, no server, by {by}", *map(median, times), target)
     assert len(reservations(ours.store)) == 11
 
 

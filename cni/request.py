@@ -13,7 +13,9 @@ from cni.errors import CniError, Code
 from cni.result import VERSIONS, Result, at_least
 
 if TYPE_CHECKING:
-    import hns
+    from hns import Client as HnsClient
+else:
+    HnsClient = object  # Its name in quotes would make NamedTuple start Python's compiler.
 
 # For each command: the version that brought it, and the variables that it needs.
 _COMMANDS = {
@@ -60,7 +62,7 @@ class Request(NamedTuple):
     config: Field
     env: Mapping[str, str]
     log: list[str]  # Lines for standard error.
-    hns_client: "hns.Client | None"
+    hns_client: HnsClient | None
     leased_subnet: Prefix | None = None  # From subnet.env, when the flannel plugin delegates.
     caller: Caller | None = None
     # The flannel plugin's paths, when it delegates.
@@ -166,7 +168,7 @@ def version_of(config: Field) -> str:
 
 
 def parse(
-    env: Mapping[str, str], config: Field, log: list[str], hns_client: "hns.Client | None"
+    env: Mapping[str, str], config: Field, log: list[str], hns_client: HnsClient | None
 ) -> Request:
     command, version = env["CNI_COMMAND"], version_of(config)
     since, _ = _COMMANDS[command]

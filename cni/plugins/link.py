@@ -24,7 +24,7 @@ def read_mac(field: Field, example: str) -> bytes:
     text = field.text()
     if text and not (len(text) == len(example) and re.fullmatch(_HEX_BYTES, text)):
         raise field.error(f"{text!r:.100} must be hex bytes, as in {example}")
-    mac = bytes.fromhex(re.sub("[:-]", "", text))
+    mac = bytes.fromhex(text.replace(":", "").replace("-", ""))
     if mac and mac[0] & 1:
         raise field.error(f"{text!r} is multicast; the first byte must be even, as in {example}")
     return mac

@@ -28,8 +28,10 @@ def main(plugin: str, build: str, address: str) -> None:
         request = pack(build.encode(), plugin.encode(), stdin, *pairs)
         reply = _hand_over(address, request, variables.get(b"CNI_NETNS", b""), stdin)
     if reply is None:
+        import gc
         import os
 
+        gc.disable()  # The process is short-lived, and its imports make no garbage.
         from cni.dispatch import run
 
         reply = run(plugin, os.environ, stdin)
