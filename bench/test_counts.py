@@ -65,7 +65,7 @@ def test_netlink_messages_of_an_add(node, messages):
         messages.clear()
         with node.entered():
             assert cni.run("flannel", env, config).exit_code == 0
-    assert len(messages) == 25, messages
+    assert len(messages) == 24, messages
 
 
 class Store(flannel.Store):

@@ -22,16 +22,15 @@ class Gateways(NamedTuple):
 
 
 def conflict(
-    socket: Socket, name: str, gateways: Gateways, pod: Collection[InterfaceAddress]
+    socket: Socket, bridge: Link, gateways: Gateways, pod: Collection[InterfaceAddress]
 ) -> str | None:
     """Why the bridge cannot serve this pod and keep the addresses that are not ours."""
-    bridge = links.find(socket, name)
-    held = addresses.held(socket, bridge) if bridge else []
+    name, held = bridge.name, addresses.held(socket, bridge)
     present = [each.address for each in held]
     if taken := {each.ip for each in present} & {each.ip for each in pod}:
         return f"the bridge {name} itself has {taken.pop()}, which IPAM gave to this pod"
     missing = [gateway for gateway in gateways.wanted if gateway not in present]
-    if not bridge or not missing:
+    if not missing:
         return None
     for other in _not_ours(socket, bridge, held, gateways):
         # The bridge is on somebody's LAN, where the gateway's address may well be the router's.
@@ -45,11 +44,15 @@ def conflict(
     return None
 
 
-def ensure(socket: Socket, name: str, mtu: int) -> Link:
-    bridge = links.find(socket, name)
-    if bridge is None:
-        socket.write(links.add_bridge(name, _new_mac(), mtu))
-        bridge = links.get(socket, name)
+def create(socket: Socket, name: str, mtu: int) -> Link:
+    """Another ADD may just have created it, which is no failure."""
+    socket.write(links.add_bridge(name, _new_mac(), mtu))
+    return links.get(socket, name)
+
+
+def prepare(socket: Socket, bridge: Link) -> Link:
+    """Make the bridge ready for a pod's port."""
+    name = bridge.name
     if bridge.kind != "bridge":
         raise OSError(errno.EEXIST, f"link {name} exists and is not a bridge")
     bridge = _with_pinned_mac(socket, bridge)

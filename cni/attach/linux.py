@@ -128,8 +128,10 @@ class _Site(Site):
         wanted = self._endpoint.link
         plan = linux_plan.make(self._names.key, self._endpoint, addresses)
         self._refuse_to_readdress(plan)
-        gateways = linux_gateways.checked(self._host, self._request, wanted, plan)
-        switch = bridge.ensure(self._host, wanted.bridge, wanted.mtu)
+        found = links.find(self._host, wanted.bridge)
+        gateways = linux_gateways.checked(self._host, self._request, wanted, plan, found)
+        found = found or bridge.create(self._host, wanted.bridge, wanted.mtu)
+        switch = bridge.prepare(self._host, found)
         if not self.is_attached:
             self._remove_stale_state(switch, [ip.address.ip for ip in plan.ips])
         outer, inner = self._create_veth_pair(switch, plan, undo)

@@ -66,11 +66,12 @@ def is_attached_here(location: Location) -> bool | None:
 
 
 def _list(subnet_file: str, location: Location) -> None:
-    if location not in read(subnet_file):
+    path, line = claims.beside(subnet_file, SUFFIX), json.dumps(location).encode()
+    if line not in (files.read(path) or b"").splitlines():
         files.make_directories(os.path.dirname(subnet_file))
         # Appended, so that parallel ADDs lose no line. The newline first ends a torn one.
-        with open(claims.beside(subnet_file, SUFFIX), "ab", opener=_private) as file:
-            file.write(b"\n" + json.dumps(location).encode())
+        with open(path, "ab", opener=_private) as file:
+            file.write(b"\n" + line)
 
 
 def _note_namespace(location: Location) -> None:

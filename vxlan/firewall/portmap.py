@@ -46,7 +46,8 @@ def remove_leading_to(address: Address) -> None:
         )
         _remove_commented(table, {rule["comment"] for rule in to_it if "comment" in rule})
     nat = Table("nat", family=table.family)
-    chains = set(re.findall(_POD_CHAIN, _raw(nat, _JUMPS).decode("latin-1")))
+    jumps = _raw(nat, _JUMPS).decode("latin-1")
+    chains = set(re.findall(_POD_CHAIN, jumps)) if jumps else ()
     suspects = [chain for chain in chains if address.packed in _raw(nat, chain)]
     if not suspects and not is_legacy_table_loaded(address.version, "nat"):
         return
