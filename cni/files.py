@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 from cni.errors import CniError, Code
 
@@ -74,21 +74,30 @@ def locked(path: str, byte: int | None = None, *, wait: bool = True) -> Iterator
 
     A wait that runs out is a CniError, so that no caller takes it for a broken disk and goes on.
     """
-    began = time.monotonic()
-    with ExitStack() as stack:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o750)
-        stack.callback(os.close, descriptor)
+    descriptor, turn = os.open(path, os.O_RDWR | os.O_CREAT, 0o750), None
+    try:
+        began = time.monotonic()
         if wait and byte is None:
-            turn = _turns.setdefault(path, _thread.allocate_lock())
-            if not turn.acquire(timeout=LOCK_SECONDS):
-                raise _not_released(path)
-            stack.callback(turn.release)
+            turn = _take_turn(path)
         if wait:
             _lock_in_time(descriptor, byte, path, began)
         else:
             _lock(descriptor, byte)
-        stack.callback(_lock, descriptor, byte, release=True)
-        yield descriptor
+        try:
+            yield descriptor
+        finally:
+            _lock(descriptor, byte, release=True)
+    finally:
+        if turn:
+            turn.release()
+        os.close(descriptor)
+
+
+def _take_turn(path: str) -> _thread.LockType:
+    turn = _turns.setdefault(path, _thread.allocate_lock())
+    if not turn.acquire(timeout=LOCK_SECONDS):
+        raise _not_released(path)
+    return turn
 
 
 def _lock_in_time(descriptor: int, byte: int | None, path: str, began: float) -> None:

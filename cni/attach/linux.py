@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from cni.attach import Site, linux_check, linux_gateways, linux_plan, linux_rules
+from cni.attach import Site, linux_check, linux_flows, linux_gateways, linux_plan, linux_rules
 from cni.attach.linux_configure import configure
 from cni.attach.linux_pod import Names, other_end, pod_namespace
 from cni.cleanup import Step
@@ -50,7 +50,7 @@ class LinuxAttacher:
                 veths.delete_promptly(host, link)
             else:
                 host.write(links.delete(link.name))
-        linux_rules.forget_deleted_flows(addresses)
+        linux_flows.forget_deleted_flows(addresses)
 
     def sweep(self, keep: set[Owner]) -> set[Address]:
         network = self._request.network
@@ -188,7 +188,7 @@ class _Site(Site):
     def _remove_stale_state(self, switch: Link, addresses: list[Address]) -> None:
         linux_rules.remove_stale_rules(self._names.key, addresses)
         try:
-            linux_rules.forget_inherited_flows(addresses)
+            linux_flows.forget_inherited_flows(addresses)
         except OSError as error:
             self._request.warn(f"traffic for the address's last pod may reach this one: {error}")
         for address in addresses:
@@ -204,7 +204,7 @@ class _Site(Site):
         holder += f", at {nat.addresses[0].ip}"
         linux_rules.add(nat, holder, self._endpoint.link.bridge)
         try:
-            linux_rules.forget_host_port_flows([nat], [linux_rules.UDP])
+            linux_flows.forget_host_port_flows([nat], [linux_flows.UDP])
         except OSError as error:
             request.warn(f"old UDP clients may not reach this pod: {error}")
 

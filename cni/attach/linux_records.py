@@ -15,6 +15,7 @@ from vxlan.port_mapping import PortMapping
 
 DIRECTORY = "/run/flannel/pods"  # The daemon's container has /run/flannel.
 _SUFFIX, _LOCALNET = ".json", "localnet-"
+_FLUSHED = "flushed"  # A folder, since it gains a file for each address, and every ADD lists ours.
 
 
 class Record(NamedTuple):
@@ -71,6 +72,15 @@ class Records:
         files.remove(files.draft_of(path))
         files.remove(path)
 
+    def remove_all(self) -> None:
+        for directory in (self._path(_FLUSHED), self.directory):
+            for name in files.names_in(directory):
+                files.remove(os.path.join(directory, name))
+            with suppress(OSError):  # Missing.
+                os.rmdir(directory)
+        with suppress(OSError):  # Another network namespace has files here.
+            os.rmdir(DIRECTORY)
+
     def shared_fingerprint(self) -> str:
         """The saved fingerprint of the chains that all pods share."""
         return (files.read(self._path("shared")) or b"").decode(errors="replace")
@@ -80,13 +90,14 @@ class Records:
 
     def note_flushed(self, address: Address) -> None:
         """Record that the address's pod is gone, and that its flows have been flushed."""
-        files.make_directories(self.directory, 0o700)
-        files.overwrite(self._path(f"flushed-{address}"), b"", 0o600)
+        for directory in (self.directory, self._path(_FLUSHED)):
+            files.make_directories(directory, 0o700)
+        files.overwrite(self._path(f"{_FLUSHED}/{address}"), b"", 0o600)
 
     def take_flushed(self, address: Address) -> bool:
         """Remove the note that `note_flushed` left. Return whether there was one."""
         with suppress(OSError):
-            os.unlink(self._path(f"flushed-{address}"))
+            os.unlink(self._path(f"{_FLUSHED}/{address}"))
             return True
         return False
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from contextlib import suppress
 
-from cni.attach import linux_rules
+from cni.attach import linux_flows, linux_rules
 from cni.attach.linux_pod import Names, pod_namespace
 from cni.config import Address
 from cni.errors import CniError
@@ -35,6 +35,6 @@ def clear_past(call: Request, addresses: Collection[Address]) -> None:
     """Remove the rules and flows of the earlier pods that had a new interface's addresses."""
     linux_rules.remove_stale_rules(Names(call.network, call.owner).key, addresses)
     try:
-        linux_rules.forget_inherited_flows(addresses)
+        linux_flows.forget_inherited_flows(addresses)
     except OSError as error:
         call.warn(f"traffic for the address's last pod may reach this one: {error}")

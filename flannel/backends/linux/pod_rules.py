@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-from cni.attach import linux_rules, linux_table
+from cni.attach import linux_flows, linux_table
 from cni.attach.linux_records import Record
 from cni.attach.linux_table import PodTable
 from vxlan.firewall import pod_nat
@@ -102,8 +102,8 @@ def _repair(table: PodTable) -> int:
         converted = {record.nat.key for record in drift.damaged if not record.fingerprint}
         restored = [record.nat for record in records if record.nat.key not in converted]
     try:
-        linux_rules.forget_host_port_flows(gone, pod_nat.PROTOCOLS)
-        linux_rules.forget_host_port_flows(restored, [linux_rules.UDP])
+        linux_flows.forget_host_port_flows(gone, pod_nat.PROTOCOLS)
+        linux_flows.forget_host_port_flows(restored, [linux_flows.UDP])
     except OSError as error:
         log.warning("old clients of host ports may not reach the right pod: %s", error)
     return 1
