@@ -78,8 +78,8 @@ def wanted(options: argparse.Namespace, ledger: Ledger, forgotten: dict[str, str
                     "other subnetFile in the conflist"
                 )
             daemon_flags, secret_flags = flags.for_service(given)
-            if given.network_policy:
-                network_policy.check_host()
+            written = flags.as_written(options.daemon_flags)
+            network_policy.check(given, is_chosen="network-policy" in written)
             if given.network_policy and not options.no_discovery:
                 for line in network_policy.cautions(given):
                     note(plain(line))

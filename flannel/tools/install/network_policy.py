@@ -30,9 +30,14 @@ def daemon_flags(path: str | None, *, turns_off: bool) -> list[str]:
     return [_FLAG, *([f"--network-policy-kubeconfig={os.path.abspath(path)}"] if path else [])]
 
 
-def check_host() -> None:
-    """Refuse a host on which flanneld would no longer start. Its service loads br_netfilter."""
-    if sys.platform == "linux" and os.path.exists("/proc/sys/net/bridge"):
+def check(daemon: argparse.Namespace, *, is_chosen: bool) -> None:
+    """Refuse a flanneld that would open the pods unasked, or that would no longer start."""
+    if not daemon.network_policy:
+        if not is_chosen and policy_gate.enforcing_program(daemon.subnet_file) == switch.FLANNELD:
+            remedy = "pass --network-policy=KUBECONFIG to keep it, or --no-network-policy"
+            raise SetupError(f"NetworkPolicy is on, and this would turn it off; {remedy}")
+    # The service loads br_netfilter, so only a module that is loaded can be judged.
+    elif sys.platform == "linux" and os.path.exists("/proc/sys/net/bridge"):
         from flannel.policy.linux import LinuxEnforcer
 
         with closing(LinuxEnforcer()) as enforcer:

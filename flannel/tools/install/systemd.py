@@ -2,9 +2,12 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
+from pathlib import Path
 
+from cni import files
 from flannel.errors import SetupError
 from flannel.tools.install.ledger import Ledger
 
@@ -34,6 +37,12 @@ def check() -> None:
         raise SetupError("this host has no systemd; pass --no-service, and run flanneld yourself")
     if os.stat("/proc/self").st_uid:
         raise SetupError("installing the service needs root")
+    # Of drop-ins with one name, systemd reads the one in the last of these directories.
+    directories = (Path(top, f"systemd/system/{NAME}.d") for top in ("/usr/lib", "/run", "/etc"))
+    for path in {each.name: each for d in directories for each in d.glob("*.conf")}.values():
+        if re.search(rb"(?m)^\s*ExecStart\s*=", files.read(str(path)) or b""):
+            remedy = "remove those lines, and pass their flags after --"
+            raise SetupError(f"{path} sets ExecStart, which would replace our command; {remedy}")
 
 
 def is_stopped() -> bool:

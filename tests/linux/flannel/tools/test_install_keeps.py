@@ -157,6 +157,29 @@ def test_policy_is_refused_where_it_would_keep_flanneld_from_starting(node):
     assert (refused.returncode, node.snapshot()) == (1, before)
 
 
+@pytest.mark.parametrize("flags", [[], ["--reset"]])
+def test_policy_goes_off_only_when_asked(node, flags):
+    if flags:
+        installed(node, "--network-policy", "--no-discovery")
+    node.put("/run/flannel/subnet.policy/on", "flanneld")  # As a DaemonSet's daemon leaves it too.
+    before = node.snapshot()
+    refused = node.pyflannel("install", *flags, check=False)
+    assert b"--no-network-policy" in refused.stderr
+    assert (refused.returncode, node.snapshot()) == (1, before)
+    assert "network-policy" not in " ".join(installed(node, *flags, "--no-network-policy")[1])
+
+
+def test_a_drop_in_that_would_run_another_command_is_refused(node):
+    path = "/etc/systemd/system/flanneld.service.d/override.conf"
+    node.put(path, "[Service]\r\nExecStart=\r\n ExecStart = /opt/bin/flanneld\r\n")
+    before = node.snapshot()
+    refused = node.pyflannel("install", check=False)
+    assert f"{path} sets ExecStart" in refused.stderr.decode()
+    assert (refused.returncode, node.snapshot()) == (1, before)
+    node.put(path, "[Service]\n#ExecStart=\nExecStartPre=/bin/true\nNice=-5\n")
+    node.pyflannel("install")
+
+
 def test_a_working_node_keeps_its_pods_peers_and_chained_plugins(make_host, cluster):
     node, other = make_host("n1", 11, SystemdHost).boot(), make_host("n2", 12)
     flags = ["--kube-subnet-mgr", f"--kubeconfig-file={cluster.kubeconfig}", "--ip-masq"]
