@@ -90,7 +90,7 @@ def test_netlink_messages_of_a_heartbeat_and_a_new_lease(node, messages, monkeyp
 
     store = Store({str(peer.subnet): lease(peer) for peer in others} | {"n1": lease(own)})
     passes, reconcile, stop = [], Reconciler.reconcile, threading.Event()
-    monkeypatch.setattr(Reconciler, "reconcile", lambda self: passes.append(reconcile(self)))
+    monkeypatch.setattr(Reconciler, "reconcile", lambda *given: passes.append(reconcile(*given)))
     monkeypatch.setattr(loop, "RESYNC_SECONDS", 3600)
     options = flannel.Options(subnet_file=str(node.subnet_file), iptables_resync=7200)
     with node.entered(), ThreadPoolExecutor() as pool:

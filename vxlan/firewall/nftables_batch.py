@@ -22,6 +22,17 @@ _BATCH_BEGIN, _BATCH_END = 0x10, 0x11
 _NEWTABLE, _DELTABLE, _NEWCHAIN, _DELCHAIN = 0x0A00, 0x0A02, 0x0A03, 0x0A05
 _NEWRULE, _DELRULE, _NEWSET, _NEWSETELEM, _DELSETELEM = 0x0A06, 0x0A08, 0x0A09, 0x0A0C, 0x0A0E
 _APPEND = 0x800
+_REQUESTS = {  # Each one's flags and purpose.
+    _NEWTABLE: (CREATE, "add the nftables table"),
+    _DELTABLE: (0, "delete the nftables table"),
+    _NEWCHAIN: (CREATE, "add the nftables chain"),
+    _DELCHAIN: (0, "delete the nftables chain"),
+    _NEWRULE: (CREATE | _APPEND, "add a rule to the nftables chain"),
+    _DELRULE: (0, "flush the nftables chain"),
+    _NEWSET: (CREATE, "add the nftables map"),
+    _NEWSETELEM: (CREATE, "change the nftables set"),
+    _DELSETELEM: (0, "change the nftables set"),
+}
 _NFGENMSG_INET, _NFGENMSG_NFTABLES = struct.pack("!BBH", 1, 0, 0), struct.pack("!BBH", 0, 0, 10)
 _TABLE, _TABLE_FLAGS = 1, 2
 _CHAIN_NAME, _CHAIN_HOOK, _CHAIN_POLICY, _CHAIN_TYPE = 3, 4, 5, 7
@@ -38,16 +49,16 @@ class Batch:
 
     def __init__(self, table: Table) -> None:
         self._table, self._head = table, _NFGENMSG_INET + text_attribute(_TABLE, table.name)
-        self._subject = f"table {table.name}"
         self._messages: list[Message] = []
 
     def add_table(self) -> None:
         """Make the table, or wake it if it is dormant."""
-        self._add(_NEWTABLE, CREATE, be32_attribute(_TABLE_FLAGS, 0), "add", self._subject)
+        self._add(_NEWTABLE, self._table.name, be32_attribute(_TABLE_FLAGS, 0))
 
     def delete_table(self) -> None:
-        self._add(_NEWTABLE, CREATE, b"", "add", self._subject)  # It may have just gone.
-        self._add(_DELTABLE, 0, b"", "delete", self._subject)
+        """The table may have just gone."""
+        self._add(_NEWTABLE, self._table.name, b"")
+        self._add(_DELTABLE, self._table.name, b"")
 
     def replace_chains(
         self, chains: Mapping[str, Sequence[Rule]], hooks: Mapping[str, Hook]
@@ -59,14 +70,14 @@ class Batch:
             chain = text_attribute(_RULE_CHAIN, name)
             for rule in rules:
                 fields = chain + attribute(_RULE_EXPRESSIONS | NESTED, rule)
-                self._add(_NEWRULE, CREATE | _APPEND, fields, "add", f"rule to {name}")
+                self._add(_NEWRULE, name, fields)
 
     def delete_chains(self, names: Sequence[str]) -> None:
         """The chains may jump to each other, and may have just gone."""
         for name in names:
             self._add_empty_chain(name)
         for name in names:
-            self._add(_DELCHAIN, 0, text_attribute(_CHAIN_NAME, name), "delete", f"chain {name}")
+            self._add(_DELCHAIN, name, text_attribute(_CHAIN_NAME, name))
 
     def add_verdict_map(self, name: str, key: Sequence[Field]) -> None:
         datatype = 0
@@ -80,24 +91,24 @@ class Batch:
             _SET_ID: len(self._messages),
         }
         fields = b"".join(be32_attribute(*each) for each in numbers.items())
-        self._add(_NEWSET, CREATE, text_attribute(_SET_NAME, name) + fields, "add", f"map {name}")
+        self._add(_NEWSET, name, text_attribute(_SET_NAME, name) + fields)
 
     def add_elements(
         self, name: str, elements: Sequence[Element], *, verdict: int, seconds: int = 0
     ) -> None:
         """`verdict` is how an element leads to its chain. With `seconds`, the elements expire."""
         items = [_packed(element, verdict, seconds) for element in elements]
-        self._change_set(_NEWSETELEM, CREATE, name, items)
+        self._change_set(_NEWSETELEM, name, items)
 
     def delete_elements(self, name: str, keys: Iterable[bytes]) -> None:
-        self._change_set(_DELSETELEM, 0, name, [_packed(Element(key), 0, 0) for key in keys])
+        self._change_set(_DELSETELEM, name, [_packed(Element(key), 0, 0) for key in keys])
 
     def commit(self) -> bool:
         """Return whether there was anything to send."""
         if not self._messages:
             return False
         begin, end = (
-            Message(kind, 0, _NFGENMSG_NFTABLES, f"change the nftables {self._subject}")
+            Message(kind, 0, _NFGENMSG_NFTABLES, f"change the nftables table {self._table.name}")
             for kind in (_BATCH_BEGIN, _BATCH_END)
         )
         try:
@@ -116,18 +127,18 @@ class Batch:
             place += attribute(_HOOK_PRIORITY, struct.pack("!i", hook.priority))
             fields += attribute(_CHAIN_HOOK | NESTED, place)
             fields += be32_attribute(_CHAIN_POLICY, ACCEPT) + text_attribute(_CHAIN_TYPE, hook.kind)
-        self._add(_NEWCHAIN, CREATE, fields, "add", f"chain {name}")
-        self._add(_DELRULE, 0, text_attribute(_RULE_CHAIN, name), "flush", f"chain {name}")
+        self._add(_NEWCHAIN, name, fields)
+        self._add(_DELRULE, name, text_attribute(_RULE_CHAIN, name))
 
-    def _change_set(self, kind: int, flags: int, name: str, items: Sequence[bytes]) -> None:
+    def _change_set(self, kind: int, name: str, items: Sequence[bytes]) -> None:
         for start in range(0, len(items), _MOST_IN_A_MESSAGE):
             some = b"".join(items[start : start + _MOST_IN_A_MESSAGE])
             fields = text_attribute(_SET_NAME, name) + attribute(_ELEMENTS | NESTED, some)
-            self._add(kind, flags, fields, "change", f"set {name}")
+            self._add(kind, name, fields)
 
-    def _add(self, kind: int, flags: int, fields: bytes, verb: str, what: str) -> None:
-        purpose = f"{verb} the nftables"
-        self._messages.append(Message(kind, flags, self._head + fields, purpose, subject=what))
+    def _add(self, kind: int, name: str, fields: bytes) -> None:
+        flags, purpose = _REQUESTS[kind]
+        self._messages.append(Message(kind, flags, self._head + fields, purpose, subject=name))
 
 
 def _packed(element: Element, verdict: int, seconds: int) -> bytes:

@@ -140,7 +140,7 @@ def test_a_refused_rule_changes_nothing_and_says_what_may_be_missing(node):
     batch = Batch(POD_TABLE)
     batch.add_table()
     batch.replace_chains({"any": [expressions.RETURN, expressions._expression("absent")]}, {})
-    with node.entered(), pytest.raises(OSError, match=r"rule to any: .* an nft_ module") as got:
+    with node.entered(), pytest.raises(OSError, match=r"chain any: .* an nft_ module") as got:
         batch.commit()
     assert (got.value.errno, node.rules()) == (errno.ENOENT, "")
 
