@@ -43,18 +43,17 @@ def answering(
     subnet_file: str, controller: Controller, on_failure: Callable[[BaseException], None]
 ) -> Iterator[None]:
     listener, is_stopping = _listen(policy_gate.address(subnet_file)), threading.Event()
+    calls: list[workers.Worker] = []
 
     def accept() -> None:
-        calls: list[threading.Thread] = []
         while not is_stopping.is_set():
             try:
                 for connection in listener.connections():
-                    calls = [call for call in calls if call.is_alive()]
+                    calls[:] = [call for call in calls if call.is_alive()]
                     if len(calls) >= _MOST_CALLS:
                         connection.close()
                         continue
-                    arguments = (connection, controller)
-                    calls.append(threading.Thread(target=_serve, args=arguments, daemon=True))
+                    calls.append(workers.Worker("ADD", partial(_serve, connection, controller)))
                     calls[-1].start()
             except (OSError, RuntimeError) as error:  # Out of descriptors or threads, for now.
                 if not is_stopping.wait(0.1):
@@ -69,6 +68,7 @@ def answering(
         listener.stop()
         acceptor.join()
         listener.close()
+        workers.end(calls)
 
 
 def _serve(connection: Connection, controller: Controller) -> None:

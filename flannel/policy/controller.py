@@ -60,6 +60,9 @@ class Controller:
         self._has_news.set()
         self._sources.stop()
         self._thread.join(WATCH_LAG_SECONDS)
+        if not self._thread.is_alive():  # One that hangs may hold the lock.
+            with self._taken_in:
+                self._taken_in.notify_all()
 
     def admit(self, name: str, record: Record) -> bool:
         """Put a new pod's rules in place, or raise. Return whether a policy isolates the pod."""
@@ -74,7 +77,8 @@ class Controller:
             self._take_in()
             while obstacle := self._obstacle(record):
                 if (
-                    not self._taken_in.wait(deadline - time.monotonic())
+                    self._is_stopped.is_set()
+                    or not self._taken_in.wait(deadline - time.monotonic())
                     or time.monotonic() > deadline
                 ):
                     raise FlannelError(obstacle)

@@ -14,7 +14,11 @@ from ipaddress import ip_address, ip_network
 import pytest
 
 import flannel
+from cni import policy_gate
+from flannel.clients.kubeconfig import connect
+from flannel.policy import switch
 from hns.testing import Simulator
+from tests.support.calls import SUBNET_ENV
 from tests.support.etcd import value
 from tests.support.hosts import LAN_ADDRESS, MIXED_NET_CONF
 from tests.support.tools import eventually
@@ -200,6 +204,31 @@ def test_it_stops_when_told_and_can_then_run_again(cluster, node):
             eventually(lambda: "probe" in {each.name for each in threading.enumerate()})
         assert node.status()["error"] == "stopped"
         node.subnet_file.unlink()
+
+
+def test_the_enforcer_stops_while_an_add_waits_for_its_pod(cluster, tmp_path_factory):
+    path = tmp_path_factory.mktemp("p") / "subnet.env"  # A socket's path must be short.
+    path.write_text(SUBNET_ENV)
+    problems, failures, client = [], [], Simulator().client()
+
+    def enforce(stop):
+        hooks = (failures.append, problems.append)
+        with (
+            connect(str(cluster.admin_kubeconfig)) as api,
+            switch.enforcing(switch.FLANNELD, api, "n1", str(path), *hooks, client),
+        ):
+            stop.wait()
+
+    with socket.socket(socket.AF_UNIX) as plugin:
+        with stopped_cleanly(enforce):
+            eventually(lambda: problems[-1:] == [""])
+            threads = threading.active_count()
+            plugin.connect(policy_gate.address(str(path)))
+            question = {"record": "a", "pod": "x/late", "uid": "", "addresses": ["10.244.1.2"]}
+            plugin.sendall(b"\0" + policy_gate.encode(question))
+            eventually(lambda: threading.active_count() > threads)
+        assert json.loads(plugin.recv(99)) == {"error": "the enforcer is stopping"}
+    assert failures == []
 
 
 def test_every_public_name_is_there():
