@@ -55,6 +55,14 @@ def node(make_host):
     return make_host("n1", 11)
 
 
+@pytest.fixture
+def outside(node, make_host):
+    """A host that can answer a pod whether or not it is masqueraded."""
+    host = make_host("outside", 100)
+    host.run(f"ip route add 10.244.0.0/16 via {node.address}")
+    return host
+
+
 @pytest.fixture(scope="session")
 def launchers(tmp_path_factory):
     directory = tmp_path_factory.mktemp("bin")

@@ -82,13 +82,6 @@ def pods(node):
     return made
 
 
-@pytest.fixture
-def outside(make_host, node):
-    host = make_host("outside", 100)
-    host.run(f"ip route add 10.244.1.0/24 via {node.address}")
-    return host
-
-
 def start_daemon(host):
     (nodes := host.directory / "nodes.yaml").write_text(NODES)
     return host.flanneld(f"--nodes-file={nodes}", "--ip-masq", net_conf=NET_CONF).ready()

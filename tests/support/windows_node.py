@@ -1,6 +1,10 @@
 """The Windows daemon's parts, in this process, on the simulator."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from ipaddress import IPv4Address, IPv4Network
+from unittest.mock import patch
 
 from flannel.backends.underlay import Underlay
 from flannel.backends.windows import WindowsBackend
@@ -18,6 +22,26 @@ BRIDGE = HostGw(OVERLAY.network, "cbr0")
 SUBNET = IPv4Network("10.244.1.0/24")
 ADDRESS = IPv4Address(model.MANAGEMENT_IP)
 UNDERLAY = Underlay("eth0", 2, 1500, ADDRESS, ADDRESS)
+
+
+@contextmanager
+def about_to_create(sim, add, *arguments):
+    """Holds `add` just before HNS makes its endpoint, until the block ends. Yields its future."""
+    has_arrived, may_go_on, call = threading.Event(), threading.Event(), sim.call
+
+    def slow(function, *args):
+        if function == "HcnCreateEndpoint":
+            has_arrived.set()
+            assert may_go_on.wait(30)
+        return call(function, *args)
+
+    with patch.object(sim, "call", slow), ThreadPoolExecutor() as pool:
+        adding = pool.submit(add, *arguments)
+        try:
+            assert has_arrived.wait(30)
+            yield adding
+        finally:
+            may_go_on.set()
 
 
 def peer(number, host=None):

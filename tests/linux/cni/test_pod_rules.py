@@ -27,13 +27,6 @@ FIRST = "10.244.1.2"
 SPARING = v2("OutBoundNAT", Exceptions=["192.0.2.100/32"])
 
 
-@pytest.fixture
-def outside(make_host, node):
-    host = make_host("outside", 100)
-    host.run(f"ip route add 10.244.1.0/24 via {node.address}")
-    return host
-
-
 def config(*bodies, ports=(), subnet="10.244.1.0/24", at=None, **keys):
     mappings = [{"hostPort": 8080, "containerPort": 80, **each} for each in ports]
     return {

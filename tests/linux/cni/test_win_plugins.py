@@ -12,13 +12,6 @@ from tests.support.tools import corpus_files, eventually
 pytestmark = pytest.mark.usefixtures("both_paths")
 
 
-@pytest.fixture
-def outside(make_host, node):
-    host = make_host("outside", 100)
-    host.run(f"ip route add 10.244.1.0/24 via {node.address}")
-    return host
-
-
 def overlay(*bodies, **keys):
     ipam = {"type": "host-local", "subnet": "10.244.1.0/24"}
     base = {"cniVersion": "1.1.0", "name": "net", "type": "win-overlay", "ipam": ipam}

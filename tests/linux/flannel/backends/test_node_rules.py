@@ -63,14 +63,6 @@ def start(node, tmp_path):
     return start
 
 
-@pytest.fixture
-def outside(node, make_host):
-    """A host that can answer a pod whether or not it is masqueraded."""
-    host = make_host("outside", 100)
-    host.run(f"ip route add 10.244.0.0/16 via {node.address}")
-    return host
-
-
 def rules(node, iptables="iptables"):
     listings = (node.run(f"{iptables} -t {t} -S", check=False).stdout for t in ("filter", "nat"))
     return [line for line in b"".join(listings).decode().splitlines() if line.startswith("-A")]

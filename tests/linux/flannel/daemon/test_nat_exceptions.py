@@ -21,13 +21,6 @@ def project(directory, version, **keys):
 
 
 @pytest.fixture
-def outside(make_host, node):
-    host = make_host("outside", 100)
-    host.run(f"ip route add 10.244.0.0/16 via {node.address}")
-    return host
-
-
-@pytest.fixture
 def on_list(node, tmp_path):
     entry = {"name": "n1", "podCIDR": "10.244.1.0/24", "publicIP": node.address}
     (path := tmp_path / "nodes.yaml").write_text(json.dumps({"nodes": [entry]}))

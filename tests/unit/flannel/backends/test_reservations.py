@@ -1,7 +1,6 @@
 """The source VIP, and the sweep for leaked addresses."""
 
 import json
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from ipaddress import IPv4Network
 
@@ -11,7 +10,7 @@ from cni.ipam import store
 from cni.request import Owner
 from tests.simulator import model
 from tests.support.calls import SUBNET_ENV, keeping, reservations
-from tests.support.windows_node import SUBNET, UNDERLAY
+from tests.support.windows_node import SUBNET, UNDERLAY, about_to_create
 
 RKE2, K3S = "kube-proxy\r\nsource-vip", "dummy\r\ndummy"
 
@@ -194,24 +193,12 @@ def test_no_pod_gets_the_vip_when_the_conflist_has_a_store_of_its_own(start, on_
     assert "10.244.1.2 is in use" in on_hns("ADD", asking, "other").error(11)
 
 
-def test_the_vip_is_no_address_that_a_pod_is_getting(start, sim, on_hns, by_flannel, monkeypatch):
-    node, chosen, picked = start(), threading.Event(), threading.Event()
+def test_the_vip_is_no_address_that_a_pod_is_getting(start, sim, on_hns, by_flannel):
+    node = start()
     node.backend.prepare(UNDERLAY, SUBNET, None, force_mac=False)
-    create = sim.call
-
-    def slow(function, *args):
-        if function == "HcnCreateEndpoint":
-            chosen.set()
-            assert picked.wait(30)
-        return create(function, *args)
-
-    monkeypatch.setattr(sim, "call", slow)
-    with ThreadPoolExecutor() as pool:
-        add = pool.submit(on_hns, "ADD", by_flannel)
-        assert chosen.wait(30)
+    with about_to_create(sim, on_hns, "ADD", by_flannel) as add:
         vip = source_vip(node)
-        picked.set()
-        assert (add.result().address(), vip) == ("10.244.1.2", "10.244.1.3")
+    assert (add.result().address(), vip) == ("10.244.1.2", "10.244.1.3")
 
 
 def test_the_vip_of_k3s_is_not_adopted_from_a_pod(start, sim, reserve):
@@ -220,24 +207,12 @@ def test_the_vip_of_k3s_is_not_adopted_from_a_pod(start, sim, reserve):
     assert source_vip(start()) == "10.244.1.3"
 
 
-def test_an_add_in_progress_keeps_its_address(start, sim, on_hns, config, sweep, monkeypatch):
-    node, reserved, swept = start(), threading.Event(), threading.Event()
+def test_an_add_in_progress_keeps_its_address(start, sim, on_hns, config, sweep):
+    node = start()
     node.reconcile()
-    create = sim.call
-
-    def slow(function, *args):
-        if function == "HcnCreateEndpoint":
-            reserved.set()
-            assert swept.wait(30)
-        return create(function, *args)
-
-    monkeypatch.setattr(sim, "call", slow)
-    with ThreadPoolExecutor() as pool:
-        add = pool.submit(on_hns, "ADD", config)
-        assert reserved.wait(30)
+    with about_to_create(sim, on_hns, "ADD", config) as add:
         sweep(node)
-        swept.set()
-        assert reservations(node.store)[add.result().address()] == "pod1"
+    assert reservations(node.store)[add.result().address()] == "pod1"
     assert node.backend.status()["lostPods"] == {}
 
 

@@ -1,10 +1,7 @@
 """status, doctor and ipam on a Windows node: on the simulator in this process, and under Wine."""
 
 import json
-import threading
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import pytest
 
@@ -27,7 +24,7 @@ from tests.simulator import model
 from tests.support import calls
 from tests.support.calls import policies, v2
 from tests.support.doctor import Report
-from tests.support.windows_node import BRIDGE, OVERLAY
+from tests.support.windows_node import BRIDGE, OVERLAY, about_to_create
 from tests.support.wine import SCRIPTS
 
 CLUSTER, SERVICES = "10.244.0.0/16", "10.96.0.0/16"
@@ -237,23 +234,11 @@ def test_beside_a_daemon_that_leaves_no_status(node, cluster, tmp_path):
     assert node.doctor().exit_code == 0
 
 
-def test_ipam_frees_a_leak_but_no_pod_nor_the_vip_nor_an_add_in_progress(node, sim, monkeypatch):
+def test_ipam_frees_a_leak_but_no_pod_nor_the_vip_nor_an_add_in_progress(node, sim):
     live, dead = node.add("live"), node.add("dead")
     sim.objects["Endpoint"].popitem()
     assert dead in node.doctor().said("warn", "leaked-addresses")
-    reserved, released, call = threading.Event(), threading.Event(), sim.call
-
-    def slow(function, *args):
-        if function == "HcnCreateEndpoint":
-            reserved.set()
-            assert released.wait(30)
-        return call(function, *args)
-
-    monkeypatch.setattr(sim, "call", slow)
-    with ThreadPoolExecutor() as pool, ExitStack() as stack:
-        stack.callback(released.set)
-        adding = pool.submit(node.add, "adding")
-        assert reserved.wait(30)
+    with about_to_create(sim, node.add, "adding") as adding:
         states = [each["state"] for each in node.json("ipam")["reservations"]]
         assert states == ["source VIP", "live", "leaked", "in progress"]
         assert [r["address"] for r in node.json("ipam", "release", "--min-age=0")["released"]] == [
