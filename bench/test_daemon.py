@@ -121,7 +121,7 @@ def test_5000_nodes(cluster, make_host, paired, report, benchmark):
             during = changes_to_routes(cluster, host, rounds, start_a_comparison)
         ours.finish()
     report("A new lease to its route: 5,000 peers, beside 50", *reversed(changes), 2)
-    report("  during a comparison of every peer, beside none", median(during), changes[-1])
+    report("The same during a comparison, beside none", median(during), changes[-1])
 
     if GO:
         go = Starts(host, GO, flags, PEERS)

@@ -16,7 +16,7 @@ def microseconds_a_second(daemon, seconds, each_second=lambda second: None):
 
 
 def test_idle(cluster, make_host, report, benchmark):
-    host, seconds = make_host("n1", 11), 60 if benchmark.enabled else 1
+    host, seconds = make_host("n1", 11), 60 if benchmark.enabled else 5
     host.run("ip link add other up type bridge")
     flags = ["--kube-subnet-mgr", f"--kubeconfig-file={cluster.kubeconfig}"]
     cluster.add_node("n1", "10.0.0.0/24")
@@ -26,7 +26,7 @@ def test_idle(cluster, make_host, report, benchmark):
         daemon = Starts(host, directory, flags, PEERS)
         daemon.next()()
         daemon.settle()
-        time.sleep(seconds / 6)  # The first check of the rules is part of the start.
+        time.sleep(5)  # The first check of the rules is part of the start.
         return daemon
 
     def add_address(second):
