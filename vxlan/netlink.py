@@ -10,7 +10,7 @@ import os
 import struct
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import NamedTuple, Self
 
 ROUTE = 0
@@ -22,7 +22,7 @@ CREATE = 0x400
 NESTED = 0x8000
 
 _AF_NETLINK = 16
-_SOL_NETLINK, _CAP_ACK, _EXT_ACK, _STRICT = 270, 10, 11, 12
+_SOL_NETLINK, _NO_ENOBUFS, _CAP_ACK, _EXT_ACK, _STRICT = 270, 5, 10, 11, 12
 _REQUEST, _ACK, _DUMP_INTERRUPTED, _DUMP, _ACK_TLVS = 0x1, 0x4, 0x10, 0x300, 0x200
 _ERROR, _DONE = 2, 3
 _NLMSGERR_ATTR_MSG = 1
@@ -32,6 +32,7 @@ _ATTRIBUTE = struct.Struct("=HH")
 _ERROR_CODE = struct.Struct("=i")
 _BATCH = 128  # Even if every message fails, the replies fit the default receive buffer.
 _DUMP_ATTEMPTS = 20
+_DONT_WAIT = 0x40
 _SO_SNDBUFFORCE, _ROOM = 32, 64 << 10  # Any socket can send that much at once.
 
 
@@ -112,14 +113,9 @@ class Socket:
     def __exit__(self, *_: object) -> None:
         self._socket.close()
 
-    @contextmanager
-    def strict(self) -> Iterator[None]:
+    def strict(self) -> AbstractContextManager[None]:
         """Have the kernel filter a dump as its request asks. Before 4.20 it cannot."""
-        self._set(_STRICT, 1)
-        try:
-            yield
-        finally:
-            self._set(_STRICT, 0)
+        return self._with_option(_STRICT)
 
     def write(self, *messages: Message) -> None:
         """Send every message, then raise the first failure, if any."""
@@ -142,14 +138,16 @@ class Socket:
     def write_transaction(self, begin: Message, messages: Sequence[Message], end: Message) -> None:
         """Send an nfnetlink batch, which takes effect whole or not at all."""
         if (size := sum(len(each.body) + _HEADER.size for each in messages)) > _ROOM:
-            self._socket.setsockopt(_socket.SOL_SOCKET, _SO_SNDBUFFORCE, size + _ROOM)
+            self._make_room(size + _ROOM, begin)
         # Older kernels never acknowledge `end`.
         batch = [begin, *messages[:-1], messages[-1]._replace(flags=messages[-1].flags | _ACK), end]
-        for position, _, flags, body in self._exchange(batch, 0):
-            if failure := _failure(batch[position], flags, body):
-                raise failure
-            if position == len(messages):
-                return
+        with self._with_option(_NO_ENOBUFS):  # Of many failures, the first always fits.
+            for position, _, flags, body in self._exchange(batch, 0):
+                if failure := _failure(batch[position], flags, body):
+                    self._discard_replies()  # They would leave no room for the next request's.
+                    raise failure
+                if position == len(messages):
+                    return
 
     def get(self, message: Message) -> bytes | None:
         """The one object asked for, or None after a harmless error."""
@@ -191,6 +189,27 @@ class Socket:
             return [(kind, body) for _, kind, _, body in _messages(self._socket.recv(65536))]
         except TimeoutError:
             return []
+
+    def _make_room(self, size: int, request: Message) -> None:
+        try:
+            self._socket.setsockopt(_socket.SOL_SOCKET, _SO_SNDBUFFORCE, size)
+        except PermissionError:  # In a user namespace.
+            self._socket.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDBUF, size)
+        if self._socket.getsockopt(_socket.SOL_SOCKET, _socket.SO_SNDBUF) < size:
+            raise Refusal(errno.EMSGSIZE, request, f"it needs net.core.wmem_max={size} or more")
+
+    def _discard_replies(self) -> None:
+        with suppress(BlockingIOError):
+            while True:
+                self._socket.recv(1, _DONT_WAIT)
+
+    @contextmanager
+    def _with_option(self, option: int) -> Iterator[None]:
+        self._set(option, 1)
+        try:
+            yield
+        finally:
+            self._set(option, 0)
 
     def _set(self, option: int, value: int) -> None:
         try:
