@@ -69,7 +69,10 @@ def read_port_mapping(
     except ValueError as error:
         raise item[protocol].error(str(error)) from error
     outer, inner = (item[key].required().number(1, 65535) for key in (host_port, pod_port))
-    return PortMapping(number, outer, inner, item[host_ip].optional_address())
+    address = item[host_ip].optional_address()
+    if address and address.version == 6:
+        address = address.ipv4_mapped or address  # Kubernetes and portmap take it as IPv4.
+    return PortMapping(number, outer, inner, address)
 
 
 def _read(entry: Field) -> tuple[Policy, Field]:
