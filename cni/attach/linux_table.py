@@ -15,7 +15,7 @@ from vxlan.firewall.expressions import JUMP
 from vxlan.firewall.nftables_batch import Batch
 from vxlan.firewall.nftables_state import ACCEPT, Element, parse_hook, parse_policy
 from vxlan.firewall.pod_nat import GUARD, HOOKS, POD_TABLE, Chains, Entry, PodNat
-from vxlan.netlink import NETFILTER, Socket
+from vxlan.netlink import NETFILTER, Refusal, Socket
 
 
 class PodTable:
@@ -120,13 +120,15 @@ class PodTable:
             self._remove_table()
             return
         self._add_removals(batch, remove, [record.nat for record in write], strays)
-        if write:
-            self._write(batch, write)
-        else:
-            batch.commit()
+        with self._anew_if_refused(remove, write):
+            if write:
+                self._write(batch, write)
+            else:
+                batch.commit()
 
     def restore_shared_chains(self) -> None:
-        self._write(Batch(self._table), [])
+        with self._anew_if_refused((), ()):
+            self._write(Batch(self._table), [])
 
     def open_localnet(self, bridge: str) -> None:
         """Let clients on localhost reach the bridge's pods. Call it once the guard is written."""
@@ -154,6 +156,25 @@ class PodTable:
                 batch.add_table()
                 batch.replace_chains({GUARD: pod_nat.shared_chains(None)[GUARD]}, HOOKS)
             batch.commit()
+
+    @contextmanager
+    def _anew_if_refused(
+        self, removed: Collection[str], written: Collection[Record]
+    ) -> Iterator[None]:
+        """Replace the whole table if something in it is in the way, such as another's jump."""
+        try:
+            yield
+        except Refusal:
+            others = self.pods() - {*removed, *(record.nat.key for record in written)}
+            others -= dead_among(others)
+            kept = [record for key in sorted(others) if (record := self.record(key))]
+            if len(kept) < len(others):  # A live pod with no record would lose its rules.
+                raise
+            for key in others & self.unconverted.keys():
+                self.records.save(self.unconverted[key])
+            batch, self._chains = Batch(self._table), {}
+            batch.delete_table()
+            self._write(batch, [*kept, *written])
 
     def _write(self, batch: Batch, records: Collection[Record]) -> None:
         chains = {record.nat.key: record.nat.chains() for record in records}

@@ -2,17 +2,21 @@
 
 import errno
 import re
+import socket
 from ipaddress import ip_address, ip_interface, ip_network
 
 import pytest
 
-from cni.attach.linux_records import Record
+from cni.attach import linux_rules, linux_table
+from cni.attach.linux_records import Record, Records
 from cni.attach.linux_table import PodTable, locked
-from tests.support.hosts import source_seen
-from tests.support.tools import program
+from flannel.backends.linux.pod_rules import PodRules
+from tests.support.hosts import run, source_seen
+from tests.support.tools import OUR_BIN, program
 from vxlan.firewall import expressions
 from vxlan.firewall.nftables_batch import Batch
 from vxlan.firewall.pod_nat import POD_TABLE, PodNat
+from vxlan.netlink import NETFILTER, Socket
 from vxlan.port_mapping import PortMapping
 
 POD = PodNat(
@@ -117,6 +121,11 @@ def write(node, pod=POD):
         table.change(write=[Record(pod, "a pod")])
 
 
+def with_ports(*mappings):
+    ports = {"portMappings": mappings}
+    return {"cniVersion": "1.0.0", "name": "cbr0", "type": "flannel", "runtimeConfig": ports}
+
+
 def test_nft_lists_our_rules_as_it_lists_those_that_it_compiled(make_host):
     ours, compiled = make_host("n1", 11), make_host("n2", 12)
     write(ours)
@@ -148,10 +157,91 @@ def test_a_refused_rule_changes_nothing_and_says_what_may_be_missing(node):
 def test_a_pod_gets_its_rules_on_a_node_without_nft(node):
     node.write_subnet_env()
     node.run(["mount", "--bind", "/dev/null", program("nft")])  # In this host's mounts alone.
-    ports = {"portMappings": [{"hostPort": 8080, "containerPort": 80}]}
-    config = {"cniVersion": "1.0.0", "name": "cbr0", "type": "flannel", "runtimeConfig": ports}
+    config = with_ports({"hostPort": 8080, "containerPort": 80})
     pod = node.attach("pod1", config)
     assert source_seen(node, pod, via=("127.0.0.1", 8080), port=80) == "10.244.1.1"
     node.plugin("DEL", config, pod).ok()
     with node.entered():
         assert not POD_TABLE.exists()
+
+
+def test_a_range_of_host_ports_on_an_ipv4_mapped_address(node):
+    node.write_subnet_env()
+    udp = {"protocol": "udp", "hostIP": "::ffff:127.0.0.1"}
+    ports = (udp | {"hostPort": port, "containerPort": port} for port in range(9000, 9500))
+    pod = node.attach("pod1", with_ports(*ports))
+    seen = source_seen(node, pod, via=("127.0.0.1", 9499), port=9499, kind=socket.SOCK_DGRAM)
+    assert seen == "10.244.1.1"
+
+
+def test_a_large_batch_in_a_user_namespace(lan):
+    script = """
+from vxlan.firewall import expressions, nftables, nftables_batch
+batch = nftables_batch.Batch(table := nftables.Table("any"))
+batch.add_table()
+batch.replace_chains({"any": [expressions.RETURN] * 1500}, {})
+batch.commit()
+print(len(table.rules("any")))
+"""
+    assert run(["unshare", "-Urn", OUR_BIN / "python", "-c", script]).stdout == b"1500\n"
+
+
+def test_the_first_of_many_refusals_is_told_and_the_socket_goes_on(node):
+    with node.entered(), Socket(NETFILTER) as kept:
+        refused, accepted = (Batch(POD_TABLE._replace(socket=kept)) for _ in range(2))
+        refused.add_table()
+        refused.replace_chains({"any": [expressions._expression("cmp")] * 2000}, {})
+        with pytest.raises(OSError, match="chain any: Invalid argument"):
+            refused.commit()
+        accepted.add_table()
+        accepted.commit()
+        assert POD_TABLE.exists()
+
+
+OTHER = PodNat("b", [ip_interface("10.244.1.3/23")], None, [PortMapping(6, 8081, 80, None)])
+JUMP_TO_A = "add chain {0} theirs; add rule {0} theirs jump pod-a-dnat"
+RETYPED = "flush chain {0} host-ports; delete map {0} ports4; add set {0} ports4 {{ type mark; }}"
+
+
+@pytest.fixture
+def two_pods(node, monkeypatch):
+    monkeypatch.setattr(linux_table, "dead_among", lambda keys: set())
+    with node.entered():
+        Records().remove_all()  # An earlier namespace may have had this one's number.
+    write(node, OTHER)
+    alone = node.rules()
+    write(node)
+    yield alone
+    with node.entered():
+        Records().remove_all()
+
+
+@pytest.mark.parametrize(
+    ("damage", "mend"),
+    [
+        (JUMP_TO_A, lambda: linux_rules.delete("a")),
+        (RETYPED, lambda: linux_rules.add(POD, "a pod")),
+        (RETYPED, lambda: PodRules().ensure()),
+    ],
+    ids=["DEL", "ADD", "flanneld"],
+)
+def test_nothing_in_the_table_blocks_a_change(node, two_pods, damage, mend):
+    def words(rules):
+        return sorted(re.findall(r"[^\s,]+", rules))
+
+    expected = two_pods if damage == JUMP_TO_A else node.rules()
+    node.run(["nft", damage.format(POD_TABLE)])
+    with node.entered():
+        mend()
+        assert linux_rules.are_in_place(OTHER)
+    assert words(node.rules()) == words(expected)
+
+
+def test_a_blocked_change_spares_a_pod_that_has_no_record(node, two_pods):
+    node.run(["nft", JUMP_TO_A.format(POD_TABLE)])
+    before = node.rules()
+    with node.entered():
+        Records().remove("b")
+        with pytest.raises(OSError, match="pod-a-dnat"):
+            linux_rules.delete("a")
+    assert node.rules() == before
