@@ -79,6 +79,7 @@ def _install(options: argparse.Namespace) -> int:
         raise SetupError("--reset is for an install that writes the configs")
     if options.rollback:
         install_options.check_kube_proxy_is_ours(options)
+        install_options.refuse_settings(options)
         ledger = _installed(options)
         _carry_out(ledger, plan.steps(ledger, plan.previous(ledger)), options)
         return 0

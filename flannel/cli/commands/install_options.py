@@ -26,8 +26,7 @@ def plugin_directories(options: argparse.Namespace) -> list[str]:
 
 def recall(options: argparse.Namespace, ledger: Ledger) -> tuple[Given, dict[str, str]]:
     """Add earlier installs' flags to `options`. Return all that apply, and the values that went."""
-    switches = {name: getattr(options, name.replace("-", "_")) for name in _REMEMBERED_SWITCHES}
-    now = memory.of_command(config.given_flags(options) | switches, options.daemon_flags)
+    now = memory.of_command(_settings(options), options.daemon_flags)
     earlier = memory.recalled(ledger)
     wants_service = bool(options.daemon_flags or options.kube_proxy)
     given = memory.merged(Given() if options.reset else earlier, now, wants_service=wants_service)
@@ -119,6 +118,18 @@ def check_kube_proxy_is_ours(options: argparse.Namespace) -> None:
         raise SetupError("--kube-proxy is for Windows; on Linux, the cluster runs kube-proxy")
     if options.plugins_only or options.no_service or options.rollback:
         raise SetupError("--kube-proxy is for a service that this would not set up")
+
+
+def refuse_settings(options: argparse.Namespace) -> None:
+    """For a rollback, which needs only to know where the install is."""
+    for name, value in _settings(options).items():
+        if value not in (None, False) and name != "bin-dir":
+            raise SetupError(f"--rollback restores the earlier settings; leave out --{name}")
+
+
+def _settings(options: argparse.Namespace) -> dict[str, str | bool | None]:
+    switches = {name: getattr(options, name.replace("-", "_")) for name in _REMEMBERED_SWITCHES}
+    return config.given_flags(options) | switches
 
 
 def _kube_proxy(

@@ -114,6 +114,7 @@ def test_what_it_replaces_comes_back_and_what_was_edited_stays(node):
         (["--plugins-only", "--", "--ip-masq"], "--ip-masq is for a service"),
         (["--preset=k3s", "--", "--ip-masq"], "k3s runs flannel's daemon itself"),
         (["--rollback"], "no earlier version"),
+        (["--rollback", "--service-cidr=10.0.0.0/24"], "leave out --service-cidr"),
         (["--conf-dir=/etc/hostname"], "/etc/hostname"),
     ],
 )
