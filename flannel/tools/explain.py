@@ -138,7 +138,7 @@ def _port(question: Question, server: End) -> int:
 
 
 def _node(api: KubernetesClient, name: str) -> Iterator[int]:
-    """The Node's addresses, and those of its VTEP and its pods' gateway."""
+    """The Node's addresses, and those of its VTEP, its pods' gateway and its HNS endpoint."""
     try:
         node = api.get(NODES, name)
     except ApiError as error:
@@ -148,6 +148,11 @@ def _node(api: KubernetesClient, name: str) -> Iterator[int]:
     for each in node.status.addresses:
         with suppress(ValueError):  # A host name.
             yield addresses.parse(each.address)
+    about = node.metadata
+    backends = [kind for key, kind in about.annotations.items() if key.endswith("backend-type")]
+    has_endpoint = about.labels.get("kubernetes.io/os") == "windows" and "host-gw" in backends
     for cidr in node.spec.cidrs:
         first, _ = addresses.parse_range(cidr)
         yield from (first, first + 1)
+        if has_endpoint:
+            yield first + 2
