@@ -125,7 +125,7 @@ def test_5000_nodes(cluster, make_host, paired, report, benchmark):
 
     if GO:
         go = Starts(host, GO, flags, PEERS)
-        times = paired(in_turn(ours.next, ours, go), in_turn(go.next, ours, go), 5)
+        times = paired(in_turn(ours.next, ours, go), in_turn(go.next, ours, go), 9)
     else:
 
         def without_go():

@@ -1,7 +1,7 @@
 """A netlink socket that sends in batches.
 
-pyroute2 does the general work, but it takes longer to import than a pod takes to attach, and it
-writes one message at a time. The two hot paths use this instead; docs/performance.md has figures.
+pyroute2 takes longer to import than a pod takes to attach, and it writes one message at a time.
+So the plugins and flanneld use this instead; docs/performance.md has figures.
 """
 
 import _socket  # `socket` takes as long to import as a pod takes to attach.

@@ -52,8 +52,11 @@ class Backend(Protocol):
     def retire(self, subnet: Prefix, awaited: Set[Prefix]) -> None:
         """After `sync`, remove what earlier settings left, except the paths to `awaited`."""
 
-    def admit(self, senders: Set[bytes]) -> None:
-        """After `prepare`, let only these packed addresses send into the tunnel."""
+    def admit(self, senders: Set[bytes], changed: Set[bytes] | None = None) -> None:
+        """After `prepare`, let only these packed addresses send into the tunnel.
+
+        With `changed`, no other address has come or gone since the last call.
+        """
 
     def prepare_for_pods(self, subnet: Prefix) -> None:
         """After `prepare`, whatever else must hold before subnet.env lets pods start."""

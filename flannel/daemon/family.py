@@ -19,6 +19,8 @@ from vxlan.peers import Peer
 
 log = logging.getLogger(__name__)
 
+_THIS_NODE = ""  # No peer has this name.
+
 
 class Attachment(NamedTuple):
     """This node's subnet, and the interface that leads to its peers."""
@@ -35,9 +37,6 @@ class Family:
         self.version, self._locator = config.network.version, locator
         self._has_adopted = False
         self._mtu_warning, self._mac = "", b""
-        self._own_addresses: set[bytes] = set()
-        # The table's senders and this node's addresses, as last seen, and the two together.
-        self._senders: tuple[set[bytes], set[bytes], set[bytes]] = set(), set(), set()
         self._synced_for: tuple[Attachment, Peer] | None = None  # None after a failed write.
 
     def reconfigure(self, config: NetConf) -> None:
@@ -73,7 +72,7 @@ class Family:
         mac = self._mac = self.backend.prepare(underlay, subnet, known_mac, force_mac=is_fixed)
         own = Peer(subnet, claim.overwrite_ip or underlay.public_ip, mac)
         known = (own.public_ip, underlay.address, *claim.other_addresses)
-        self._own_addresses = {address.packed for address in known}
+        self.table.senders.note(_THIS_NODE, {address.packed for address in known})
         return own
 
     def sync_peers(self, attachment: Attachment, own: Peer, give_way: Callable[[], bool]) -> None:
@@ -101,7 +100,7 @@ class Family:
 
     def sync_changed_peers(self) -> bool:
         """Program only the peers that changed. Return False if a full sync is needed."""
-        self._admit_senders()
+        self._admit_senders(only_changed=True)
         return self._synced_for is not None and self._replace_changed_peers()
 
     def _replace_changed_peers(self) -> bool:
@@ -113,12 +112,10 @@ class Family:
         self._synced_for = synced_for
         return True
 
-    def _admit_senders(self) -> None:
+    def _admit_senders(self, *, only_changed: bool = False) -> None:
         """Before the routes, so that a peer that we can send to can also answer."""
-        others, own = self.table.senders(), self._own_addresses
-        if others is not self._senders[0] or own != self._senders[1]:
-            self._senders = others, own, others | own
-        self.backend.admit(self._senders[2])
+        changed = self.table.senders.take_changed()
+        self.backend.admit(self.table.senders.addresses, changed if only_changed else None)
 
     def _log_writes(self, before: int) -> None:
         if writes := self.backend.writes - before:

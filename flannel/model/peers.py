@@ -2,15 +2,15 @@
 
 import logging
 from collections.abc import Callable, Iterable, Mapping
-from itertools import chain
 
 from cni.config import Address, Prefix
 from cni.endpoint import covers
 from flannel.inputs.reading import has_room
 from flannel.model.clashes import Clash, PeerIndex, superseded
 from flannel.model.faults import BadLease, Fault, FaultKind
-from flannel.model.lease import Claim, Lease, other_family
+from flannel.model.lease import Lease, other_family
 from flannel.model.netconf import NetConf
+from flannel.model.senders import Senders
 from vxlan.peers import Peer
 
 log = logging.getLogger(__name__)
@@ -52,13 +52,12 @@ class PeerTable:
         self._wanted: dict[str, Peer] = {}  # Oldest claim first.
         self._bad_leases: dict[str, Fault] = {}
         self._unusable: dict[str, Prefix | None] = {}  # The subnets of pending and bad leases.
-        self._addresses: dict[str, list[bytes]] = {}
-        self._senders: set[bytes] | None = None
         self._index: PeerIndex | None = None
         self._clashes: dict[str, Clash] = {}
         self._dirty: set[str] = set()
         self._alive: set[str] = set()
         self._unreachable: dict[str, Fault] = {}
+        self.senders = Senders()
         self.programmed: set[str] = set()
         self.pending: set[str] = set()
 
@@ -70,11 +69,10 @@ class PeerTable:
     def update(self, leases: Mapping[str, Lease | None]) -> None:
         level = logging.INFO if len(leases) <= _MOST_LOGGED else logging.DEBUG
         for node, lease in leases.items():
-            known, self._senders = self._wanted.get(node), None
+            known = self._wanted.get(node)
             self._bad_leases.pop(node, None)
             self._unusable.pop(node, None)
             self.pending.discard(node)
-            self._addresses.pop(node, None)
             if lease and self._is_of_the_other_family(lease):
                 lease = None
             # Last good data describes a subnet; it must not outlive the node's claim to it.
@@ -87,8 +85,7 @@ class PeerTable:
             (self._alive.add if is_alive else self._alive.discard)(node)
             if self._wanted.get(node) != known or (self._clashes and is_alive != was_alive):
                 self._dirty.add(node)
-            if leased := leases[node]:
-                self._note_addresses(node, leased.claim(self._version))
+            self.senders.note(node, self._addresses_of(node, leases[node]))
 
     def programmed_peer(self, node: str) -> Peer | None:
         """Any thread may ask."""
@@ -97,12 +94,6 @@ class PeerTable:
     def awaited(self) -> set[Prefix]:
         """The subnets of the nodes whose leases cannot be used as they are now."""
         return set(filter(None, self._unusable.values()))
-
-    def senders(self) -> set[bytes]:
-        """Every address that another node is known by, packed. The same set until a change."""
-        if self._senders is None:
-            self._senders = set(chain.from_iterable(self._addresses.values()))
-        return self._senders
 
     def adopt(self, read_held_peers: Callable[[], Iterable[Peer]]) -> None:
         """After a restart, take the OS's entries as the last good data of unusable leases."""
@@ -114,8 +105,7 @@ class PeerTable:
             if node := nodes.get(peer.subnet):
                 log.warning("peer %s keeps the entries that it had: %s", node, peer)
                 self._wanted[node] = peer
-                self._addresses[node].append(peer.public_ip.packed)
-                self._senders = None
+                self.senders.note(node, {*self.senders.of(node), peer.public_ip.packed})
 
     def peers(self, own: Peer, host_address: Address) -> list[Peer]:
         """Work out every clash again, and return the peers to program."""
@@ -166,10 +156,12 @@ class PeerTable:
         self._unreachable = found
         self.programmed -= found.keys()
 
-    def _note_addresses(self, node: str, claim: Claim) -> None:
-        last_good = self._wanted.get(node)
+    def _addresses_of(self, node: str, lease: Lease | None) -> set[bytes]:
+        if lease is None:
+            return set()
+        claim, last_good = lease.claim(self._version), self._wanted.get(node)
         known = (claim.public_ip, last_good and last_good.public_ip, *claim.other_addresses)
-        self._addresses[node] = list({a.packed for a in known if a and a.version == self._version})
+        return {each.packed for each in known if each and each.version == self._version}
 
     def _is_of_the_other_family(self, lease: Lease) -> bool:
         """Whether the node has only the other family, as Windows has in a dual-stack cluster."""

@@ -117,8 +117,8 @@ class LinuxBackend:
     def retire(self, subnet: Prefix, awaited: Set[Prefix]) -> None:
         self._writes += self._leftovers.remove(subnet, awaited)
 
-    def admit(self, senders: Set[bytes]) -> None:
-        self._datapath.admit(senders)
+    def admit(self, senders: Set[bytes], changed: Set[bytes] | None = None) -> None:
+        self._datapath.admit(senders, changed)
 
     def prepare_for_pods(self, subnet: Prefix) -> None:
         attempt_all([partial(self._ensure_bridge, subnet), partial(self._ensure_rules, subnet)])

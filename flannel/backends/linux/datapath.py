@@ -53,7 +53,7 @@ class Datapath(ABC, Generic[_Config]):
         """Create, adopt or repair the device. Returns its MAC."""
         return b""
 
-    def admit(self, senders: Set[bytes]) -> None:
+    def admit(self, senders: Set[bytes], changed: Set[bytes] | None = None) -> None:
         """Let only these packed addresses send into the device."""
 
     def have_drifted(self) -> bool:

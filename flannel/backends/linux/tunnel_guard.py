@@ -32,7 +32,7 @@ class TunnelGuard:
         self._lock = threading.Lock()
         self._policy: Policy | None = None
         self._rules: Snapshot | None = None  # As they were written. None if they must be again.
-        self._nodes: Set[bytes] = set()
+        self._nodes: set[bytes] = set()
         self._compared_at: int | None = None  # `outside_changes`, when all was last found in place.
         self._reported: set[Address] = set()
         self._next_report = 0.0
@@ -46,23 +46,25 @@ class TunnelGuard:
             if policy != self._policy:
                 self._policy, self._rules = policy, None
 
-    def admit(self, nodes: Set[bytes]) -> int:
+    def admit(self, nodes: Set[bytes], changed: Set[bytes] | None) -> int:
         """After `prepare`. Returns the number of writes."""
         with self._lock:
-            is_same = nodes is self._nodes or nodes == self._nodes
-            if self._policy is None or (self._rules and is_same):
-                self._nodes = nodes
+            if changed is None:
+                changed = self._nodes.symmetric_difference(nodes)
+            new = {each for each in changed if each in nodes and each not in self._nodes}
+            gone = {each for each in changed if each in self._nodes and each not in nodes}
+            self._nodes ^= new | gone
+            if self._policy is None or (self._rules and not new and not gone):
                 return 0
             rules, self._rules = self._rules, None
             if rules:
                 with suppress(OSError):  # The table may be gone.
-                    self._filter.change_nodes(add=nodes - self._nodes, delete=self._nodes - nodes)
+                    self._filter.change_nodes(add=new, delete=gone)
                     self._rules = rules
             if self._rules is None:
-                self._filter.write(self._policy, nodes)
+                self._filter.write(self._policy, self._nodes)
                 self._rules = self._filter.rules()
                 log.info("%s takes packets only from nodes", self._config.name)
-            self._nodes = nodes
             return 1
 
     def have_drifted(self) -> bool:

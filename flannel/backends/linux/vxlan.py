@@ -96,8 +96,8 @@ class Tunnel(Datapath[Vxlan]):
             self._expected.addresses, self._expected.are_peers_suspect = None, True
         return direct, [peer for peer in wanted if peer.mac and peer not in direct]
 
-    def admit(self, senders: Set[bytes]) -> None:
-        self.writes += self._guard.admit(senders)
+    def admit(self, senders: Set[bytes], changed: Set[bytes] | None = None) -> None:
+        self.writes += self._guard.admit(senders, changed)
 
     def have_drifted(self) -> bool:
         return self._guard.have_drifted()

@@ -97,7 +97,7 @@ class WindowsBackend:
     def retire(self, subnet: Prefix, awaited: Set[Prefix]) -> None:
         """An earlier HNS network is replaced, or named, when the new one is made."""
 
-    def admit(self, senders: Set[bytes]) -> None:
+    def admit(self, senders: Set[bytes], changed: Set[bytes] | None = None) -> None:
         """HNS has no way to filter the tunnel's senders."""
 
     def prepare_for_pods(self, subnet: Prefix) -> None:
