@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 
-from cni.attach import linux_table
+from cni.attach import linux_localnet, linux_table
 from cni.attach.linux_pod import Names, veth_of
 from cni.attach.linux_records import Record, Records
 from cni.attach.linux_table import PodTable
@@ -30,7 +30,7 @@ def add(pod: PodNat, holder: str, bridge: str = "") -> None:
                 raise CniError(Code.TRY_AGAIN_LATER, message)
         table.change(remove=dead, write=[Record(pod, holder)])
         if bridge and any(pod.served_on_localhost()):
-            table.open_localnet(bridge)
+            linux_localnet.open_on(bridge, table.records)
 
 
 def remove_stale_rules(key: str, addresses: Collection[Address]) -> None:

@@ -2,15 +2,15 @@
 
 import hashlib
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import cache, cached_property, partial
 
 from cni import files
+from cni.attach import linux_localnet
 from cni.attach.linux_pod import Liveness
 from cni.attach.linux_records import Record, Records
 from cni.config import Address
-from vxlan import sysctl
-from vxlan.firewall import pod_base_chains, pod_nat, portmap
+from vxlan.firewall import pod_base_chains, pod_nat
 from vxlan.firewall.expressions import JUMP
 from vxlan.firewall.nftables_batch import Batch
 from vxlan.firewall.nftables_state import ACCEPT, Element, parse_hook, parse_policy
@@ -130,25 +130,9 @@ class PodTable:
         with self._anew_if_refused((), ()):
             self._write(Batch(self._table), [])
 
-    def open_localnet(self, bridge: str) -> None:
-        """Let clients on localhost reach the bridge's pods. Call it once the guard is written."""
-        if not sysctl.routes_localnet(bridge):
-            self.records.note_localnet(bridge)
-            sysctl.set_route_localnet(bridge, is_on=True)
-
-    def _close_localnet(self) -> None:
-        """Undo `open_localnet`, unless portmap's host ports have come to rely on it."""
-        bridges = self.records.localnet_links()
-        if not bridges or portmap.has_ipv4_host_ports():
-            return
-        for bridge in bridges:
-            with suppress(FileNotFoundError):
-                sysctl.set_route_localnet(bridge, is_on=False)
-            self.records.forget_localnet(bridge)
-
     def _remove_table(self) -> None:
         """Its chains would keep connection tracking busy. While route_localnet is on, one stays."""
-        self._close_localnet()
+        linux_localnet.close(self.records)
         if self._table.exists():
             batch = Batch(self._table)
             batch.delete_table()
