@@ -73,10 +73,11 @@ def test_with_neither_it_says_what_it_needs(node):
 
 
 def test_a_failed_probe_fails_the_demo(node, tmp_path):
-    (tmp_path / "iptables").symlink_to(program("iptables"))
-    for name in ("nft", "iptables-restore"):  # So that nothing is masqueraded.
-        (tmp_path / name).write_text("#!/bin/sh\ncat >/dev/null\n")
-        (tmp_path / name).chmod(0o755)
+    # Each node's flanneld runs nft, and so walls its pods off from the outside host.
+    wall = "type filter hook forward priority 0; ip daddr 192.0.2.100 reject;"
+    script = f"""{program("nft")} 'table ip wall {{ chain out {{ {wall} }}; }}' </dev/null"""
+    (tmp_path / "nft").write_text(f'#!/bin/sh\n{script}\nexec {program("nft")} "$@"\n')
+    (tmp_path / "nft").chmod(0o755)
     done = node.run(DEMO, env={"PATH": f"{tmp_path}:{PATH}"}, check=False)
     assert done.returncode == 1
     assert b"A probe FAILED" in done.stdout
