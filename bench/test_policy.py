@@ -76,7 +76,7 @@ class Node(Side):
             env = environment(command, name, path, CNI_ARGS=args)
             with self.host.entered():
                 how = {"env": env, "input": self._config, "stdout": subprocess.PIPE}
-                done = subprocess.run([self._executable], **how)
+                done = subprocess.run([self.executable], **how)
             assert done.returncode == 0, done.stdout
             if command == "ADD":
                 pod.address = json.loads(done.stdout)["ips"][0]["address"].split("/")[0]
