@@ -231,6 +231,8 @@ def test_a_served_add(large, paired, report):
 
         return prepare
 
+    for node in large[1:]:  # Earlier tests' flows would slow both sides, and hide the difference.
+        node.host.run([program("conntrack"), "-F"])
     times = paired(side(large[1]), side(large[3]), 40)
     assert "left a call" not in large[1].log.read_text()
     report("a served ADD with NetworkPolicy, and without", *map(median, times), 1.5)
