@@ -18,6 +18,8 @@ NON_PERSISTENT = 8
 class Hns(Service):
     """It adds no behaviour: every answer to a call comes from `Service`."""
 
+    kills = 0  # Of all its callers. A call that was on its way then is not answered.
+
     def load(self, state):
         self.version = state["version"]
         self.containers = set(state["containers"])

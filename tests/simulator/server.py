@@ -63,9 +63,14 @@ class Handler(socketserver.StreamRequestHandler):
     disable_nagle_algorithm = True
 
     def handle(self):
+        model = self.server.model
+        kills = model.kills
         with suppress(ConnectionError):
             while call := list(self.read_call()):
-                hresult, handle, *strings = answer(self.server.model, *call)
+                with model.lock:
+                    if model.kills != kills:  # Its caller has died, and could not free the reply.
+                        return
+                    hresult, handle, *strings = answer(model, *call)
                 self.wfile.write(struct.pack("<iQ", hresult, handle) + b"".join(map(pack, strings)))
 
     def read_call(self):

@@ -69,6 +69,7 @@ def start(windows, sim, kernel, cluster):
     def kill():
         while daemons:
             with sim.at_rest():
+                sim.kills += 1
                 end(daemons[-1].process)
                 daemons[-1].until(daemons.pop().has_closed_its_output)
 
