@@ -116,7 +116,7 @@ class Windows:
         return {
             f"C:/{path.relative_to(self.drive)}": path.read_bytes().decode()
             for path in paths
-            if path.is_file() and not path.name.endswith(("lock", ".json", ".jsonl"))
+            if path.is_file() and not path.name.endswith(("lock", ".json", ".json.new", ".jsonl"))
             if not path.name.startswith("pod.")  # Our marks, which upstream does not write.
         }
 

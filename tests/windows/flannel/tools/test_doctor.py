@@ -10,7 +10,7 @@ from cni import daemon_status, files
 from flannel.backends.underlay import Locator
 from flannel.backends.windows import WindowsBackend
 from flannel.cli import pyflannel
-from flannel.daemon import flags, open_store
+from flannel.daemon import flags, open_store, publisher
 from flannel.daemon.family import Family
 from flannel.daemon.health import Health
 from flannel.daemon.metrics import Metrics
@@ -98,7 +98,8 @@ class Simulated:
 
 
 @pytest.fixture
-def stopped(sim, client, cluster, tmp_path, capsys):
+def stopped(sim, client, cluster, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(publisher, "_PATIENCE_SECONDS", 60)  # No loop collects a late answer here.
     sim.queries_until_up = 0
     cluster.add_node("win1", "10.244.1.0/24")
     with files.locked(str(tmp_path / "subnet.lock")):
