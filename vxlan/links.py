@@ -168,9 +168,21 @@ def peer_of(socket: Socket, link: Link) -> Link | None:
     return None if reply is None else _parse_link(reply)
 
 
+def kind_data(socket: Socket, link: Link, kind: str) -> dict[int, bytes] | None:
+    """The settings that only this kind of link has. None if it is of another kind, or has gone."""
+    request = Message(_GETLINK, 0, _header(link.ifindex), f"read link {link.name}", (errno.ENODEV,))
+    info = attributes(attributes(socket.get(request) or b"", _IFINFO.size).get(_IFLA_LINKINFO, b""))
+    return attributes(info[_IFLA_INFO_DATA]) if as_text(info.get(_IFLA_INFO_KIND)) == kind else None
+
+
+def add(name: str, mac: bytes, mtu: int, kind: str, data: bytes = b"") -> Message:
+    body = _header() + _identity(name, mac, mtu) + _link_info(kind, data)
+    return Message(_NEWLINK, CREATE | EXCLUSIVE, body, f"set up {name}")
+
+
 def add_bridge(name: str, mac: bytes, mtu: int) -> Message:
-    body = _header() + _identity(name, mac, mtu) + _link_info("bridge")
-    return Message(_NEWLINK, CREATE | EXCLUSIVE, body, f"create bridge {name}", (errno.EEXIST,))
+    message = add(name, mac, mtu, "bridge")
+    return message._replace(purpose=f"create bridge {name}", harmless=(errno.EEXIST,))
 
 
 def add_veth(
@@ -202,6 +214,11 @@ def set_down(link: Link) -> Message:
 def set_mac(link: Link, mac: bytes) -> Message:
     body = _header(link.ifindex) + attribute(_IFLA_ADDRESS, mac)
     return Message(_SETLINK, 0, body, f"set the MAC of {link.name}")
+
+
+def set_mtu(link: Link, mtu: int) -> Message:
+    body = _header(link.ifindex) + u32_attribute(_IFLA_MTU, mtu)
+    return Message(_SETLINK, 0, body, f"set the MTU of {link.name}")
 
 
 def join(name: str, bridge: Link, alias: str) -> Message:

@@ -78,7 +78,7 @@ def ensure(vtep: Vtep, mac: bytes | None, *, force_mac: bool) -> Device:
             socket.write(links.set_mac(link, mac))
             changes.append(f"given the MAC {mac.hex(':')}")
         if link.mtu != vtep.mtu:
-            socket.write(vxlan_links.set_mtu(link, vtep.mtu))
+            socket.write(links.set_mtu(link, vtep.mtu))
             changes.append(f"given the MTU {vtep.mtu}")
         changes += _ensure_address(socket, link, vtep)
         socket.write(*(addresses.copy(each, link) for each in carried))

@@ -54,7 +54,7 @@ def asks_for_host_ports(config: Field) -> bool:
 
 
 def _port_mappings(config: Field) -> list[PortMapping]:
-    if not config["runtimeConfig"]["portMappings"].value:
+    if not asks_for_host_ports(config):
         return []
     from cni.plugins.policies import read_port_mapping  # Slow to import, and few pods need it.
 

@@ -115,6 +115,6 @@ PRESETS = {
             chained=("portmap",),
         ),
         Preset("kops", "100.96.0.0/11", "100.64.0.0/13", _KOPS, _on_drive_c(_KOPS)),
-        Preset("edge", "10.244.0.0/16", "", _STANDARD, _EDGE_WINDOWS, chained=()),
+        Preset("edge", "10.244.0.0/16", "", _STANDARD, _EDGE_WINDOWS),
     )
 }
